@@ -16,6 +16,7 @@ from pydantic import AfterValidator, BeforeValidator, Field, ValidationError, mo
 from pydantic_settings import BaseSettings, PydanticBaseSettingsSource, SettingsConfigDict
 
 from ipamd.errors import SettingsError
+from ipamd.model import Datapath
 
 STATE_FOLDER = Path("/var/run/aws-node")
 SERVICE_ACCOUNT = Path("/var/run/secrets/kubernetes.io/serviceaccount")
@@ -125,7 +126,6 @@ WITHOUT_EFFECT = (
     "AWS_VPC_K8S_PLUGIN_LOG_LEVEL",
     "DISABLE_TCP_EARLY_DEMUX",
     "ENABLE_NFTABLES",
-    "NETWORK_POLICY_ENFORCING_MODE",
     "POD_SECURITY_GROUP_ENFORCING_MODE",
     "VPC_CNI_VERSION",
 )
@@ -435,9 +435,18 @@ class Settings(BaseSettings):
 
     pod_eni: _Off = _unsupported("ENABLE_POD_ENI", "trunk ENIs")
     multi_nic: _Off = _unsupported("ENABLE_MULTI_NIC", "several network cards")
-    network_policy: _Off = _unsupported("IPAMD_NETWORK_POLICY", "NetworkPolicy")
-    datapath: Annotated[Literal["veth"], _Lower] = _setting(
-        "IPAMD_DATAPATH", "veth", "only veth", "How a pod is wired."
+    network_policy: bool = _switch(
+        "IPAMD_NETWORK_POLICY", False, "Enforce Kubernetes NetworkPolicy for the node's pods."
+    )
+    enforcing_mode: Annotated[Literal["standard", "strict"], _Lower] = _setting(
+        "NETWORK_POLICY_ENFORCING_MODE",
+        "standard",
+        "standard or strict",
+        "With IPAMD_NETWORK_POLICY: a pod is open until a policy selects it (standard), or closed "
+        "until one allows its traffic (strict).",
+    )
+    datapath: Annotated[Datapath, _Lower] = _setting(
+        "IPAMD_DATAPATH", "veth", "veth or ipvlan", "How a new pod is wired."
     )
 
     @property
@@ -476,6 +485,11 @@ class Settings(BaseSettings):
         if self.carries_ipv6 and self.disable_pod_v6:
             raise SettingsError(
                 "DISABLE_POD_V6 is 'true'", "it must be false with ENABLE_IPv6 or ENABLE_V6_EGRESS"
+            )
+        if self.network_policy and self.datapath == "ipvlan":
+            raise SettingsError(
+                "IPAMD_DATAPATH is 'ipvlan', whose traffic would bypass NetworkPolicy",
+                "it must be veth with IPAMD_NETWORK_POLICY",
             )
         chosen = bool(self.subnet_tags or self.security_groups)
         if self.custom_networking and chosen:
@@ -561,7 +575,7 @@ def has_kubernetes(settings: Settings) -> bool:
     else:
         return True
     needy = ("annotate_pod_ip", "taint_when_full", "custom_networking", "namespace_pools")
-    for field in (*needy, "kubeconfig", "cluster_endpoint"):
+    for field in (*needy, "network_policy", "kubeconfig", "cluster_endpoint"):
         if getattr(settings, field):
             name = Settings.model_fields[field].alias
             raise SettingsError(f"{name} needs Kubernetes, and {lack}", remedy)

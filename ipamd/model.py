@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from enum import Enum
 from ipaddress import IPv4Address, IPv4Network, IPv6Address, IPv6Network
+from typing import Literal
 
 NETWORK_NAME = "aws-cni"
 PREFIX_SIZE = 16
@@ -16,6 +17,8 @@ POOL_TAG = "routed-eni/pool"
 
 # The name of the pool that a pod draws from unless it is sent to an ENIConfig's.
 NODE_POOL = ""
+
+Datapath = Literal["veth", "ipvlan"]
 
 Address = IPv4Address | IPv6Address
 # A pod of one family reaches the other through SNAT, from these. They never leave the node.
@@ -240,6 +243,8 @@ class Allocation:
     second: Address | None = None
     sticky_seconds: float = 0
     pool: str = NODE_POOL
+    datapath: Datapath = "veth"  # how it was wired, whatever the setting is now
+    pod_uid: str = ""  # empty if the runtime gave none, or the pod was adopted
 
     @property
     def addresses(self) -> tuple[Address, ...]:

@@ -14,7 +14,6 @@ from ipamd.agent.errands import Errands
 from ipamd.agent.ledger import Ledger
 from ipamd.agent.queue import Queue
 from ipamd.agent.reconciler import Reconciler
-from ipamd.agent.recovery import recover
 from ipamd.agent.repair import Repair
 from ipamd.agent.report import report
 from ipamd.agent.sandboxes import Sandboxes
@@ -24,14 +23,13 @@ from ipamd.aws.client import Client
 from ipamd.aws.ec2 import ACTIONS, FEATURE_ACTIONS, Ec2
 from ipamd.aws.metadata import Metadata
 from ipamd.config import Settings, has_kubernetes
-from ipamd.datapath import conntrack, kernel, veth
+from ipamd.datapath import conntrack
 from ipamd.datapath.netlink import Netlink
-from ipamd.errors import KernelError, NoAddress
+from ipamd.errors import KernelError, NoAddress, SettingsError
 from ipamd.model import Confirmed, Placement, Pod
 from ipamd.pool import outlook
 from ipamd.pool.pool import Pool
 from ipamd.pool.targets import Targets
-from ipamd.store import checkpoint
 from ipamd.store.database import Database
 
 if TYPE_CHECKING:
@@ -59,6 +57,8 @@ class Agent:
     async def start(cls, settings: Settings, folder: Path) -> Self:
         """Returns once the kernel is as declared, with every running pod accounted for."""
         cluster = _cluster(settings)
+        if settings.network_policy:
+            raise SettingsError("IPAMD_NETWORK_POLICY is 'true'", "it must be false")
         database = Database(folder)
         stored = database.stored
         metadata = Metadata(settings.metadata_endpoint)
@@ -80,15 +80,7 @@ class Agent:
         limits = await startup.learn_limits(settings, ec2, instance, record)
 
         host = Netlink()
-        found = kernel.snapshot(host)
-        recovered = recover(
-            found, stored.allocations, checkpoint.read(folder), settings.veth_prefix
-        )
-        for pod in recovered.half_made:
-            veth.cut(host, pod)
-        for pod in recovered.unlabelled:
-            veth.label(host, pod)
-            log.info("adopted %s at %s", pod.allocation, pod.allocation.address)
+        recovered = startup.take_over_pods(settings, host, stored, folder)
         book = startup.open_book(stored, recovered, settings)
         confirmed = record.confirmed if record else Confirmed()
         pool = Pool({}, limits, Targets.of(settings), book, confirmed, now())

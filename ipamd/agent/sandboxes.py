@@ -18,7 +18,7 @@ from ipamd.agent.ledger import Ledger
 from ipamd.agent.queue import Queue
 from ipamd.agent.recovery import is_nameless
 from ipamd.agent.wiring import Wiring
-from ipamd.datapath import conntrack, kernel, veth
+from ipamd.datapath import conntrack, veth
 from ipamd.datapath.kernel import Snapshot
 from ipamd.datapath.namespace import PodNamespace
 from ipamd.errors import BadNamespace, KernelError
@@ -86,10 +86,8 @@ class Sandboxes:
         allocation = self._allocations.get(sandbox) or self._nameless_in(netns, sandbox.ifname)
         if allocation is None:
             return None
-        pod = self._wiring.of(allocation)
         with PodNamespace(netns) as namespace:
-            found = kernel.snapshot(self._wiring.host, pod.families)
-            faults = list(veth.faults(found, namespace, pod))
+            faults = self._wiring.faults(allocation, namespace)
         for address in allocation.vpc_addresses:
             if (eni := self._ledger.book.eni_of(address)) is None:
                 faults.append(f"no ENI of this node holds {address} any longer")
@@ -154,14 +152,13 @@ class Sandboxes:
             second=addresses[1] if len(addresses) > 1 else None,
             sticky_seconds=placement.sticky_seconds,
             pool=placement.pool,
+            datapath=self._wiring.datapath,
+            pod_uid=request.pod_uid,
         )
 
     def _add_again(self, allocation: Allocation, netns: str, namespace: PodNamespace) -> Attached:
         """The same address; and the same veth, unless something is amiss with it."""
-        pod = self._wiring.of(allocation)
-        found = kernel.snapshot(self._wiring.host)
-        ends = veth.ends(found, kernel.snapshot(namespace.netlink), pod)
-        if ends and not any(veth.faults(found, namespace, pod)):
+        if ends := self._wiring.sound_ends(allocation, namespace):
             return Attached(allocation, ends)
         allocation = replace(allocation, netns=netns, netns_cookie=namespace.cookie)
         self._ledger.amend(allocation)

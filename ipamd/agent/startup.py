@@ -4,20 +4,24 @@ import asyncio
 import logging
 import random
 from collections.abc import Callable
+from pathlib import Path
 from typing import TypeVar
 
 from ipamd.agent.bell import now
 from ipamd.agent.errands import Errands
-from ipamd.agent.recovery import Recovered
+from ipamd.agent.recovery import Recovered, recover
 from ipamd.aws.ec2 import Ec2
 from ipamd.aws.metadata import Metadata
 from ipamd.config import Settings
+from ipamd.datapath import kernel, veth
+from ipamd.datapath.netlink import Netlink
 from ipamd.errors import Ec2Error, MetadataError, SettingsError
 from ipamd.model import Eni, Instance, Limits
 from ipamd.pool.backoff import pause
 from ipamd.pool.book import AddressBook
 from ipamd.pool.pool import Pool
 from ipamd.pool.targets import check_prefixes
+from ipamd.store import checkpoint
 from ipamd.store.database import NodeRecord, Stored
 
 log = logging.getLogger(__name__)
@@ -139,3 +143,17 @@ async def _until_answered(call: Callable[[], _Result]) -> _Result:
             failures += 1
             log.warning("%s", error)
             await asyncio.sleep(pause(failures, random.random()))
+
+
+def take_over_pods(settings: Settings, host: Netlink, stored: Stored, folder: Path) -> Recovered:
+    """Finds the running pods, and clears away what a crash left half made."""
+    if settings.datapath == "ipvlan":
+        raise SettingsError("IPAMD_DATAPATH is 'ipvlan'", "it must be veth")
+    found = kernel.snapshot(host)
+    recovered = recover(found, stored.allocations, checkpoint.read(folder), settings.veth_prefix)
+    for pod in recovered.half_made:
+        veth.cut(host, pod)
+    for pod in recovered.unlabelled:
+        veth.label(host, pod)
+        log.info("adopted %s at %s", pod.allocation, pod.allocation.address)
+    return recovered

@@ -9,12 +9,12 @@ from dataclasses import replace
 from ipamd.agent.bell import Bell
 from ipamd.agent.ledger import Ledger
 from ipamd.config import Settings
-from ipamd.datapath import naming, veth
+from ipamd.datapath import kernel, naming, veth
 from ipamd.datapath.declared import WiredPod
 from ipamd.datapath.namespace import PodNamespace
 from ipamd.datapath.netlink import Netlink
 from ipamd.errors import KernelError
-from ipamd.model import Allocation, Pod, Sandbox
+from ipamd.model import Allocation, Datapath, Pod, Sandbox
 
 log = logging.getLogger(__name__)
 
@@ -24,6 +24,7 @@ class Wiring:
         self, settings: Settings, ledger: Ledger, host: Netlink, found: Iterable[WiredPod]
     ) -> None:
         self.host = host
+        self.datapath: Datapath = settings.datapath  # for new sandboxes
         self._settings = settings
         self._ledger = ledger
         self._ifindexes: dict[Sandbox, int] = {}
@@ -71,6 +72,18 @@ class Wiring:
         veth.cut(self.host, self.of(allocation))
         self._forget(allocation)
         self._buried.ring()
+
+    def faults(self, allocation: Allocation, namespace: PodNamespace) -> list[str]:
+        pod = self.of(allocation)
+        return list(veth.faults(kernel.snapshot(self.host, pod.families), namespace, pod))
+
+    def sound_ends(self, allocation: Allocation, namespace: PodNamespace) -> veth.Ends | None:
+        """None if anything is amiss with the sandbox."""
+        pod = self.of(allocation)
+        found = kernel.snapshot(self.host, pod.families)
+        if any(veth.faults(found, namespace, pod)):
+            return None
+        return veth.ends(found, kernel.snapshot(namespace.netlink, pod.families), pod)
 
     async def delete_cut_veths(self) -> None:
         with closing(Netlink()) as own:  # the loop's socket must not wait on this one's requests

@@ -19,8 +19,8 @@ from ipamd.model import Address, Allocation, Confirmed, Instance, Limits, Pod, P
 from ipamd.store.files import set_aside
 
 FILE_NAME = "ipamd.db"
-SCHEMA_VERSION = 1
-_SCHEMA = f"""
+SCHEMA_VERSION = 2
+_FIRST_SCHEMA = """
 BEGIN;
 CREATE TABLE allocations (
     address TEXT PRIMARY KEY, container_id TEXT NOT NULL, ifname TEXT NOT NULL,
@@ -33,10 +33,20 @@ CREATE TABLE cooling (
     address TEXT PRIMARY KEY, until REAL NOT NULL, kept_namespace TEXT, kept_name TEXT
 ) WITHOUT ROWID;
 CREATE TABLE documents (name TEXT PRIMARY KEY, json TEXT NOT NULL);
-PRAGMA user_version = {SCHEMA_VERSION};
+PRAGMA user_version = 1;
 COMMIT;
 """
-_PUT = "INSERT OR REPLACE INTO allocations VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)"
+# What brings a database of each version to the next.
+_MIGRATIONS = {
+    1: """
+BEGIN;
+ALTER TABLE allocations ADD COLUMN datapath TEXT NOT NULL DEFAULT 'veth';
+ALTER TABLE allocations ADD COLUMN pod_uid TEXT NOT NULL DEFAULT '';
+PRAGMA user_version = 2;
+COMMIT;
+"""
+}
+_PUT = f"INSERT OR REPLACE INTO allocations VALUES ({', '.join('?' * 16)})"
 _COOL = "INSERT OR REPLACE INTO cooling VALUES (?, ?, ?, ?)"
 # These say that the folder is at fault, where any other error says that the file is.
 _FOLDER_FAULTS = ("FULL", "IOERR", "CANTOPEN", "READONLY", "BUSY", "PERM")
@@ -66,8 +76,7 @@ _NODE = TypeAdapter(NodeRecord)
 
 def read(connection: sqlite3.Connection) -> Stored:
     """Raises sqlite3.Error or ValueError if the file is not a sound database of ours."""
-    [version] = connection.execute("PRAGMA user_version").fetchone()
-    if version != SCHEMA_VERSION:
+    if not 1 <= (version := _version(connection)) <= SCHEMA_VERSION:
         raise ValueError(f"its schema is version {version}, and ours is {SCHEMA_VERSION}")
     [verdict] = connection.execute("PRAGMA quick_check").fetchone()
     if verdict != "ok":
@@ -147,9 +156,11 @@ class Database:
         connection.execute("PRAGMA synchronous = OFF")
         connection.execute("PRAGMA wal_autocheckpoint = 100")  # /var/run is memory
         if new:
-            connection.executescript(_SCHEMA)
-            return Stored()
-        return read(connection)
+            connection.executescript(_FIRST_SCHEMA)
+        stored = Stored() if new else read(connection)
+        for version in range(_version(connection), SCHEMA_VERSION):
+            connection.executescript(_MIGRATIONS[version])
+        return stored
 
     @contextlib.contextmanager
     def _transaction(self) -> Iterator[sqlite3.Connection]:
@@ -166,6 +177,10 @@ class Database:
                 f"cannot write {self.path} ({error})",
                 f"see that {self.path.parent} is writable and has room",
             ) from None
+
+
+def _version(connection: sqlite3.Connection) -> int:
+    return int(connection.execute("PRAGMA user_version").fetchone()[0])
 
 
 def _row(allocation: Allocation) -> tuple[object, ...]:
@@ -185,12 +200,14 @@ def _row(allocation: Allocation) -> tuple[object, ...]:
         allocation.second and str(allocation.second),
         allocation.sticky_seconds,
         allocation.pool,
+        allocation.datapath,
+        allocation.pod_uid,
     )
 
 
 def _allocation(row: Sequence[Any]) -> Allocation:
     address, container_id, ifname, veth, namespace, name, network, netns, *rest = row
-    cookie, mtu, allocated_ns, second, sticky_seconds, pool = rest
+    cookie, mtu, allocated_ns, second, sticky_seconds, pool, *since_version_2 = rest
     return Allocation(
         Sandbox(container_id, ifname),
         ip_address(address),
@@ -204,6 +221,7 @@ def _allocation(row: Sequence[Any]) -> Allocation:
         ip_address(second) if second else None,
         sticky_seconds,
         pool,
+        *since_version_2,
     )
 
 
