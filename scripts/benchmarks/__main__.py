@@ -8,7 +8,7 @@ from ipamd.ctl.output import print_json, print_table
 from ipamd.errors import Problem
 from scripts.benchmarks.figures import Figure, Options
 
-NAMES = ("add", "burst", "idle", "repair", "chaos")
+NAMES = ("add", "burst", "idle", "repair", "policy", "datapath", "fleet", "chaos")
 _VERDICTS = {None: "", True: "met", False: "MISSED"}
 
 
