@@ -46,6 +46,11 @@ class Subnet:
     def gateway(self) -> IPv4Address:
         return self.cidr.network_address + 1
 
+    @property
+    def capacity(self) -> int:
+        """AWS keeps the first four addresses and the last."""
+        return self.cidr.num_addresses - 5
+
     def __str__(self) -> str:
         return f"{self.id} ({self.cidr})"
 
