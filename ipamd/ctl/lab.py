@@ -113,6 +113,22 @@ def execute(
     raise typer.Exit(take_over(running_lab().locate(target), argv))
 
 
+@app.command(
+    epilog=example("guest -- ipamctl lab demo --env IPAMD_DATAPATH=ipvlan"),
+    context_settings={"allow_interspersed_args": False},
+)
+def guest(
+    command: Annotated[list[str], typer.Argument(metavar="-- CMD...", help="What to run.")],
+) -> None:
+    """Run a program of this machine as root under an emulated kernel that has ipvlan and IPVS.
+
+    It sees this machine's files, and what it writes is gone when it ends. It has no network.
+    """
+    from ipamd.lab.guest import machine
+
+    raise typer.Exit(machine.run(command))
+
+
 @app.command(epilog=example("logs node-1"))
 def logs(node: NodeName) -> None:
     """Print what a node's daemon has logged, over all its starts."""

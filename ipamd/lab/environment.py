@@ -26,6 +26,13 @@ _KUBERNETES_PACKAGES = {
     "mmdebstrap": "mmdebstrap",
     "runc": "runc",
 }
+_GUEST_PACKAGES = {
+    "busybox": "busybox-static",
+    "depmod": "kmod",
+    "modprobe": "kmod",
+    "setpriv": "util-linux",
+}
+_EMULATOR_PACKAGES = {"x86_64": "qemu-system-x86", "aarch64": "qemu-system-arm"}
 
 
 def search_path() -> str:
@@ -37,9 +44,10 @@ def search_path() -> str:
 def program(name: str) -> str:
     path = shutil.which(name, path=search_path())
     if path is None:
+        package = (_PACKAGES | _KUBERNETES_PACKAGES | _GUEST_PACKAGES).get(name, "that has it")
         raise Problem(
             f"the lab needs the program {name}, which is not on PATH",
-            f"install the package {(_PACKAGES | _KUBERNETES_PACKAGES)[name]}",
+            f"install the package {package}",
         )
     return path
 
@@ -52,14 +60,27 @@ def check_programs() -> None:
 def check_kubernetes() -> None:
     if os.geteuid() != 0:
         raise Problem("the lab's Kubernetes needs root, for its cgroups and images", "use sudo")
+    _check_packages("Kubernetes", _PACKAGES | _KUBERNETES_PACKAGES)
+
+
+def check_guest(architecture: str) -> str:
+    """Returns the emulator's path."""
+    if architecture not in _EMULATOR_PACKAGES:
+        raise Problem(f"the lab has no guest for {architecture}", "use an x86-64 or Arm64 machine")
+    emulator = f"qemu-system-{architecture}"
+    _check_packages("guest", _GUEST_PACKAGES | {emulator: _EMULATOR_PACKAGES[architecture]})
+    return program(emulator)
+
+
+def _check_packages(part: str, packages: Mapping[str, str]) -> None:
     missing = {
         package
-        for name, package in (_PACKAGES | _KUBERNETES_PACKAGES).items()
+        for name, package in packages.items()
         if shutil.which(name, path=search_path()) is None
     }
     if missing:
         raise Problem(
-            f"the lab's Kubernetes needs these Debian packages: {' '.join(sorted(missing))}",
+            f"the lab's {part} needs these Debian packages: {' '.join(sorted(missing))}",
             "install them, or run scripts/setup --all",
         )
 

@@ -1,0 +1,1 @@
+"""An emulated machine with Debian's kernel, for what this machine's kernel lacks."""
