@@ -16,6 +16,7 @@ from ipamd.lab.cloud.faults import FAULTS
 from scripts.benchmarks import chaos_cluster, chaos_site
 from scripts.benchmarks.chaos_audit import Audit, LongConnection
 from scripts.benchmarks.chaos_faults import Saboteur
+from scripts.benchmarks.chaos_refusals import Refusals
 from scripts.benchmarks.chaos_site import Terms
 from scripts.benchmarks.figures import Figure, Options, progress
 
@@ -25,6 +26,9 @@ _COMMON = {
     "IPAMD_LEAK_SWEEP_PERIOD": "15",
     "CLUSTER_NAME": "chaos",
 }
+# Operations, kills and rounds.
+_FULL = 10_000, 200, 5
+_SHORT = 450, 9, 1
 _WORKERS_PER_NODE = 2
 _MOST_PODS_PER_WORKER = 11
 # A pool gives nothing back until it has been quiet for a while, so the load stops now and then.
@@ -35,7 +39,7 @@ _REPORT_SECONDS = 15
 
 
 def run(options: Options) -> list[Figure]:
-    operations, kills, rounds = (450, 9, 1) if options.short else (10_000, 200, 5)
+    operations, kills, rounds = _SHORT if options.short else _FULL
     spec = LabSpec(nodes=0, env=_COMMON, ec2_latency="realistic", seed=options.seed)
     with Lab.up(spec) as lab, chaos_cluster.running(lab) as cluster:
         terms = chaos_site.build(lab, cluster)
@@ -47,6 +51,9 @@ def run(options: Options) -> list[Figure]:
             for number in range(rounds):
                 load.run(nodes, operations // rounds, kills // rounds, saboteur)
                 progress(f"{load.done.total()} operations and kills; {dict(saboteur.struck)}")
+                progress(f"pods that stay: { {n.name: len(lab.pods(n.name)) for n in nodes} }")
+                for line in load.refusals.lately():
+                    progress(line)
                 if number < rounds - 1:
                     time.sleep(_LULL_SECONDS)
             progress("ageing the ENIs of terminated nodes")
@@ -78,6 +85,7 @@ def run(options: Options) -> list[Figure]:
         Figure("faults", saboteur.struck.total()),
         Figure("ADDs told to try again later", done["refused"]),
         Figure("their share of the ADDs", refused, "%", at_most=20),
+        *load.refusals.figures(),
         Figure("daemons that did not come back", len(absent), at_most=0),
         Figure("other failed ADDs and DELs", done["failed"], at_most=0),
         Figure("addresses held twice", audit.held_twice, at_most=0),
@@ -105,6 +113,7 @@ def _await(what: str, pending: Callable[[], Sequence[str]], seconds: float) -> S
 class _Load:
     def __init__(self, lab: Lab, terms: Mapping[Node, Terms], audit: Audit, seed: int) -> None:
         self.done: Counter[str] = Counter()
+        self.refusals = Refusals()
         self._lab, self._terms, self._audit = lab, terms, audit
         self._random = random.Random(seed)
         self._names = itertools.count()
@@ -159,28 +168,31 @@ class _Load:
         [pod] = self._lab.pod_add(node.name, name, namespace=namespace)
         if pod.address:
             self._audit.added(node, name, namespace, pod.addresses)
-        self._note("ADD", pod.error)
+        self._note(node, "ADD", pod.error)
         with self._restarting:
             if pod.error and not self._lab.daemon_running(node.name):
-                self._note("staying up", {"code": 0, "msg": f"the daemon of {node.name} exited"})
+                self._note(node, "staying up", {"code": 0, "msg": "the daemon exited"})
                 self._lab.daemon_start(node.name, wait=False)
         return pod.address is not None
 
     def delete(self, node: Node, name: str) -> bool:
         self._audit.deleting(node, name)
         [pod] = self._lab.pod_del(node.name, name)
-        self._note("DEL", pod.error)
+        self._note(node, "DEL", pod.error)
         return not pod.error
 
     def _kill(self, node: Node) -> None:
         with self._restarting:
             self._lab.daemon_kill(node.name)
             self._lab.daemon_start(node.name, wait=False)
-        self._note("kill", None)
+        self._note(node, "kill", None)
 
-    def _note(self, what: str, error: dict[str, object] | None) -> None:
+    def _note(self, node: Node, what: str, error: dict[str, object] | None) -> None:
         with self._lock:
-            if error and not (what == "ADD" and error["code"] == 11):
-                self._audit.complaints.append(f"{what} failed: {error}")
+            if error and what == "ADD" and error["code"] == 11:
+                self.refusals.note(node.name, str(error["msg"]))
+                what = "refused"
+            elif error:
+                self._audit.complaints.append(f"{what} failed on {node.name}: {error}")
                 what = "failed"
-            self.done["refused" if error and what == "ADD" else what] += 1
+            self.done[what] += 1

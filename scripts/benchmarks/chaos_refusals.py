@@ -1,0 +1,36 @@
+"""Why ADDs were told to try again later, so that a missed bound can be put down to its cause."""
+
+from collections import Counter
+
+from scripts.benchmarks.figures import Figure
+
+# The first that a message contains. It may name several, as when a wait ends on EC2's refusal.
+_REASONS = {
+    "the node is full": "the node was full",
+    "ipamd does not answer": "no daemon answered",
+    "no address came within": "the wait ran out",
+    "free address": "the subnet was full",
+    "ec2:": "EC2 refused",
+}
+_OTHER = "another reason"
+
+
+class Refusals:
+    def __init__(self) -> None:
+        self._all: Counter[str] = Counter()
+        self._lately: Counter[str] = Counter()
+        self._samples: dict[str, str] = {}
+
+    def note(self, node: str, message: str) -> None:
+        reason = next((name for words, name in _REASONS.items() if words in message), _OTHER)
+        self._all[reason] += 1
+        self._lately[key := f"{node}, as {reason}"] += 1
+        self._samples[key] = message
+
+    def lately(self) -> list[str]:
+        """Since the last call: a line for each node and reason, with the last such message."""
+        counts, self._lately = self._lately, Counter()
+        return [f"{n} refused on {key}: {self._samples[key]}" for key, n in counts.most_common()]
+
+    def figures(self) -> list[Figure]:
+        return [Figure(f"  as {name}", self._all[name]) for name in (*_REASONS.values(), _OTHER)]
