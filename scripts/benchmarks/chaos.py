@@ -30,7 +30,9 @@ _COMMON = {
 _FULL = 10_000, 200, 5
 _SHORT = 450, 9, 1
 _WORKERS_PER_NODE = 2
+# Together more than the smallest node has room for, so that a node is full now and then.
 _MOST_PODS_PER_WORKER = 11
+_PODS_THROUGH_A_LULL = 2
 # A pool gives nothing back until it has been quiet for a while, so the load stops now and then.
 _LULL_SECONDS = 25
 # A node that refuses everything must end in a missed target, not in a run without end.
@@ -49,7 +51,7 @@ def run(options: Options) -> list[Figure]:
             saboteur = Saboteur(lab, terms, audit, random.Random(options.seed))
             load = _Load(lab, terms, audit, options.seed)
             for number in range(rounds):
-                load.run(nodes, operations // rounds, kills // rounds, saboteur)
+                load.run(operations // rounds, kills // rounds, saboteur)
                 progress(f"{load.done.total()} operations and kills; {dict(saboteur.struck)}")
                 progress(f"pods that stay: { {n.name: len(lab.pods(n.name)) for n in nodes} }")
                 for line in load.refusals.lately():
@@ -116,12 +118,16 @@ class _Load:
         self.refusals = Refusals()
         self._lab, self._terms, self._audit = lab, terms, audit
         self._random = random.Random(seed)
+        # Each worker's node and pods. Those that outlast a round still count as its own.
+        self._places: list[tuple[Node, list[str]]] = [
+            (node, []) for node in terms for _ in range(_WORKERS_PER_NODE)
+        ]
         self._names = itertools.count()
         self._lock = threading.Lock()
         self._restarting = threading.Lock()
 
-    def run(self, nodes: list[Node], operations: int, kills: int, saboteur: Saboteur) -> None:
-        places = [node for node in nodes for _ in range(_WORKERS_PER_NODE)]
+    def run(self, operations: int, kills: int, saboteur: Saboteur) -> None:
+        places = self._places
         share = -(-operations // len(places))
         fatal = set(self._random.sample(range(share * len(places)), kills))
         with saboteur.at_work(), ThreadPoolExecutor(len(places)) as threads:
@@ -129,19 +135,21 @@ class _Load:
                 threads.submit(
                     self._work,
                     node,
+                    pods,
                     [step in fatal for step in range(number * share, (number + 1) * share)],
                     random.Random(self._random.random()),
                 )
-                for number, node in enumerate(places)
+                for number, (node, pods) in enumerate(places)
             ]
             for worker in workers:
                 worker.result()
 
-    def _work(self, node: Node, fatal_steps: Sequence[bool], chance: random.Random) -> None:
+    def _work(
+        self, node: Node, pods: list[str], fatal_steps: Sequence[bool], chance: random.Random
+    ) -> None:
         """Goes on until as many operations have succeeded as there are steps."""
-        pods: list[str] = []
         namespaces = list(self._terms[node].pools)
-        target = succeeded = 0
+        target, succeeded = len(pods), 0
         for step in range(len(fatal_steps) * _MOST_TRIES_PER_OPERATION):
             if succeeded == len(fatal_steps):
                 break
@@ -161,8 +169,8 @@ class _Load:
                 target = len(pods)
             if fatal:
                 killer.join()
-        for name in pods[2:]:
-            self.delete(node, name)
+        while len(pods) > _PODS_THROUGH_A_LULL:
+            self.delete(node, pods.pop())
 
     def _add(self, node: Node, name: str, namespace: str) -> bool:
         [pod] = self._lab.pod_add(node.name, name, namespace=namespace)

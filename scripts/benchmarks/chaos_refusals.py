@@ -12,7 +12,7 @@ _REASONS = {
     "free address": "the subnet was full",
     "ec2:": "EC2 refused",
 }
-_OTHER = "another reason"
+_OTHER = "something else was amiss"
 
 
 class Refusals:
@@ -33,4 +33,6 @@ class Refusals:
         return [f"{n} refused on {key}: {self._samples[key]}" for key, n in counts.most_common()]
 
     def figures(self) -> list[Figure]:
-        return [Figure(f"  as {name}", self._all[name]) for name in (*_REASONS.values(), _OTHER)]
+        return [
+            Figure(f"refused as {name}", self._all[name]) for name in (*_REASONS.values(), _OTHER)
+        ]
