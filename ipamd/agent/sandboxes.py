@@ -11,6 +11,7 @@ import time
 from collections.abc import Awaitable, Callable, Collection, Mapping
 from dataclasses import replace
 from typing import NamedTuple
+from weakref import WeakValueDictionary
 
 from cni import spool
 from ipamd import metrics
@@ -21,7 +22,7 @@ from ipamd.agent.wiring import Wiring
 from ipamd.datapath import conntrack, veth
 from ipamd.datapath.kernel import Snapshot
 from ipamd.datapath.namespace import PodNamespace
-from ipamd.errors import BadNamespace, KernelError
+from ipamd.errors import BadNamespace, KernelError, NoAddress
 from ipamd.model import Allocation, Placement, Pod, Sandbox
 
 log = logging.getLogger(__name__)
@@ -52,16 +53,23 @@ class Sandboxes:
         self._queue = queue
         self._wiring = wiring
         self._allocations = ledger.book.allocations
+        # For the ADDs under way. One that waits for a watch has no ticket in the queue yet.
+        self._deleted: WeakValueDictionary[Sandbox, asyncio.Event] = WeakValueDictionary()
 
     async def add(self, request: AddRequest) -> Attached:
         sandbox = request.sandbox
         if spool.holds(sandbox.container_id, sandbox.ifname):
             self.finish_spooled()  # or that older DEL would undo this ADD
+        deleted = self._deleted.setdefault(sandbox, asyncio.Event())
         placement = Placement()
         if sandbox not in self._allocations:
             if request.pod:
                 placement = await self._place(request.pod, request.pod_uid, request.annotations)
             await self._until_addresses(request, placement)
+        if deleted.is_set():
+            raise NoAddress(
+                "the sandbox was deleted during its ADD", "ADD it again if it is needed"
+            )
         with PodNamespace(request.netns) as namespace:
             if existing := self._allocations.get(sandbox):
                 return self._add_again(existing, request.netns, namespace)
@@ -75,7 +83,7 @@ class Sandboxes:
 
     def delete(self, sandbox: Sandbox, netns: str = "") -> Allocation | None:
         """Returns what the sandbox had, if anything."""
-        self._queue.abandon(sandbox)
+        self._abandon(sandbox)
         allocation = self._allocations.get(sandbox) or self._nameless_in(netns, sandbox.ifname)
         if allocation:
             self._release(allocation)
@@ -104,7 +112,7 @@ class Sandboxes:
     def finish_spooled(self) -> None:
         for container_id, ifname in spool.pending():
             sandbox = Sandbox(container_id, ifname)
-            self._queue.abandon(sandbox)
+            self._abandon(sandbox)
             if allocation := self._allocations.get(sandbox):
                 self._release_unasked(allocation, "PodDeleted", "its DEL found no daemon")
             with contextlib.suppress(OSError):
@@ -120,6 +128,11 @@ class Sandboxes:
             else:
                 self._release_unasked(allocation, "SandboxVanished", "its sandbox has vanished")
         return bool(gone)
+
+    def _abandon(self, sandbox: Sandbox) -> None:
+        self._queue.abandon(sandbox)
+        if deleted := self._deleted.pop(sandbox, None):
+            deleted.set()
 
     async def _until_addresses(self, request: AddRequest, placement: Placement) -> None:
         ledger, pod, pool = self._ledger, request.pod, placement.pool
