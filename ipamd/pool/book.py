@@ -6,6 +6,7 @@ from ipaddress import IPv4Address, IPv4Network, IPv6Network
 
 from ipamd.model import (
     PREFIX_SIZE,
+    V4_EGRESS,
     Address,
     Allocation,
     Block,
@@ -61,7 +62,8 @@ class AddressBook:
         foreign: Collection[Address] = (),
     ) -> None:
         """`foreign` are egress addresses that an earlier plugin gave to pods."""
-        self._foreign = frozenset(foreign)
+        # While amazon-vpc-cni-k8s has a pod, the range's first address is the node's own.
+        self._foreign = frozenset([*foreign, V4_EGRESS[1]])
         self.allocations = {allocation.sandbox: allocation for allocation in allocations}
         self.holders = {
             address: allocation.sandbox

@@ -17,7 +17,7 @@ def capacity(pool: Pool, name: str = NODE_POOL, by: float = NEVER) -> int:
     """The most pods that a pool could have, if other pools kept the ENIs that their pods are on."""
     spec, egress = pool.specs.get(name), pool.targets.egress
     if spec and 4 not in spec.families:
-        return V4_EGRESS.num_addresses - 2 if egress else _PLENTY
+        return V4_EGRESS.num_addresses - 3 if egress else _PLENTY
     shelves = pool.book.shelves_of(name)
     held = sum(block.num_addresses for shelf in shelves for block in shelf.eni.blocks)
     if not pool.targets.changes_ec2:
