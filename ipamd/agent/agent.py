@@ -23,9 +23,9 @@ from ipamd.aws.client import Client
 from ipamd.aws.ec2 import ACTIONS, FEATURE_ACTIONS, Ec2
 from ipamd.aws.metadata import Metadata
 from ipamd.config import Settings, has_kubernetes
-from ipamd.datapath import conntrack
+from ipamd.datapath import conntrack, nftables
 from ipamd.datapath.netlink import Netlink
-from ipamd.errors import KernelError, NoAddress, SettingsError
+from ipamd.errors import KernelError, NoAddress
 from ipamd.model import Confirmed, Placement, Pod
 from ipamd.pool import outlook
 from ipamd.pool.pool import Pool
@@ -34,6 +34,7 @@ from ipamd.store.database import Database
 
 if TYPE_CHECKING:
     from ipamd.agent.cluster import Cluster
+    from ipamd.agent.cluster_policy import Enforcer
 
 log = logging.getLogger(__name__)
 
@@ -57,8 +58,7 @@ class Agent:
     async def start(cls, settings: Settings, folder: Path) -> Self:
         """Returns once the kernel is as declared, with every running pod accounted for."""
         cluster = _cluster(settings)
-        if settings.network_policy:
-            raise SettingsError("IPAMD_NETWORK_POLICY is 'true'", "it must be false")
+        policy = cluster.policy if cluster else None
         database = Database(folder)
         stored = database.stored
         metadata = Metadata(settings.metadata_endpoint)
@@ -82,6 +82,8 @@ class Agent:
         host = Netlink()
         recovered = startup.take_over_pods(settings, host, stored, folder)
         book = startup.open_book(stored, recovered, settings)
+        if policy:
+            policy.adopt(book.allocations)
         confirmed = record.confirmed if record else Confirmed()
         pool = Pool({}, limits, Targets.of(settings), book, confirmed, now())
         # The look gets a connection of its own, since it runs beside the hints.
@@ -95,9 +97,8 @@ class Agent:
 
         ledger.rewrite()
         wiring = Wiring(settings, ledger, host, recovered.pods)
-        sandboxes = Sandboxes(
-            ledger, queue, wiring, cluster.place if cluster else partial(_place_alone, settings)
-        )
+        place = cluster.place if cluster else partial(_place_alone, settings)
+        sandboxes = Sandboxes(ledger, queue, wiring, place, policy)
         repair = Repair(settings, ledger, wiring, sandboxes)
         reconciler = Reconciler(ledger, queue, errands, surveyor, repair.after_our_change)
         checkpointer = upkeep.Checkpointer(ledger, folder)
@@ -117,6 +118,10 @@ class Agent:
         )
         await agent._take_charge(knows_cooldowns=stored.continued)
         return agent
+
+    @property
+    def policy(self) -> "Enforcer | None":
+        return self.cluster.policy if self.cluster else None
 
     def tasks(self) -> list[Coroutine[Any, Any, None]]:
         tasks = [
@@ -139,7 +144,9 @@ class Agent:
             tasks.append(peering.watch(self.ec2, self.ledger, self.repair.declare_nat))
         if self.cluster:
             # First, so that the Node's last known settings hold before the pool takes a step.
-            tasks.insert(0, self.cluster.run(self.ledger, self.queue, self.obstacle, self.surveyor))
+            tasks.insert(
+                0, self.cluster.run(self.ledger, self.queue, self._shortage, self.surveyor)
+            )
         return tasks
 
     async def until_able(self) -> None:
@@ -150,9 +157,18 @@ class Agent:
             await bell.wait()
         if self.cluster:
             await self.cluster.until_accepted()
+        if self.policy:
+            await self.policy.until_in_force()
 
     def obstacle(self) -> NoAddress | None:
         """Why an ADD would fail at once, going by what is known already."""
+        return (self.policy.obstacle() if self.policy else None) or self._shortage()
+
+    def explain_policy(self, question: Mapping[str, Any]) -> dict[str, Any]:
+        """For `ipamctl trace`: which policies allow or deny a connection."""
+        return self.policy.explain(**question) if self.policy else {"rulings": []}
+
+    def _shortage(self) -> NoAddress | None:
         pool, at = self.ledger.pool, now()
         if pool.pick() is not None:
             return None
@@ -163,6 +179,8 @@ class Agent:
         return report(self.ledger, self.queue, self.surveyor, self.reconciler.last_error, ready)
 
     async def _take_charge(self, knows_cooldowns: bool) -> None:
+        if not self.policy and nftables.remove_policy_table():
+            log.info("removed the rules of NetworkPolicy, since IPAMD_NETWORK_POLICY is off")
         self.sandboxes.finish_spooled()
         self.repair.converge(expected=True)
         pool, instance = self.ledger.pool, self.ledger.instance

@@ -4,6 +4,7 @@ import asyncio
 import logging
 from collections.abc import Callable, Mapping
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from ipamd.agent import cluster_pools
 from ipamd.agent.cluster_annotations import Annotator
@@ -22,6 +23,9 @@ from ipamd.kube.client import Client
 from ipamd.kube.events import Recorder
 from ipamd.kube.node import NodeState
 from ipamd.model import Placement, Pod
+
+if TYPE_CHECKING:
+    from ipamd.agent.cluster_policy import Enforcer
 
 log = logging.getLogger(__name__)
 
@@ -48,6 +52,11 @@ class Cluster:
         self._namespaces = namespaces.watch(client, POOL_ANNOTATION)
         self._configs = eniconfigs.watch(client)
         self._placer = Placer(settings, self._pods, self._node, self._namespaces, self._configs)
+        self.policy: Enforcer | None = None
+        if settings.network_policy:
+            from ipamd.agent import cluster_policy
+
+            self.policy = cluster_policy.Enforcer(settings, client)
         self._version = asyncio.create_task(version.ask(self._client))
         self._accepted = asyncio.Event()
 
@@ -95,6 +104,8 @@ class Cluster:
         async with asyncio.TaskGroup() as tasks:
             for part in (own_pods, own_node, forecast, notices, events):
                 tasks.create_task(part.run())
+            if self.policy:
+                tasks.create_task(self.policy.run())
             if settings.annotate_pod_ip:
                 tasks.create_task(Annotator(client, ledger, own_pods).run())
             if settings.custom_networking:

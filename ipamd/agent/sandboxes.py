@@ -1,16 +1,16 @@
 """ADD, DEL, CHECK and GC.
 
-Only the wait for addresses awaits. All else runs without a pause, so no other task can meet a
-sandbox that is half made.
+Only the waits for the pod and for addresses await. All else runs without a pause, so no other task
+can meet a sandbox that is half made.
 """
 
 import asyncio
-import contextlib
 import logging
 import time
 from collections.abc import Awaitable, Callable, Collection, Mapping
+from contextlib import nullcontext, suppress
 from dataclasses import replace
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 from weakref import WeakValueDictionary
 
 from cni import spool
@@ -24,6 +24,9 @@ from ipamd.datapath.kernel import Snapshot
 from ipamd.datapath.namespace import PodNamespace
 from ipamd.errors import BadNamespace, KernelError, NoAddress
 from ipamd.model import Allocation, Placement, Pod, Sandbox
+
+if TYPE_CHECKING:
+    from ipamd.agent.cluster_policy import Enforcer
 
 log = logging.getLogger(__name__)
 
@@ -47,7 +50,10 @@ class Attached(NamedTuple):
 
 
 class Sandboxes:
-    def __init__(self, ledger: Ledger, queue: Queue, wiring: Wiring, place: Place) -> None:
+    def __init__(
+        self, ledger: Ledger, queue: Queue, wiring: Wiring, place: Place, policy: "Enforcer | None"
+    ) -> None:
+        self._policy = policy
         self._place = place
         self._ledger = ledger
         self._queue = queue
@@ -65,6 +71,8 @@ class Sandboxes:
         if sandbox not in self._allocations:
             if request.pod:
                 placement = await self._place(request.pod, request.pod_uid, request.annotations)
+            if self._policy:
+                await self._policy.until_known(request.pod, request.pod_uid)
             await self._until_addresses(request, placement)
         if deleted.is_set():
             raise NoAddress(
@@ -76,7 +84,8 @@ class Sandboxes:
             allocation = self._allocation_for(request, placement, namespace)
             self._ledger.hold(allocation)
             try:
-                return Attached(allocation, self._wiring.wire(allocation, namespace))
+                with self._policy.covering(allocation) if self._policy else nullcontext():
+                    return Attached(allocation, self._wiring.wire(allocation, namespace))
             except BaseException:
                 self._ledger.undo(allocation)
                 raise
@@ -115,7 +124,7 @@ class Sandboxes:
             self._abandon(sandbox)
             if allocation := self._allocations.get(sandbox):
                 self._release_unasked(allocation, "PodDeleted", "its DEL found no daemon")
-            with contextlib.suppress(OSError):
+            with suppress(OSError):
                 spool.remove(container_id, ifname)
 
     def sweep(self, found: Snapshot) -> bool:
@@ -202,7 +211,7 @@ class Sandboxes:
         """A pod adopted without a checkpoint is known only by the veth that is in its namespace."""
         if not netns:
             return None
-        with contextlib.suppress(BadNamespace), PodNamespace(netns) as namespace:
+        with suppress(BadNamespace), PodNamespace(netns) as namespace:
             for address, host_ifindex in veth.addresses_on(namespace, ifname):
                 found = self._wiring.at(host_ifindex)
                 if found and found.address == address.address and is_nameless(found.sandbox):
@@ -212,6 +221,8 @@ class Sandboxes:
     def _release(self, allocation: Allocation) -> None:
         self._wiring.cut(allocation)
         self._ledger.release(allocation)
+        if self._policy:
+            self._policy.uncover(allocation)
 
     def _release_unasked(self, allocation: Allocation, reason: str, why: str) -> None:
         metrics.DELS.labels(reason).inc()

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from ipaddress import IPv6Network, ip_address
 from typing import Any
 
-from ipamd.ctl import journey
+from ipamd.ctl import journey, trace_policy
 from ipamd.ctl.doctor import pods
 from ipamd.ctl.facts import Facts
 from ipamd.ctl.journey import Leg
@@ -22,8 +22,9 @@ _OUTSIDE = "outside the VPC"
 _UNDECIDED_SHOWN = 3
 
 
-def trace(facts: Facts, pod_name: str, to: str) -> Trace:
-    """`to` is an address, or another pod of this node."""
+def trace(facts: Facts, pod_name: str, to: str, port: str | None = None) -> Trace:
+    """`to` is an address, or another pod of this node. With a port, NetworkPolicy is asked too."""
+    service = None if port is None else trace_policy.read_port(port)
     pod = _pod(facts, pod_name)
     destination = _address(to) or _address_of_other(facts, pod, _address(pod_name), to)
     address = next((a for a in pod.allocation.addresses if a.version == destination.version), None)
@@ -42,9 +43,12 @@ def trace(facts: Facts, pod_name: str, to: str) -> Trace:
     found = journey.follow(facts, pod, address, destination)
     home = pod.eni or pod.eni6
     inside = next(iter(pods.faults_inside(facts, pod) or ()), None)
-    dropped = inside or found.dropped
     verdict = found.out.verdict
     translated = verdict is not None and verdict.target in ("DNAT", "REDIRECT")
+    rulings = None
+    if service and not translated:
+        rulings = trace_policy.rulings(facts, address, destination, service)
+    dropped = inside or found.dropped or trace_policy.denial(rulings or ())
     return {
         "pod": str(pod.allocation),
         "address": address,
@@ -58,6 +62,9 @@ def trace(facts: Facts, pod_name: str, to: str) -> Trace:
         "verdict": "dropped" if dropped else "translated" if translated else "passes",
         "reason": dropped or (f"{verdict} gives it another destination" if translated else None),
         "undecided": [*found.out.undecided, *(found.back.undecided if found.back else ())],
+        "port": service and str(service),
+        "policy_enforced": facts.settings.network_policy,
+        "policy": rulings,
     }
 
 
@@ -84,6 +91,7 @@ def lines(found: Trace) -> Iterator[str]:
             rows["source"] = f"{found['source']} ({'unchanged' if own else 'SNAT'})"
         for number, (name, text) in enumerate(rows.items()):
             yield from wrapped(text, f"{'' if number else title:<6}{name:<8}")
+    yield from trace_policy.lines(found)
     yield ""
     if found["reason"]:
         label = f"{found['verdict'].capitalize()}: "

@@ -1,4 +1,4 @@
-"""The nftables table in which recent releases of amazon-vpc-cni-k8s keep their connection marks."""
+"""Whole nftables tables: ours for NetworkPolicy, and that of amazon-vpc-cni-k8s for its marks."""
 
 import socket
 import struct
@@ -6,31 +6,50 @@ from contextlib import closing
 
 from pyroute2.netlink import NETLINK_NETFILTER
 from pyroute2.netlink.nfnetlink import NFNL_SUBSYS_NFTABLES
-from pyroute2.netlink.nfnetlink.nftsocket import NFT_MSG_DELTABLE, nft_table_msg
+from pyroute2.netlink.nfnetlink.nftsocket import NFT_MSG_DELTABLE, NFT_MSG_GETTABLE, nft_table_msg
 
 from ipamd.datapath.netlink import HEADER, Netlink, request
+from ipamd.errors import KernelError
 
-_TABLE = "aws-cni"
-_NFPROTO_INET = 1
-_BATCH_BEGIN, _BATCH_END = 16, 17
+POLICY_TABLE = "routed-eni-policy"
+SUBSYSTEM: int = NFNL_SUBSYS_NFTABLES
+INET = 1
+BEGIN, END = (request(kind, struct.pack("!BBH", 0, 0, SUBSYSTEM)) for kind in (16, 17))
+
+_PREDECESSORS_TABLE = "aws-cni"
 
 
 def remove_predecessors_table() -> bool:
     """Call it once our own rules stand. Left there, it would go on using the old settings."""
-    batch = struct.pack("!BBH", 0, 0, NFNL_SUBSYS_NFTABLES)
     removed = False
     with closing(Netlink(NETLINK_NETFILTER)) as netlink:
-        for family in (socket.AF_INET, _NFPROTO_INET):
-            message = nft_table_msg()
-            message.update(nfgen_family=family, attrs=[("NFTA_TABLE_NAME", _TABLE)])
-            message.encode()
-            kind = NFNL_SUBSYS_NFTABLES << 8 | NFT_MSG_DELTABLE
-            refusals = netlink.attempt(
-                [
-                    request(_BATCH_BEGIN, batch),
-                    request(kind, bytes(message.data)[HEADER.size :]),
-                    request(_BATCH_END, batch),
-                ]
-            )
-            removed |= not refusals
+        for family in (socket.AF_INET, INET):
+            deletion = _about(NFT_MSG_DELTABLE, family, _PREDECESSORS_TABLE)
+            removed |= not netlink.attempt([BEGIN, deletion, END])
     return removed
+
+
+def has_policy_table() -> bool:
+    with closing(Netlink(NETLINK_NETFILTER)) as netlink:
+        try:
+            netlink.get("find a table", _about(NFT_MSG_GETTABLE, INET, POLICY_TABLE))
+        except KernelError:  # also from a kernel without nftables
+            return False
+    return True
+
+
+def remove_policy_table() -> bool:
+    """True if there was one."""
+    if not has_policy_table():
+        return False
+    with closing(Netlink(NETLINK_NETFILTER)) as netlink:
+        deletion = _about(NFT_MSG_DELTABLE, INET, POLICY_TABLE)
+        netlink.change(f"delete the nftables table {POLICY_TABLE}", [BEGIN, deletion, END])
+    return True
+
+
+def _about(kind: int, family: int, table: str) -> bytes:
+    message = nft_table_msg()
+    message.update(nfgen_family=family, attrs=[("NFTA_TABLE_NAME", table)])
+    message.encode()
+    return request(SUBSYSTEM << 8 | kind, bytes(message.data)[HEADER.size :])

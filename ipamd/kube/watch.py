@@ -1,5 +1,6 @@
 """A copy of the objects that match a selector, kept current by list and watch."""
 
+import asyncio
 import logging
 import random
 import time
@@ -20,6 +21,8 @@ _PAGE = 100
 _GRACE_SECONDS = 30
 # A watch that has lasted this long was sound, however it ended.
 _SOUND_SECONDS = 5
+# By then a resumed watch has brought what was missed, or been told that its version is too old.
+_CATCH_UP_SECONDS = 0.25
 
 
 class Watch(Generic[T]):
@@ -27,6 +30,9 @@ class Watch(Generic[T]):
 
     The server is asked to end each watch after one to two times `seconds`. One that outlasts that
     is taken for dead, which finds a proxy that holds the connection open and passes nothing on.
+
+    `paged` is for objects that may be many: each list is then a current one, read in pages. Else
+    the server's cache may answer, which is cheaper, but may be behind and comes in one piece.
     """
 
     def __init__(
@@ -38,9 +44,11 @@ class Watch(Generic[T]):
         fields: str = "",
         labels: str = "",
         seconds: int = 240,
+        paged: bool = False,
     ) -> None:
         self.objects: dict[Key, T] = {}
         self.synced = False  # a list has been read; since then, `objects` may have fallen behind
+        self.live = False  # `objects` is current, as far as can be known
         self.failure: ApiError | None = None  # of the last try, until one goes well
         self._client = client
         self._resource = resource
@@ -48,6 +56,7 @@ class Watch(Generic[T]):
         selectors = {"fieldSelector": fields, "labelSelector": labels}
         self._selectors = {name: value for name, value in selectors.items() if value}
         self._seconds = seconds
+        self._paged = paged
         self._listeners: list[Callable[[T | None, T | None], None]] = []
         self._list_listeners: list[Callable[[], None]] = []
         self._news_listeners: list[Callable[[], None]] = []
@@ -72,7 +81,8 @@ class Watch(Generic[T]):
             try:
                 if self._must_list:
                     await self._list()
-                await self._follow()
+                if await self._follow():
+                    continue
             except ApiError as error:
                 self._failed(error)
             except (KeyError, TypeError, AttributeError) as error:
@@ -101,6 +111,8 @@ class Watch(Generic[T]):
             listener()
 
     async def _list(self) -> None:
+        if self._paged:
+            self._version = ""
         # Any version but "" lets the server answer from its cache. Asked to page from a given
         # version, it would instead read the whole cluster's objects from etcd, for every node.
         query: dict[str, object] = {"limit": _PAGE} if self._version in ("", "0") else {}
@@ -109,7 +121,9 @@ class Watch(Generic[T]):
         found: dict[Key, T | None] = {}
 
         def take(item: Json) -> None:
-            found[_key(item)] = self._reduce(item)
+            key, value = _key(item), self._reduce(item)
+            known = self.objects.get(key)
+            found[key] = known if known == value else value  # so as not to hold everything twice
 
         while True:
             query |= self._selectors
@@ -121,13 +135,14 @@ class Watch(Generic[T]):
         self._version, self._must_list = page["metadata"]["resourceVersion"], False
         for key, value in (dict.fromkeys(self.objects) | found).items():
             self._put(key, value)
-        self.synced, self.failure = True, None
+        self.synced, self.live, self.failure = True, True, None
         log.debug("listed %d %s", len(found), self._resource)
         for listener in self._list_listeners:
             listener()
         self._announce()
 
-    async def _follow(self) -> None:
+    async def _follow(self) -> bool:
+        """True if the watch ran its time, so that the next can begin at once."""
         seconds = random.randint(self._seconds, 2 * self._seconds)
         query = self._selectors | {
             "watch": "true",
@@ -136,14 +151,25 @@ class Watch(Generic[T]):
             "timeoutSeconds": str(seconds),
         }
         patience = seconds + min(seconds, _GRACE_SECONDS)
-        async with self._client.open("watch", self._resource, None, query, patience) as connection:
-            began, self.failure = time.monotonic(), None
-            try:
-                async for line in connection.lines():
-                    self._take(decode(line))
-            finally:
-                if time.monotonic() - began >= min(_SOUND_SECONDS, self._seconds):
-                    self._backoff.reset()
+        try:
+            async with self._client.open("watch", self._resource, None, query, patience) as stream:
+                began, self.failure = time.monotonic(), None
+                timer = asyncio.get_running_loop().call_later(_CATCH_UP_SECONDS, self._caught_up)
+                try:
+                    async for line in stream.lines():
+                        self._take(decode(line))
+                finally:
+                    timer.cancel()
+                    if time.monotonic() - began >= min(_SOUND_SECONDS, self._seconds):
+                        self._backoff.reset()
+        finally:
+            self.live = False
+        return time.monotonic() - began >= seconds
+
+    def _caught_up(self) -> None:
+        if not self.live:
+            self.live = True
+            self._announce()
 
     def _take(self, event: Json) -> None:
         kind, item = event["type"], event["object"]

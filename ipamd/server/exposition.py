@@ -6,7 +6,7 @@ from functools import cache
 from typing import get_args
 
 from prometheus_client import generate_latest
-from prometheus_client.core import GaugeMetricFamily, Metric
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
 from ipamd import __version__, metrics
@@ -63,6 +63,26 @@ class _Gauges(Collector):
         yield per_cidr
         yield _labelled("ipamd_build_info", "Always 1", 1, version=__version__)
         yield from self._subnet()
+        yield from self._policy()
+
+    def _policy(self) -> Iterable[Metric]:
+        if not (policy := self._agent.policy):
+            return
+        drops = CounterMetricFamily(
+            "ipamd_policy_drops", "Packets that NetworkPolicy dropped", labels=["reason"]
+        )
+        for reason, packets in policy.drops().items():
+            drops.add_metric([reason], packets)
+        yield drops
+        isolated = GaugeMetricFamily(
+            "ipamd_policy_isolated_pods", "Pods that are isolated", labels=["direction"]
+        )
+        for direction, pods in policy.isolated().items():
+            isolated.add_metric([direction], pods)
+        yield isolated
+        yield GaugeMetricFamily(
+            "ipamd_policy_current", "1 while the rules follow the cluster", policy.is_current
+        )
 
     def _subnet(self) -> Iterable[Metric]:
         room, subnet = self._agent.surveyor, self._agent.ledger.instance.subnet

@@ -93,8 +93,9 @@ class ApiServer:
     def grant(self, name, rights):
         """To the user and the service account of that name. `rights` holds verbs by resource."""
         metadata = {"metadata": {"name": name}}
+        groups = ["", "crd.k8s.amazonaws.com", "networking.k8s.io"]
         rules = [
-            {"apiGroups": ["", "crd.k8s.amazonaws.com"], "resources": [resource], "verbs": verbs}
+            {"apiGroups": groups, "resources": [resource], "verbs": verbs}
             for resource, verbs in rights.items()
         ]
         binding = {

@@ -14,8 +14,10 @@ def rights(settings):
     """Those that the chart grants."""
     pools = "IPAMD_NAMESPACE_POOLS" in settings
     configs = pools or "AWS_VPC_K8S_CNI_CUSTOM_NETWORK_CFG" in settings
+    policy = "IPAMD_NETWORK_POLICY" in settings
     return {
-        **({"namespaces": ["list", "watch"]} if pools else {}),
+        **({"networkpolicies": ["list", "watch"]} if policy else {}),
+        **({"namespaces": ["list", "watch"]} if pools or policy else {}),
         **({"eniconfigs": ["list", "watch"]} if configs else {}),
         "pods": ["list", "watch"] + ["patch"] * ("ANNOTATE_POD_IP" in settings),
         "nodes": ["list", "watch"] + ["get", "patch"] * ("IPAMD_TAINT_WHEN_FULL" in settings),

@@ -15,7 +15,7 @@ from ipamd.lab.kubernetes.cluster import CHART
 from tests.packaging.test_chart import container, helm_template, rights
 
 LOOKUP = 'lookup "apps/v1" "DaemonSet" .Release.Namespace "aws-node"'
-UNSUPPORTED = ["ENABLE_POD_ENI", "ENABLE_MULTI_NIC", "IPAMD_NETWORK_POLICY"]
+UNSUPPORTED = ["ENABLE_POD_ENI", "ENABLE_MULTI_NIC"]
 TOKEN = {"projected": {"sources": [{"serviceAccountToken": {"path": "token"}}]}}
 FOLDER = "/var/run/secrets/amazonaws.com/"
 
@@ -125,4 +125,5 @@ def test_network_policy_ends_only_when_the_values_say_so(over):
     with pytest.raises(Refused, match="dropNetworkPolicy=true"):
         over(agent("true"), inheritEnv=False)
     assert over(agent("true"), dropNetworkPolicy=True)
+    assert over(agent("true"), networkPolicy=True)
     assert over(agent("false"))

@@ -72,6 +72,7 @@ expands only what is above it.
 {{- $all := list (dict "name" "MY_NODE_NAME" "valueFrom" (dict "fieldRef" (dict "fieldPath" "spec.nodeName"))) }}
 {{- $inherited := include "routed-eni.inherited" . | fromJson }}
 {{- $all = concat $all ($inherited.env | default list) }}
+{{- if .Values.networkPolicy }}{{ $all = append $all (dict "name" "IPAMD_NETWORK_POLICY" "value" "true") }}{{ end }}
 {{- $entries := dict }}
 {{- range $all }}{{ $_ := set $entries .name . }}{{ end }}
 {{- range $name, $value := .Values.env }}
@@ -113,7 +114,7 @@ expands only what is above it.
 {{/* Stops an install that would leave nodes without a daemon, or pods without their policies. */}}
 {{- define "routed-eni.check" -}}
 {{- $entries := (include "routed-eni.env" . | fromJson).byName }}
-{{- range $name := list "ENABLE_POD_ENI" "ENABLE_MULTI_NIC" "IPAMD_NETWORK_POLICY" }}
+{{- range $name := list "ENABLE_POD_ENI" "ENABLE_MULTI_NIC" }}
   {{- if include "routed-eni.isTrue" (get $entries $name | default dict) }}
     {{- fail (printf "%s is true, in the values or in the aws-node being replaced, and routed-eni does not support it. If no pod needs it, pass --set env.%s=false" $name $name) }}
   {{- end }}
@@ -122,8 +123,8 @@ expands only what is above it.
 {{- range dig "spec" "template" "spec" "containers" list $found }}
   {{- $words := concat (.command | default list) (.args | default list) | join " " }}
   {{- $enforces := regexMatch "(?i)-enable-network-policy(=(true|t|1))?( |$)" $words }}
-  {{- if and (eq .name "aws-eks-nodeagent") $enforces (not $.Values.dropNetworkPolicy) }}
-    {{- fail "aws-eks-nodeagent enforces NetworkPolicy in this cluster. This install removes it, and routed-eni enforces none. To go on without it, pass --set dropNetworkPolicy=true" }}
+  {{- if and (eq .name "aws-eks-nodeagent") $enforces (not $.Values.dropNetworkPolicy) (not (include "routed-eni.isOn" (list $ "IPAMD_NETWORK_POLICY"))) }}
+    {{- fail "aws-eks-nodeagent enforces NetworkPolicy in this cluster. This install removes it. To have routed-eni enforce the policies, pass --set networkPolicy=true. To go on without them, pass --set dropNetworkPolicy=true" }}
   {{- end }}
 {{- end }}
 {{- end }}

@@ -26,7 +26,13 @@ rules:
     verbs: [get, patch]
   {{- end }}
   {{- $pools := include "routed-eni.isOn" (list . "IPAMD_NAMESPACE_POOLS") }}
-  {{- if $pools }}
+  {{- $policy := include "routed-eni.isOn" (list . "IPAMD_NETWORK_POLICY") }}
+  {{- if $policy }}
+  - apiGroups: [networking.k8s.io]
+    resources: [networkpolicies]
+    verbs: [list, watch]
+  {{- end }}
+  {{- if or $pools $policy }}
   - apiGroups: [""]
     resources: [namespaces]
     verbs: [list, watch]

@@ -1,0 +1,256 @@
+"""Keeps the kernel's NetworkPolicy rules in step with the cluster and with the node's sandboxes.
+
+Imported only when the feature is on. What an earlier daemon left in the kernel stays as it is until
+policies, pods and namespaces have all been listed.
+"""
+
+import asyncio
+import logging
+import math
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from ipaddress import ip_address
+from typing import Any
+
+from ipamd import metrics
+from ipamd.agent.bell import Bell, now
+from ipamd.agent.cluster_departures import Departures
+from ipamd.config import Settings
+from ipamd.datapath import naming
+from ipamd.datapath.nft_monitor import TableMonitor
+from ipamd.datapath.policy_table import PolicyTable
+from ipamd.errors import KernelError, NoAddress, Problem
+from ipamd.kube import policies
+from ipamd.kube.client import Client
+from ipamd.kube.watch import Watch
+from ipamd.model import Allocation, Pod, Sandbox
+from ipamd.policy.api import DIRECTIONS, PROTOCOLS, Labels, Workload
+from ipamd.policy.compiler import Compiler
+from ipamd.policy.directory import Directory, Resident
+from ipamd.policy.explanation import Connection, explain
+
+log = logging.getLogger(__name__)
+
+# The kubelet may hear of a pod a moment before we do, and a new daemon has yet to list.
+_PATIENCE_SECONDS = 10.0
+_RETRY_SECONDS = 2.0
+
+
+class Enforcer:
+    def __init__(self, settings: Settings, client: Client) -> None:
+        self._settings = settings
+        self._directory = directory = Directory(settings.enforcing_mode == "strict")
+        self._allocations: Mapping[Sandbox, Allocation] = {}
+        self._by_veth: dict[str, Sandbox] = {}
+        self._table = PolicyTable()
+        self._monitor = TableMonitor(self._table.port)
+        self._departures = Departures(directory)
+        self._compiler: Compiler | None = None  # None while the table is not known to be ours
+        self._failure: KernelError | None = None
+        self._doubt_table = False
+        self._changed = Bell()
+        self._waiting: set[Bell] = set()
+        self._in_force = asyncio.Event()
+        # Pods that came while a policy or a namespace could have come unseen, by UID.
+        self._early: set[str] = set()
+        self._policies = policies.watch(client)
+        self._pods = policies.watch_pods(client, settings.node_name, settings.annotate_pod_ip)
+        self._namespaces = policies.watch_namespaces(client)
+        self._watches: dict[str, Watch[Any]] = {
+            "the NetworkPolicies": self._policies,
+            "the cluster's pods": self._pods,
+            "the namespaces": self._namespaces,
+        }
+        self._policies.on_change(directory.put_policy)
+        self._pods.on_change(self._note_pod)
+        self._namespaces.on_change(self._note_namespace)
+        for watch in self._watches.values():
+            watch.on_news(self._hear)
+        metrics.REPAIRS.labels("policy")
+        metrics.ERRORS.labels("policy")
+
+    def adopt(self, allocations: Mapping[Sandbox, Allocation]) -> None:
+        """Takes the book's own mapping, while it holds the sandboxes that were running at start."""
+        self._allocations = allocations
+        for allocation in allocations.values():
+            if allocation.datapath != "veth":
+                raise Problem(
+                    f"IPAMD_NETWORK_POLICY is 'true', and {allocation} is wired with "
+                    f"{allocation.datapath}, whose traffic would bypass NetworkPolicy",
+                    "run with IPAMD_DATAPATH=veth until every such pod has been replaced, "
+                    "and turn it on then",
+                )
+            self._note_sandbox(allocation)
+
+    async def run(self) -> None:
+        asyncio.get_running_loop().add_reader(self._monitor.fileno(), self._read_notices)
+        async with asyncio.TaskGroup() as tasks:
+            for watch in self._watches.values():
+                tasks.create_task(watch.run())
+            tasks.create_task(self._departures.run())
+            while True:
+                await self._changed.wait(now() + _RETRY_SECONDS if self._failure else math.inf)
+                began = now()
+                try:
+                    self._enforce()
+                except KernelError:
+                    await asyncio.sleep(_RETRY_SECONDS)
+                # In a storm of changes, leave half of the time to ADDs and to the watches.
+                await asyncio.sleep(min(now() - began, 1))
+
+    async def until_in_force(self) -> None:
+        await self._in_force.wait()
+
+    async def until_known(self, pod: Pod | None, uid: str) -> None:
+        """Raises NoAddress. It suspends only while a watch lacks what decides the pod's rules."""
+        deadline = now() + min(_PATIENCE_SECONDS, self._settings.add_timeout)
+        while unseen := self.obstacle() or (pod and self._unseen(pod, uid)):
+            if now() >= deadline:
+                raise unseen
+            self._waiting.add(bell := Bell())
+            try:
+                await bell.wait(deadline)
+            finally:
+                self._waiting.remove(bell)
+
+    def obstacle(self) -> NoAddress | None:
+        """Why no pod can start."""
+        for what, watch in self._watches.items():
+            if not watch.synced:
+                return _unseen("no pod's NetworkPolicy is known", what, watch)
+        return None
+
+    @contextmanager
+    def covering(self, allocation: Allocation) -> Iterator[None]:
+        """For wiring a sandbox, whose rules are in the kernel first. Raises KernelError."""
+        namesake = self._by_veth.get(allocation.veth)
+        self._note_sandbox(allocation)
+        try:
+            self._enforce()
+            yield
+        except BaseException:
+            self.uncover(allocation)
+            raise
+        finally:
+            if namesake:
+                self._note_sandbox(self._allocations[namesake])
+        if namesake:  # its address must not be good on the veth that now has its old name
+            with suppress(KernelError):  # which has been logged, and is tried again
+                self._enforce()
+
+    def uncover(self, allocation: Allocation) -> None:
+        """For a sandbox that has been cut off, so this need not hold up its DEL."""
+        if self._by_veth.get(allocation.veth) == allocation.sandbox:
+            del self._by_veth[allocation.veth]
+        self._directory.put_sandbox(allocation.sandbox, None)
+        self._changed.ring()
+
+    def drops(self) -> dict[str, int]:
+        try:
+            return self._table.drops()
+        except KernelError:
+            return {}
+
+    def isolated(self) -> dict[str, int]:
+        return {way: self._compiler.isolated(way) for way in DIRECTIONS} if self._compiler else {}
+
+    @property
+    def is_current(self) -> bool:
+        return bool(self._compiler) and all(watch.live for watch in self._watches.values())
+
+    def explain(self, source: str, destination: str, protocol: str, port: int) -> dict[str, Any]:
+        if problem := self.obstacle() or self._failure:
+            return {"cause": problem.cause, "remedy": problem.remedy}
+        ends = ip_address(source), ip_address(destination)
+        rulings = explain(self._directory, Connection(*ends, PROTOCOLS[protocol], port))
+        return {"rulings": [ruling._asdict() for ruling in rulings]}
+
+    def _enforce(self) -> None:
+        if not all(watch.synced for watch in self._watches.values()):
+            return
+        self._departures.note(self._directory.before)
+        try:
+            self._commit()
+        except KernelError as error:
+            metrics.ERRORS.labels("policy").inc()
+            if not self._failure:
+                log.error("%s", error)
+            self._compiler, self._failure = None, error
+            self._changed.ring()
+            raise
+        self._failure = None
+
+    def _commit(self) -> None:
+        doubt, self._doubt_table = self._doubt_table, False
+        if self._compiler and (not doubt or self._table.has_all_rules()):
+            try:
+                return self._table.apply(self._compiler.advance())
+            except KernelError as error:
+                log.debug("%s", error.cause)
+        self._compiler = Compiler(self._directory)
+        self._table.replace(self._compiler.advance())
+        if self._in_force.is_set():
+            metrics.REPAIRS.labels("policy").inc()
+            log.warning("repaired the nftables table of NetworkPolicy")
+        else:
+            count, mode = len(self._policies.objects), self._settings.enforcing_mode
+            log.info("enforcing NetworkPolicy (%s); the cluster has %d", mode, count)
+            self._in_force.set()
+        return None
+
+    def _note_sandbox(self, allocation: Allocation) -> None:
+        # The veth gets its spare name, while it carries traffic, if a namesake of its pod comes.
+        spare = naming.spare_name(self._settings.veth_prefix, allocation.sandbox)
+        addresses = tuple(address.packed for address in allocation.addresses)
+        resident = Resident(allocation.pod, allocation.pod_uid, addresses, (allocation.veth, spare))
+        self._directory.put_sandbox(allocation.sandbox, resident)
+        self._by_veth[allocation.veth] = allocation.sandbox
+
+    def _unseen(self, pod: Pod, uid: str) -> NoAddress | None:
+        unknown = f"the NetworkPolicy of {pod} is not known"
+        if (found := self._directory.local_pod(pod, uid)) is None:
+            return _unseen(unknown, "that pod on this node", self._pods)
+        if not self._directory.knows_namespace(pod.namespace):
+            return _unseen(unknown, f"namespace {pod.namespace}", self._namespaces)
+        if found.uid in self._early:
+            behind = self._namespaces if self._policies.live else self._policies
+            return _unseen(unknown, "the policies and namespaces since that pod came", behind)
+        return None
+
+    def _note_pod(self, old: Workload | None, new: Workload | None) -> None:
+        self._directory.put_pod(old, new)
+        if new and new.local and not (old and old.uid == new.uid):
+            self._early.add(new.uid)
+
+    def _note_namespace(
+        self, old: tuple[str, Labels] | None, new: tuple[str, Labels] | None
+    ) -> None:
+        if new:
+            self._directory.put_namespace(*new)
+        elif old:
+            self._directory.put_namespace(old[0], None)
+
+    def _hear(self) -> None:
+        if self._policies.live and self._namespaces.live:
+            self._early.clear()
+        if self._directory.before or self._directory.ruled_anew or not self._compiler:
+            self._changed.ring()
+        for bell in self._waiting:
+            bell.ring()
+
+    def _read_notices(self) -> None:
+        meddling = self._monitor.read()
+        if meddling.seen:
+            self._compiler = None
+        self._doubt_table |= meddling.possible
+        if any(meddling):
+            self._changed.ring()
+
+
+def _unseen(consequence: str, what: str, watch: Watch[Any]) -> NoAddress:
+    cause = f"{consequence}, since ipamd has not seen {what}"
+    if watch.failure:
+        return NoAddress(f"{cause}: {watch.failure.cause}", watch.failure.remedy)
+    if watch.live:
+        return NoAddress(cause, "check that it exists, and that the API server answers")
+    return NoAddress(cause, "see in ipamd's log whether it reaches the API server")

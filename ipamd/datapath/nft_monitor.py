@@ -1,0 +1,70 @@
+"""The kernel's notices of what others do to our nftables table."""
+
+import ctypes
+import errno
+import socket
+import struct
+from typing import NamedTuple
+
+from pyroute2.netlink import NETLINK_NETFILTER
+
+from ipamd.datapath import nft_messages
+from ipamd.datapath.netlink import messages
+from ipamd.datapath.nftables import POLICY_TABLE
+
+_NFTABLES_GROUP = 1 << 6
+_SO_ATTACH_FILTER = 26
+_LOAD_WORD, _JUMP_IF_EQUAL, _RETURN = 0x20, 0x15, 0x06
+_SENDER_OFFSET = 12
+_NAME = POLICY_TABLE.encode()
+
+
+class Meddling(NamedTuple):
+    seen: bool
+    possible: bool  # notices were lost, as when kube-proxy rewrites its own rules
+
+
+class TableMonitor:
+    def __init__(self, own_port: int) -> None:
+        self._socket = socket.socket(socket.AF_NETLINK, socket.SOCK_RAW, NETLINK_NETFILTER)
+        self._socket.setblocking(False)
+        self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 1 << 20)
+        self._ignore(own_port)
+        self._socket.bind((0, _NFTABLES_GROUP))
+
+    def fileno(self) -> int:
+        return self._socket.fileno()
+
+    def read(self) -> Meddling:
+        seen = possible = False
+        for _ in range(1024):  # bounded, so that a storm of notices cannot starve ADDs
+            try:
+                data = self._socket.recv(65536)
+            except BlockingIOError:
+                break
+            except OSError as error:
+                if error.errno != errno.ENOBUFS:
+                    raise
+                possible = True
+                continue
+            if not seen and _NAME in data:
+                seen = any(_is_ours(message.body) for message in messages(data))
+        return Meddling(seen, possible)
+
+    def _ignore(self, port: int) -> None:
+        """In the kernel, or one large change of our own would overflow the socket."""
+        program = (
+            (_LOAD_WORD, 0, 0, _SENDER_OFFSET),
+            (_JUMP_IF_EQUAL, 0, 1, socket.htonl(port)),
+            (_RETURN, 0, 0, 0),
+            (_RETURN, 0, 0, 0xFFFFFFFF),
+        )
+        code = ctypes.create_string_buffer(b"".join(struct.pack("HBBI", *op) for op in program))
+        option = struct.pack("HP", len(program), ctypes.addressof(code))
+        self._socket.setsockopt(socket.SOL_SOCKET, _SO_ATTACH_FILTER, option)
+
+
+def _is_ours(body: bytes) -> bool:
+    """Between a notice's family and its table stands the ruleset's generation."""
+    ours = nft_messages.IN_TABLE
+    return body[0] == ours[0] and body[4 : len(ours)] == ours[4:]

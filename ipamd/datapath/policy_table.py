@@ -1,0 +1,190 @@
+"""The nftables table that enforces NetworkPolicy: its hooks, and changing it in one transaction.
+
+Packets are judged after routing and just before SNAT. There a Service has become its endpoint, the
+source is still the client's, and what IPVS passes on comes by too, as it does not in `forward`.
+"""
+
+import contextlib
+import errno
+import os
+import socket
+import struct
+from collections.abc import Iterable, Iterator
+
+from pyroute2.netlink import NETLINK_NETFILTER
+
+from ipamd.datapath import nft_messages as nft
+from ipamd.datapath import nftables
+from ipamd.datapath.netlink import Netlink, attributes, messages
+from ipamd.errors import KernelError
+from ipamd.policy import ruleset
+from ipamd.policy.api import Direction
+from ipamd.policy.ruleset import Change, Rule
+
+COUNTERS = ("ingress", "egress", "forged")
+
+_SO_SNDBUFFORCE = 32
+_HOOKS = {
+    # Before reassembly and conntrack, so that a forged packet touches the state of neither.
+    "sources": (nft.PREROUTING, -450),
+    # After IPVS has taken what is for a Service.
+    "to-node": (nft.INPUT, 110),
+    # Two chains, since a packet between two of our pods needs the consent of both.
+    "egress": (nft.POSTROUTING, 90),
+    "ingress": (nft.POSTROUTING, 91),
+}
+
+
+class PolicyTable:
+    """Its methods raise KernelError, and then have changed nothing."""
+
+    def __init__(self) -> None:
+        self._netlink = Netlink(NETLINK_NETFILTER)
+        self._rules = 0
+        self._room = 0
+
+    @property
+    def port(self) -> int:
+        return self._netlink.port
+
+    def close(self) -> None:
+        self._netlink.close()
+
+    def apply(self, change: Change) -> None:
+        if change:
+            self._commit(_encode(change))
+            self._rules += _growth(change)
+
+    def replace(self, whole: Change) -> None:
+        """The hooks stay if they can: a packet could slip between new ones and old ones."""
+        fixed = [nft.rule(name, rule) for name, rules in _fixed_rules().items() for rule in rules]
+        content = [
+            *(nft.counter(name) for name in COUNTERS),
+            *(nft.base_chain(name, *hook) for name, hook in _HOOKS.items()),
+            *map(nft.new_set, ruleset.FIXED),
+            *fixed,
+            *_encode(whole),
+        ]
+        try:
+            self._commit([nft.table(), *self._emptying(), *content])
+        except KernelError:
+            if not nftables.has_policy_table():
+                raise
+            self._commit([nft.delete_table(), nft.table(), *content])
+        self._rules = len(fixed) + _growth(whole)
+
+    def has_all_rules(self) -> bool:
+        return len(self._dump(nft.GET_RULE)) == self._rules
+
+    def drops(self) -> dict[str, int]:
+        """Packets, by counter."""
+        found = {_name(each[2]): attributes(each[4]) for each in self._dump(nft.GET_OBJECT)}
+        return {name: int.from_bytes(found[name][2], "big") for name in COUNTERS if name in found}
+
+    def _emptying(self) -> Iterator[bytes]:
+        yield nft.delete_all_rules()
+        if nftables.has_policy_table():
+            for found in self._dump(nft.GET_SET):
+                yield nft.delete_set(_name(found[2]))
+            for found in self._dump(nft.GET_CHAIN):
+                if _name(found[3]) not in _HOOKS:
+                    yield nft.delete_chain(_name(found[3]))
+
+    def _dump(self, kind: int) -> list[dict[int, bytes]]:
+        bodies = self._netlink.dump(nftables.SUBSYSTEM << 8 | kind, nft.IN_TABLE)
+        found = (attributes(body, 4) for body in bodies)
+        return [each for each in found if _name(each[1]) == nftables.POLICY_TABLE]
+
+    def _commit(self, requests: Iterable[bytes]) -> None:
+        """A transaction must be one datagram. The kernel answers only if it refuses."""
+        batch = b"".join([nftables.BEGIN, *requests, nftables.END])
+        own, number = self._netlink.socket, 0
+        try:
+            if len(batch) > self._room:
+                own.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, len(batch) + 4096)
+                with contextlib.suppress(PermissionError):  # in a user namespace
+                    own.setsockopt(socket.SOL_SOCKET, _SO_SNDBUFFORCE, len(batch) + 4096)
+                self._room = len(batch)
+            own.send(batch)
+        except OSError as error:
+            number = error.errno or errno.EIO
+        while True:
+            try:
+                answer = next(messages(own.recv(4096, socket.MSG_DONTWAIT)))
+                if number in (0, errno.ENOBUFS):
+                    number = -struct.unpack_from("=i", answer.body)[0]
+            except BlockingIOError:
+                break
+            except OSError as error:  # more refusals than the socket holds
+                if error.errno != errno.ENOBUFS:
+                    raise
+                number = number or errno.ENOBUFS
+        if number:
+            raise KernelError(
+                f"the kernel refused the rules of NetworkPolicy ({os.strerror(number)})",
+                "run ipamd with CAP_NET_ADMIN, on a kernel that has nf_tables for inet with "
+                "nft_ct, nft_fib_inet and nft_objref, and see that it has memory to spare",
+                number,
+            )
+
+
+def _fixed_rules() -> dict[str, list[bytes]]:
+    return {
+        "sources": [
+            nft.within(ruleset.VETHS, negated=True) + nft.ACCEPT,
+            *(nft.within(each) + nft.ACCEPT for each in ruleset.OWN_SOURCES.values()),
+            nft.FROM_LINK_LOCAL + nft.NEIGHBOUR_DISCOVERY + nft.ACCEPT,
+            # Every pod's kernel sends a few of these unasked, so they are not counted.
+            nft.FROM_LINK_LOCAL + nft.DROP,
+            nft.FROM_UNSPECIFIED + nft.DROP,
+            nft.count("forged") + nft.DROP,
+        ],
+        "to-node": _judging("egress", nft.NEIGHBOUR_DISCOVERY),
+        "egress": _judging("egress"),
+        "ingress": _judging("ingress", nft.FROM_THE_NODE, nft.FROM_LINK_LOCAL),
+    }
+
+
+def _judging(direction: Direction, *exempt: bytes) -> list[bytes]:
+    passing = (nft.KNOWN_CONNECTION, *exempt, *map(nft.within, ruleset.HAIRPINS.values()))
+    drop = nft.count(direction) + nft.DROP
+    return [
+        *(condition + nft.ACCEPT for condition in passing),
+        *map(nft.within, ruleset.CHAIN_OF[direction].values()),
+        *(nft.within(each) + drop for each in ruleset.ISOLATED[direction].values()),
+    ]
+
+
+def _encode(change: Change) -> Iterator[bytes]:
+    yield from map(nft.new_set, change.new_sets)
+    for chain in change.new_chains:
+        yield nft.chain(chain.name)
+        for rule in chain.rules:
+            yield nft.rule(chain.name, _expressions(rule), rule.comment)
+    for kind, keys in ((nft.DELETE_ELEMENTS, change.removed), (nft.NEW_ELEMENTS, change.added)):
+        for which, found in keys.items():
+            yield from nft.keys(kind, which, found)
+    for which, ranges in change.ranges.items():
+        yield from nft.ranges(which, ranges)
+    for which, chains in change.mapped.items():
+        yield from nft.jumps(which, chains.items())
+    yield from (nft.delete_chain(chain.name) for chain in change.old_chains)
+    yield from (nft.delete_set(which.name) for which in change.old_sets)
+
+
+def _expressions(rule: Rule) -> bytes:
+    return (
+        (nft.protocol(rule.protocol) if rule.protocol else b"")
+        + (nft.ports(*rule.ports) if rule.ports else b"")
+        + (nft.within(rule.within) if rule.within else b"")
+        + (nft.jump(rule.jump) if rule.jump else nft.ACCEPT)
+    )
+
+
+def _growth(change: Change) -> int:
+    new, old = (sum(len(c.rules) for c in each) for each in (change.new_chains, change.old_chains))
+    return new - old
+
+
+def _name(attribute: bytes) -> str:
+    return attribute.rstrip(b"\0").decode(errors="replace")

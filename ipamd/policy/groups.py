@@ -1,0 +1,109 @@
+"""What fills the sets that policies ask for: pods by selector, named ports, and CIDRs."""
+
+import hashlib
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Literal
+
+from ipamd.policy.api import Block, Direction, Namespace, Packed, Peer, Port, Selector, selects
+from ipamd.policy.directory import Endpoint
+from ipamd.policy.ruleset import PEER, Field, port_key, sets
+
+
+def named_for(prefix: str, content: object) -> str:
+    """Long enough that nobody can write a policy to collide with another's."""
+    return f"{prefix}-{hashlib.sha256(repr(content).encode()).hexdigest()[:32]}"
+
+
+class Group:
+    """A set in each family."""
+
+    def __init__(self, name: str, *key: Field, kind: Literal["keys", "ranges"] = "keys") -> None:
+        self.name = name
+        self.sets = sets(name, *key, kind=kind)
+
+    def selectors(self, namespace: Namespace) -> tuple[Selector, ...]:
+        """A pod there can be a member only if one of these selects it."""
+        return ()
+
+    def keys(
+        self, address: Packed, endpoint: Endpoint, selectors: Sequence[Selector]
+    ) -> Sequence[bytes]:
+        return ()
+
+
+class Peers(Group):
+    def __init__(self, direction: Direction, peers: tuple[Peer, ...]) -> None:
+        super().__init__(named_for("pods", (direction, peers)), PEER[direction])
+        self._direction = direction
+        self._peers = peers
+
+    def selectors(self, namespace: Namespace) -> tuple[Selector, ...]:
+        return tuple([peer.pods for peer in self._peers if peer.covers(namespace)])
+
+    def keys(
+        self, address: Packed, endpoint: Endpoint, selectors: Sequence[Selector]
+    ) -> Sequence[bytes]:
+        for selector in selectors:
+            if selects(selector, endpoint.pod.labels):
+                return (address,) if can_be_peer(endpoint, self._direction) else ()
+        return ()
+
+
+class NamedPort(Group):
+    """Each destination that has a port of this name, with its number."""
+
+    def __init__(self, direction: Direction, port: Port) -> None:
+        super().__init__(named_for("port", (direction, port)), "destination", "port")
+        self._only_local = direction == "ingress"
+        self._port = port
+
+    def selectors(self, namespace: Namespace) -> tuple[Selector, ...]:
+        return ((),)
+
+    def keys(
+        self, address: Packed, endpoint: Endpoint, selectors: Sequence[Selector]
+    ) -> Sequence[bytes]:
+        if not endpoint.veths and (self._only_local or endpoint.pod.announced):
+            return ()
+        return [address + port_key(number) for number in endpoint.pod.numbers(self._port)]
+
+
+class Blocks(Group):
+    def __init__(self, direction: Direction, blocks: tuple[Block, ...]) -> None:
+        super().__init__(named_for("cidrs", (direction, blocks)), PEER[direction], kind="ranges")
+        self._blocks = blocks
+
+    def ranges(self, family: int) -> list[tuple[Packed, Packed]]:
+        """In order, and neither overlapping nor touching, as the kernel needs them."""
+        size = 4 if family == 4 else 16
+        pieces = (p for b in self._blocks if b.cidr.version == family for p in _pieces(b))
+        return [(a.to_bytes(size, "big"), z.to_bytes(size, "big")) for a, z in _merged(pieces)]
+
+
+def can_be_peer(endpoint: Endpoint, direction: Direction) -> bool:
+    """An address that is only announced may call in, as its pod could on its behalf.
+
+    It may not be called, or an annotation would open the way to any address at all.
+    """
+    trusted = bool(endpoint.veths) or not endpoint.pod.announced or direction == "ingress"
+    return trusted and endpoint.pod.labels is not None
+
+
+def _pieces(block: Block) -> Iterator[tuple[int, int]]:
+    start, end = int(block.cidr[0]), int(block.cidr[-1])
+    for first, last in _merged((int(hole[0]), int(hole[-1])) for hole in block.exceptions):
+        if start <= min(first - 1, end):
+            yield start, min(first - 1, end)
+        start = max(start, last + 1)
+    if start <= end:
+        yield start, end
+
+
+def _merged(ranges: Iterable[tuple[int, int]]) -> list[tuple[int, int]]:
+    merged: list[tuple[int, int]] = []
+    for first, last in sorted(ranges):
+        if merged and first <= merged[-1][1] + 1:
+            merged[-1] = merged[-1][0], max(last, merged[-1][1])
+        else:
+            merged.append((first, last))
+    return merged

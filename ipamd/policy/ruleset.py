@@ -1,0 +1,86 @@
+"""What the compiler makes: nftables sets, maps and chains, and changes to them.
+
+Every set and chain that comes of a policy is named for its content, so a chain is never edited and
+what two policies have in common exists once.
+"""
+
+from collections import defaultdict
+from dataclasses import dataclass, field
+from typing import Literal, NamedTuple
+
+from ipamd.policy.api import DIRECTIONS, Direction, Packed
+
+Field = Literal["veth", "source", "destination", "port"]
+
+FAMILIES = (4, 6)
+# Which of a packet's addresses is the policy's own pod, and which the peer.
+SUBJECT: dict[Direction, Field] = {"ingress": "destination", "egress": "source"}
+PEER: dict[Direction, Field] = {"ingress": "source", "egress": "destination"}
+
+
+class Set(NamedTuple):
+    name: str
+    family: int  # 0 if it has no address
+    key: tuple[Field, ...]
+    kind: Literal["keys", "ranges", "map"] = "keys"
+
+
+class Rule(NamedTuple):
+    """Accepts a packet that meets all its conditions, or has another chain look at it."""
+
+    within: Set | None = None
+    protocol: int = 0
+    ports: tuple[int, int] | None = None
+    jump: str = ""
+    comment: str = ""
+
+
+class Chain(NamedTuple):
+    name: str
+    rules: tuple[Rule, ...]
+
+
+def sets(name: str, *key: Field, kind: Literal["keys", "ranges", "map"] = "keys") -> dict[int, Set]:
+    return {family: Set(f"{name}-v{family}", family, key, kind) for family in FAMILIES}
+
+
+VETHS = Set("veths", 0, ("veth",))
+OWN_SOURCES = sets("own-sources", "veth", "source")
+HAIRPINS = sets("hairpins", "source", "destination")
+# What a pod's chain has not accepted is dropped by a set of its own. Some kernels let a lookup miss
+# while an element of a map is being replaced, and that must not open the pod.
+CHAIN_OF = {way: sets(f"{way}-chain", SUBJECT[way], kind="map") for way in DIRECTIONS}
+ISOLATED = {way: sets(f"{way}-isolated", SUBJECT[way]) for way in DIRECTIONS}
+FIXED = (
+    VETHS,
+    *(
+        each
+        for pair in (OWN_SOURCES, HAIRPINS, *CHAIN_OF.values(), *ISOLATED.values())
+        for each in pair.values()
+    ),
+)
+
+
+def veth_key(name: str) -> bytes:
+    return name.encode().ljust(16, b"\0")
+
+
+def port_key(port: int) -> bytes:
+    return port.to_bytes(2, "big") + bytes(2)  # each part of a key fills whole registers
+
+
+@dataclass
+class Change:
+    """One transaction. A key is its set's fields, one after the other."""
+
+    new_sets: list[Set] = field(default_factory=list)
+    new_chains: list[Chain] = field(default_factory=list)  # each after those that it jumps to
+    removed: dict[Set, list[bytes]] = field(default_factory=lambda: defaultdict(list))
+    added: dict[Set, list[bytes]] = field(default_factory=lambda: defaultdict(list))
+    ranges: dict[Set, list[tuple[Packed, Packed]]] = field(default_factory=dict)  # first and last
+    mapped: dict[Set, dict[Packed, str]] = field(default_factory=lambda: defaultdict(dict))
+    old_chains: list[Chain] = field(default_factory=list)  # each before those that it jumps to
+    old_sets: list[Set] = field(default_factory=list)
+
+    def __bool__(self) -> bool:
+        return any(vars(self).values())
