@@ -17,6 +17,16 @@ _OTHER_SECONDS = 15
 
 
 def main() -> None:
+    # `head_start` may have made the call already, and with it read stdin.
+    unanswered = vars(sys).get("unanswered_call") or hand_over()
+    sys.path += sys.argv[1:2]  # the #! line names this zipapp there
+    from cni import offline
+
+    _finish(*offline.answer(*unanswered))
+
+
+def hand_over() -> tuple[object, ...]:
+    """Ends the process if the daemon answers. Else returns the arguments of `offline.answer`."""
     environment = {k: v for k, v in posix.environ.items() if k.startswith(b"CNI_")}
     command = environment.get(b"CNI_COMMAND")
     stdin = _read_stdin() if command else b""
@@ -34,11 +44,7 @@ def main() -> None:
             _finish(*ask())
         except OSError as error:
             failure = error
-
-    sys.path += sys.argv[1:2]  # the #! line names this zipapp there
-    from cni import offline
-
-    _finish(*offline.answer(environment, stdin, failure, ask))
+    return environment, stdin, failure, ask
 
 
 def _read_stdin() -> bytes:

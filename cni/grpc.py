@@ -106,7 +106,7 @@ def _exchange(connection: _socket.socket, method: bytes, body: bytes, deadline: 
             windows = [windows[0] - size, windows[1] - size]
         connection.settimeout(max(deadline - monotonic(), 1e-6))
         if outgoing:
-            connection.sendall(outgoing)
+            connection.sendall(outgoing, _socket.MSG_NOSIGNAL)
             outgoing.clear()
         received = connection.recv(65536)
         if not received:

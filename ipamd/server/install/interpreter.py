@@ -6,17 +6,22 @@ Many hosts have no Python, or another libc, so nothing in it may lean on the hos
 import encodings
 import hashlib
 import json
+import logging
 import os
 import shutil
 import subprocess
 import sys
+import tempfile
 from importlib.machinery import SourceFileLoader
 from pathlib import Path
 from typing import NamedTuple
 
+from cni import spec
 from ipamd import __version__
 from ipamd.errors import Problem
-from ipamd.server.install import elf, zipapp
+from ipamd.server.install import elf, head_start, zipapp
+
+log = logging.getLogger(__name__)
 
 FOLDER = "aws-cni.d"
 _MANIFEST = "sizes.json"
@@ -25,8 +30,12 @@ _LOADER = "ld.so"
 _PROBE = """
 import sys
 sys.path.append(sys.argv[1])
-import cni.courier, cni.offline, json
 specs = [getattr(module, "__spec__", None) for module in sys.modules.values()]
+class Witness:  # a module may put another in its place in sys.modules
+    def find_spec(*arguments):
+        specs.append(sys.meta_path[-1].find_spec(*arguments))
+sys.meta_path.insert(-1, Witness)
+import cni.courier, cni.offline, json
 modules = {s.name: s.origin for s in specs if s and s.has_location and s.parent != "cni"}
 with open("/proc/self/maps") as maps:
     mapped = {line.split(None, 5)[-1].strip() for line in maps if " r-x" in line}
@@ -55,11 +64,12 @@ def install(bin_folder: Path, on_host: Path) -> Private:
         draft = private.here.with_name(f".{name}")
         shutil.rmtree(draft, ignore_errors=True)
         contents = _contents(executable, private.on_host)
-        contents[_MANIFEST] = json.dumps({n: len(data) for n, data in contents.items()}).encode()
-        for relative, data in contents.items():
-            (draft / relative).parent.mkdir(parents=True, exist_ok=True)
-            (draft / relative).write_bytes(data)
-            (draft / relative).chmod(0o755 if data.startswith(elf.MAGIC) else 0o644)
+        _write(draft, contents)
+        if _starts_with(draft, head_start.changes(contents, draft)):
+            _write(draft, contents | head_start.changes(contents, private.on_host))
+        else:
+            log.warning("the plugin gets no head start with %s, so an ADD takes longer", executable)
+            _write(draft, contents)
         shutil.rmtree(private.here, ignore_errors=True)
         draft.rename(private.here)
     os.utime(private.here)
@@ -88,6 +98,37 @@ def _is_whole(folder: Path) -> bool:
         return all((folder / name).stat().st_size == size for name, size in sizes.items())
     except (OSError, ValueError):
         return False
+
+
+def _write(folder: Path, contents: dict[str, bytes]) -> None:
+    manifest = json.dumps({name: len(data) for name, data in contents.items()}).encode()
+    for name, data in (contents | {_MANIFEST: manifest}).items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_bytes(data)
+        (folder / name).chmod(0o755 if data.startswith(elf.MAGIC) else 0o644)
+
+
+def _starts_with(draft: Path, changes: dict[str, bytes]) -> bool:
+    """Whether the plugin answers VERSION, which takes both the head start and the usual one."""
+    if not changes:
+        return False
+    _write(draft, changes)
+    # Its own ELF header names the loader by the host's path.
+    loader = [draft / _LOADER, "--library-path", draft] if (draft / _LOADER).exists() else []
+    with tempfile.NamedTemporaryFile(dir=draft) as plugin:
+        Path(plugin.name).write_bytes(zipapp.build(Path("python")))
+        command = [*loader, draft / "python", "-ISc", zipapp.COMMAND, plugin.name]
+        try:
+            done = subprocess.run(
+                list(map(str, command)),
+                input=b"",
+                env={"CNI_COMMAND": "VERSION"},
+                capture_output=True,
+                timeout=60,
+            )
+        except (OSError, subprocess.TimeoutExpired):
+            return False
+    return done.returncode == 0 and done.stdout == spec.version_document(b"")
 
 
 def _contents(executable: Path, on_host: Path) -> dict[str, bytes]:

@@ -12,25 +12,26 @@ import cni
 from ipamd.errors import Problem
 
 SOURCE = Path(cni.__file__).parent
-# The kernel passes all this as one argument. Going to zipimport directly skips runpy's imports.
-_LAUNCH = '-IScimport sys,zipimport;exec(zipimport.zipimporter(sys.argv[1]).get_code("__main__"))'
+# Going to zipimport directly skips runpy's imports.
+COMMAND = 'import sys,zipimport;exec(zipimport.zipimporter(sys.argv[1]).get_code("__main__"))'
 _LINE_LIMIT = 255
 _UNCHECKED = b"\x01\0\0\0" + bytes(8)  # a .pyc's flags and hash: it needs no source beside it
 
 
 def build(python: Path) -> bytes:
-    line = f"#!{python} {_LAUNCH}\n".encode()
+    line = f"#!{python} -ISc{COMMAND}\n".encode()  # the kernel passes on one argument
     if len(line) > _LINE_LIMIT:
         raise Problem(
             f"the plugin's #! line has {len(line)} bytes, and the kernel reads {_LINE_LIMIT}",
             "set HOST_CNI_BIN_PATH to a shorter path",
         )
-    modules = {
+    # The courier comes first, which is where the head start looks for it.
+    modules = {"__main__": _compiled(_with_grpc_inlined(_parsed("courier")), "cni/courier.py")}
+    modules |= {
         f"cni/{path.stem}": _compiled(_parsed(path.stem), f"cni/{path.name}")
         for path in sorted(SOURCE.glob("*.py"))
-        if path.stem != "courier"
+        if path.stem not in ("courier", "head_start")
     }
-    modules["__main__"] = _compiled(_with_grpc_inlined(_parsed("courier")), "cni/courier.py")
     buffer = io.BytesIO()
     buffer.write(line)
     with zipfile.ZipFile(buffer, "a") as archive:
