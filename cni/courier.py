@@ -4,12 +4,14 @@ Start-up time is most of an ADD, so nothing is parsed here. Whatever must work w
 in `offline`, which is imported only then.
 """
 
+import _socket
 import posix
 import sys
 from time import monotonic
 
 from cni.grpc import SOCKET_PATH, call, decode, encode
 
+METHOD = b"/routedeni.v1.Ipamd/Cni"
 _STDIN_LIMIT = 4 << 20
 # An ADD may wait for an address, but answers before the kubelet's two minutes are up.
 _ADD_SECONDS = 110
@@ -25,7 +27,7 @@ def main() -> None:
     _finish(*offline.answer(*unanswered))
 
 
-def hand_over() -> tuple[object, ...]:
+def hand_over(opened: _socket.socket | None = None) -> tuple[object, ...]:
     """Ends the process if the daemon answers. Else returns the arguments of `offline.answer`."""
     environment = {k: v for k, v in posix.environ.items() if k.startswith(b"CNI_")}
     command = environment.get(b"CNI_COMMAND")
@@ -33,15 +35,15 @@ def hand_over() -> tuple[object, ...]:
     request = b"".join([encode(1, k + b"=" + v) for k, v in environment.items()]) + encode(2, stdin)
     deadline = monotonic() + (_ADD_SECONDS if command == b"ADD" else _OTHER_SECONDS)
 
-    def ask() -> tuple[int, bytes]:
+    def ask(connection: _socket.socket | None = None) -> tuple[int, bytes]:
         timeout = max(deadline - monotonic(), 1e-6)
-        integers, others = decode(call(SOCKET_PATH, b"/routedeni.v1.Ipamd/Cni", request, timeout))
+        integers, others = decode(call(SOCKET_PATH, METHOD, request, timeout, connection))
         return integers.get(1, 0), others.get(2, b"")
 
     failure = None
     if command and command != b"VERSION" and len(stdin) <= _STDIN_LIMIT:
         try:
-            _finish(*ask())
+            _finish(*ask(opened))
         except OSError as error:
             failure = error
     return environment, stdin, failure, ask

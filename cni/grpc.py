@@ -18,14 +18,21 @@ _WIDE_WINDOW = (1 << 30).to_bytes(4)
 _MAX_FRAME = 16384
 
 
-def call(path: str, method: bytes, request: bytes, timeout: float) -> bytes:
-    """Returns the reply's message. Raises OSError if none comes, whatever the reason."""
+def call(
+    path: str, method: bytes, request: bytes, timeout: float, opened: _socket.socket | None = None
+) -> bytes:
+    """Returns the reply's message. Raises OSError if none comes, whatever the reason.
+
+    `opened` is a connection on which the call's `opening` has been sent already.
+    """
     deadline = monotonic() + timeout
-    connection = _socket.socket(_socket.AF_UNIX)
+    body = b"\0" + len(request).to_bytes(4) + request
+    connection = opened or _socket.socket(_socket.AF_UNIX)
     try:
-        connection.settimeout(timeout)
-        connection.connect(path)
-        return _exchange(connection, method, b"\0" + len(request).to_bytes(4) + request, deadline)
+        if not opened:
+            connection.settimeout(timeout)
+            connection.connect(path)
+        return _exchange(connection, b"" if opened else opening(method), body, deadline)
     finally:
         connection.close()
 
@@ -77,7 +84,7 @@ def _frame(kind: int, flags: int, stream: int, payload: bytes) -> bytes:
     return len(payload).to_bytes(3) + bytes((kind, flags, 0, 0, 0, stream)) + payload
 
 
-def _opening(method: bytes) -> bytes:
+def opening(method: bytes) -> bytes:
     # HPACK: POST and http from the static table, then literals that are not indexed.
     headers = (
         b"\x83\x86\x04%c%b\x01\x09localhost\x0f\x10\x10application/grpc\x00\x02te\x08trailers"
@@ -91,8 +98,8 @@ def _opening(method: bytes) -> bytes:
     )
 
 
-def _exchange(connection: _socket.socket, method: bytes, body: bytes, deadline: float) -> bytes:
-    outgoing = bytearray(_opening(method))
+def _exchange(connection: _socket.socket, first: bytes, body: bytes, deadline: float) -> bytes:
+    outgoing = bytearray(first)
     incoming = b""
     reply = bytearray()
     sent = 0

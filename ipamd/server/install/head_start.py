@@ -8,6 +8,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from types import CodeType
 
+from cni import courier, grpc
 from ipamd.server.install import zipapp
 
 _GETPATH = "getpath.marshal"
@@ -20,13 +21,15 @@ _LARGEST = 1 << 16
 def changes(contents: Mapping[str, bytes], on_host: Path) -> dict[str, bytes]:
     """The files that differ with a head start. None do for a CPython that has no place for it."""
     socket_file = next((name for name in contents if name.startswith("lib/_socket.")), None)
-    arguments = (
-        zipapp.COMMAND + "\n",  # as CPython keeps it
-        importlib.util.MAGIC_NUMBER,
-        str(on_host / socket_file) if socket_file else "",
-        str(on_host / _GETPATH),
-    )
-    source = (zipapp.SOURCE / "head_start.py").read_text() + f"start(globals(), *{arguments!r})"
+    arguments = {
+        "command": zipapp.COMMAND + "\n",  # as CPython keeps it
+        "socket_module": str(on_host / socket_file) if socket_file else "",
+        "socket_path": grpc.SOCKET_PATH,
+        "opening": grpc.opening(courier.METHOD),
+        "magic": importlib.util.MAGIC_NUMBER,
+        "getpath": str(on_host / _GETPATH),
+    }
+    source = (zipapp.SOURCE / "head_start.py").read_text() + f"start(globals(), **{arguments!r})"
     script = marshal.dumps(
         compile(source, "cni/head_start.py", "exec", dont_inherit=True, optimize=2)
     )
