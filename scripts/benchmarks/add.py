@@ -1,43 +1,58 @@
-"""A warm ADD and a DEL, beside Debian's ptp with host-local, and beside a bare interpreter."""
+"""One node: a warm ADD and a DEL, beside Debian's ptp with host-local and a bare interpreter."""
 
 from ipamd.lab.client import Lab, LabSpec
-from scripts.benchmarks import nodes
-from scripts.benchmarks.figures import Figure, Options, median, percentile
+from scripts.benchmarks import add_crowd, add_footprint, nodes
+from scripts.benchmarks.figures import Figure, Options, median, percentile, progress
 
 _LABELS = {"ours": "aws-cni", "ptp": "ptp + host-local"}
 
 
 def run(options: Options) -> list[Figure]:
+    figures = []
+    parts = (
+        one_pod,
+        add_crowd.at_once,
+        add_crowd.crowded,
+        add_crowd.restart,
+        add_footprint.measure,
+    )
+    for part in parts:
+        progress(part.__doc__ or "")
+        with Lab.up(LabSpec(nodes=0, instance_type="m5.4xlarge", seed=options.seed)) as lab:
+            figures += part(lab, options)
+    return figures
+
+
+def one_pod(lab: Lab, options: Options) -> list[Figure]:
+    """One pod at a time."""
     rounds = 12 if options.short else 300
-    # Default settings: a freed address cools for 30 s, so the node needs room for many.
-    with Lab.up(LabSpec(nodes=1, instance_type="m5.4xlarge", seed=options.seed)) as lab:
-        [node] = lab.nodes.values()
-        samples = nodes.stopwatch(lab, node, "interleaved", rounds, options.seed)
-        memory = nodes.resident_mib(lab, node)
-        lab.remove_node(node.name)
-        both = lab.add_node(env={"ENABLE_IPv6": "true"})
-        dual = nodes.stopwatch(lab, both, "interleaved", rounds // 3, options.seed)
-    middle = {name: median(values) for name, values in samples.items()}
+    node = lab.add_node()
+    samples = nodes.stopwatch(lab, node, "interleaved", rounds, options.seed)
+    memory = nodes.resident_mib(lab, node)
+    lab.remove_node(node.name)
+    both = lab.add_node(env={"ENABLE_IPv6": "true"})
+    dual = nodes.stopwatch(lab, both, "interleaved", rounds // 3, options.seed)
+
     figures = []
     for command in ("ADD", "DEL"):
         for name, label in _LABELS.items():
             values = samples[f"{name} {command}"]
             figures.append(Figure(f"{command}, {label}, median", median(values), "ms"))
             figures.append(Figure(f"{command}, {label}, 99th", percentile(values, 99), "ms"))
+    middle = {name: median(values) for name, values in samples.items()}
+    add, ptp, bare = middle["ours ADD"], middle["ptp ADD"], middle["bare ADD"]
+    slow, dual_add = percentile(samples["ours ADD"], 99), median(dual["ours ADD"])
     return [
         *figures,
-        Figure("bare interpreter, median", middle["bare ADD"], "ms"),
+        Figure("bare interpreter, median", bare, "ms"),
         Figure("bare interpreter, 99th", percentile(samples["bare ADD"], 99), "ms"),
+        Figure("ADD against ptp + host-local", add / ptp, "x", below=1),
+        Figure("ADD against half of ptp + host-local", add / (ptp / 2), "x", 1),
+        Figure("ADD's 99th against the median of ptp + host-local", slow / ptp, "x", below=1),
+        Figure("ADD against the interpreter", add / bare, "x", 1.6),
         Figure(
-            "ADD against ptp + host-local", middle["ours ADD"] / middle["ptp ADD"], "x", below=1
+            "dual-stack ADD against the interpreter", dual_add / median(dual["bare ADD"]), "x", 1.6
         ),
-        Figure("ADD against the interpreter", middle["ours ADD"] / middle["bare ADD"], "x", 2.2),
-        Figure(
-            "dual-stack ADD against the interpreter",
-            median(dual["ours ADD"]) / median(dual["bare ADD"]),
-            "x",
-            2.2,
-        ),
-        Figure("DEL against ptp + host-local", middle["ours DEL"] / middle["ptp DEL"], "x"),
+        Figure("DEL against ptp + host-local", middle["ours DEL"] / middle["ptp DEL"], "x", 0.33),
         Figure("daemon's resident memory", memory, "MiB", 90),
     ]

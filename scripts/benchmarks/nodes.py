@@ -1,6 +1,7 @@
 """Reading a lab node from outside its daemon: from the kernel, and from the lab's EC2."""
 
 import json
+import os
 import sys
 from ipaddress import IPv4Address, IPv4Network, IPv6Network
 from typing import Any
@@ -57,8 +58,22 @@ def at_rest(lab: Lab, node: Node) -> bool:
 
 
 def resident_mib(lab: Lab, node: Node) -> float:
-    status = lab.path(node.name, f"/proc/{lab.daemon_pid(node.name)}/status").read_text()
-    return int(status.partition("VmRSS:")[2].split()[0]) / 1024
+    return int(_of_daemon(lab, node, "status").partition("VmRSS:")[2].split()[0]) / 1024
+
+
+def cpu_seconds(lab: Lab, node: Node) -> float:
+    """The daemon's, and those of the programs that it has run."""
+    fields = _of_daemon(lab, node, "stat").rpartition(")")[2].split()
+    return sum(map(int, fields[11:15])) / os.sysconf("SC_CLK_TCK")
+
+
+def daemon_environment(lab: Lab, node: Node) -> dict[str, str]:
+    entries = _of_daemon(lab, node, "environ").split("\0")
+    return dict(entry.partition("=")[::2] for entry in entries if entry)
+
+
+def _of_daemon(lab: Lab, node: Node, name: str) -> str:
+    return lab.path(node.name, f"/proc/{lab.daemon_pid(node.name)}/{name}").read_text()
 
 
 def stopwatch(lab: Lab, node: Node, *arguments: object) -> Any:

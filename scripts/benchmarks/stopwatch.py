@@ -18,6 +18,10 @@ from ipamd.datapath.namespace import PodNamespace
 PLUGIN = "/opt/cni/bin/aws-cni"
 _REFERENCE = "/usr/lib/cni"
 _WARM_UP = 5
+_SIDE_BY_SIDE = 50
+_IMPORTS = (
+    "import boto3, grpc, prometheus_client, pydantic, pydantic_settings, pyroute2, os; os._exit(0)"
+)
 
 
 class Contender(NamedTuple):
@@ -58,9 +62,11 @@ def ptp() -> Contender:
 
 
 def _sandboxes(count: int) -> list[dict[str, str]]:
-    names = [f"b{secrets.token_hex(6)}" for _ in range(count)]
-    script = "".join(f"netns add {name}\n" for name in names)
-    subprocess.run(["ip", "-batch", "-"], input=script, text=True, check=True)
+    return _named([f"b{secrets.token_hex(6)}" for _ in range(count)])
+
+
+def _named(names: list[str]) -> list[dict[str, str]]:
+    _netns("add", names)
     return [
         {
             "CNI_CONTAINERID": secrets.token_hex(32),
@@ -71,6 +77,15 @@ def _sandboxes(count: int) -> list[dict[str, str]]:
         }
         for name in names
     ]
+
+
+def _remove(sandboxes: list[dict[str, str]]) -> None:
+    _netns("delete", [Path(sandbox["CNI_NETNS"]).name for sandbox in sandboxes])
+
+
+def _netns(verb: str, names: list[str]) -> None:
+    script = "".join(f"netns {verb} {name}\n" for name in names)
+    subprocess.run(["ip", "-batch", "-"], input=script, text=True, check=True)
 
 
 def _start(contender: Contender, command: str, sandbox: dict[str, str]) -> Started:
@@ -102,11 +117,16 @@ def _timed(contender: Contender, command: str, sandbox: dict[str, str]) -> float
     return elapsed * 1000
 
 
+def _pod_links() -> set[str]:
+    return {name for _, name in socket.if_nameindex() if name.startswith("eni")}
+
+
 @contextmanager
 def _until_links_are_gone() -> Iterator[None]:
     """Our DEL leaves the link to the background, which must not run into another's turn."""
+    before = _pod_links()
     yield
-    while any(name.startswith("eni") for _, name in socket.if_nameindex()):
+    while _pod_links() - before:
         time.sleep(0.002)
     time.sleep(0.05)
 
@@ -125,21 +145,93 @@ def interleaved(rounds: int, seed: int) -> dict[str, list[float]]:
                     elapsed = _timed(contenders[name], command, sandbox)
                     if number >= 0:
                         samples.setdefault(f"{name} {command}", []).append(elapsed)
-                subprocess.run(
-                    ["ip", "netns", "delete", Path(sandbox["CNI_NETNS"]).name], check=True
-                )
+                _remove([sandbox])
     return samples
 
 
 def at_once(name: str, count: int) -> tuple[float, list[str]]:
     """Seconds from the first ADD's start to the last one's end, and the failures."""
     contender = {"ours": ours, "ptp": ptp}[name]()
-    sandboxes = _sandboxes(count)
+    return _together(contender, "ADD", _sandboxes(count))
+
+
+def _together(
+    contender: Contender, command: str, sandboxes: list[dict[str, str]]
+) -> tuple[float, list[str]]:
     with contender.at_home():
         began = time.perf_counter()
-        started = [_start(contender, "ADD", sandbox) for sandbox in sandboxes]
+        started = [_start(contender, command, sandbox) for sandbox in sandboxes]
         failures = list(filter(None, map(_failure, started)))
         return time.perf_counter() - began, failures
+
+
+def bursts(rounds: int, count: int, seed: int) -> dict[str, list[float]]:
+    """Seconds for that many ADDs at once, by contender."""
+    contenders = {"ours": ours(), "ptp": ptp()}
+    samples: dict[str, list[float]] = {}
+    order = random.Random(seed)
+    for _ in range(rounds):
+        for name in order.sample(sorted(contenders), len(contenders)):
+            sandboxes = _sandboxes(count)
+            with _until_links_are_gone():
+                for command in ("ADD", "DEL"):
+                    seconds, failures = _together(contenders[name], command, sandboxes)
+                    if failures:
+                        sys.exit(f"{command} by {name} failed: {failures[0]}")
+                    samples.setdefault(f"{name} {command}", []).append(seconds)
+                _remove(sandboxes)
+            time.sleep(3)  # the kernel takes the namespaces apart in the background
+    return samples
+
+
+def settle(names: list[str]) -> None:
+    """Starts pods that stay."""
+    sandboxes = _named(names)
+    for start in range(0, len(sandboxes), _SIDE_BY_SIDE):
+        if failures := _together(ours(), "ADD", sandboxes[start : start + _SIDE_BY_SIDE])[1]:
+            sys.exit(f"ADD failed: {failures[0]}")
+
+
+def churn(names: list[str]) -> None:
+    """Starts each pod, and deletes it again."""
+    plugin, sandboxes = ours(), _named(names)
+    for sandbox in sandboxes:
+        for command in ("ADD", "DEL"):
+            _timed(plugin, command, sandbox)
+    _remove(sandboxes)
+
+
+def one_more(rounds: int) -> list[float]:
+    """Milliseconds for each ADD of one pod beside those that the node has."""
+    plugin, sandboxes, samples = ours(), _sandboxes(rounds), []
+    for sandbox in sandboxes:
+        with _until_links_are_gone():
+            samples.append(_timed(plugin, "ADD", sandbox))
+            _timed(plugin, "DEL", sandbox)
+    _remove(sandboxes)
+    time.sleep(1)
+    return samples
+
+
+def restarts(rounds: int, environment: dict[str, str]) -> dict[str, list[float]]:
+    """Seconds from a daemon's start to the end of an ADD, and seconds to import its libraries."""
+    plugin, sandboxes = ours(), _sandboxes(rounds)
+    samples: dict[str, list[float]] = {"restart": [], "imports": []}
+    for sandbox in sandboxes:
+        began = time.perf_counter()
+        subprocess.run([sys.executable, "-c", _IMPORTS], check=True)
+        samples["imports"].append(time.perf_counter() - began)
+        began = time.perf_counter()
+        command = [sys.executable, "-m", "ipamd"]
+        with subprocess.Popen(command, env=environment, stdout=sys.stderr) as daemon:
+            try:
+                _timed(plugin, "ADD", sandbox)
+                samples["restart"].append(time.perf_counter() - began)
+                _timed(plugin, "DEL", sandbox)
+                time.sleep(1)
+            finally:
+                daemon.terminate()
+    return samples
 
 
 if __name__ == "__main__":
