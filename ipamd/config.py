@@ -12,8 +12,15 @@ from ipaddress import IPv4Network, ip_network
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, BeforeValidator, Field, ValidationError, model_validator
-from pydantic_settings import BaseSettings, PydanticBaseSettingsSource, SettingsConfigDict
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    ValidationError,
+    model_validator,
+)
 
 from ipamd.errors import SettingsError
 from ipamd.model import Datapath
@@ -131,10 +138,8 @@ WITHOUT_EFFECT = (
 )
 
 
-class Settings(BaseSettings):
-    model_config = SettingsConfigDict(
-        frozen=True, extra="ignore", case_sensitive=True, validate_default=False
-    )
+class Settings(BaseModel):
+    model_config = ConfigDict(frozen=True)
 
     warm_eni_target: int | None = _count(
         "WARM_ENI_TARGET", "Keep this many ENIs' worth of addresses free. ENIs are filled whole."
@@ -513,17 +518,6 @@ class Settings(BaseSettings):
                 f"it must be from 576 to AWS_VPC_ENI_MTU, which is {self.eni_mtu}",
             )
         return self
-
-    @classmethod
-    def settings_customise_sources(
-        cls,
-        settings_cls: type[BaseSettings],
-        init_settings: PydanticBaseSettingsSource,
-        env_settings: PydanticBaseSettingsSource,
-        dotenv_settings: PydanticBaseSettingsSource,
-        file_secret_settings: PydanticBaseSettingsSource,
-    ) -> tuple[PydanticBaseSettingsSource, ...]:
-        return (init_settings,)  # `load` passes the environment in, tidied
 
 
 FIELDS = {str(field.alias): field for field in Settings.model_fields.values()}

@@ -67,7 +67,9 @@ class Agent:
         startup.check_ipv6(settings, instance)
         peered = record.instance.peered_cidrs if record and settings.spare_peered_vpcs else ()
         instance = replace(instance, peered_cidrs=peered)
-        client = Client(ACTIONS + FEATURE_ACTIONS, instance.region, settings.ec2_endpoint)
+        client = Client(
+            ACTIONS + FEATURE_ACTIONS, instance.region, settings.ec2_endpoint, folder / "botocore"
+        )
         ec2 = Ec2(
             client,
             instance,

@@ -1,12 +1,10 @@
 """An EC2 client that knows only the operations we call, and whose failures explain themselves."""
 
 import contextlib
-import gzip
-import json
-import os
 import threading
 import time
 from collections.abc import Collection
+from pathlib import Path
 from typing import Any
 
 import boto3
@@ -14,9 +12,9 @@ import botocore.parsers
 import botocore.session
 from botocore import exceptions
 from botocore.config import Config
-from botocore.loaders import JSONFileLoader
 
 from ipamd import __version__, metrics
+from ipamd.aws.slim import SlimLoader
 from ipamd.errors import Ec2Error
 
 THROTTLED = "RequestLimitExceeded"
@@ -48,56 +46,18 @@ _REMEDIES = {
 }
 
 
-class _SlimLoader(JSONFileLoader):  # type: ignore[misc]
-    """Drops most of EC2's model, which would otherwise be a fifth of the daemon's memory."""
-
-    def __init__(self, operations: Collection[str]) -> None:
-        self._operations = operations
-
-    def load_file(self, file_path: str) -> Any:
-        for ending, opener in ((".json", open), (".json.gz", gzip.open)):
-            if os.path.isfile(file_path + ending):
-                with opener(file_path + ending, "rb") as file:
-                    data = json.loads(file.read(), object_hook=_without_prose)
-                # What is kept lies scattered among what is not, and would pin all its pages. So it
-                # is made anew once the rest is freed.
-                text = json.dumps(self._slimmed(data))
-                del data
-                return json.loads(text)
-        return None
-
-    def _slimmed(self, data: dict[str, Any]) -> dict[str, Any]:
-        for partition in data.get("partitions", ()):
-            if services := partition.get("services"):
-                partition["services"] = {s: services[s] for s in ("ec2", "sts") if s in services}
-        if data.get("metadata", {}).get("serviceId") != "EC2":
-            return data
-        operations = {name: data["operations"][name] for name in self._operations}
-        shapes: dict[str, Any] = {}
-        unread: list[Any] = [operations]
-        while unread:
-            part = unread.pop()
-            if isinstance(name := part.get("shape"), str) and name not in shapes:
-                shapes[name] = data["shapes"][name]
-                unread.append(shapes[name])
-            unread += [value for value in part.values() if isinstance(value, dict)]
-        return data | {"operations": operations, "shapes": shapes}
-
-
-def _without_prose(item: dict[str, Any]) -> dict[str, Any]:
-    if isinstance(item.get("documentation"), str) and "type" not in item:
-        del item["documentation"]
-    elif "documentation" in item and "type" in item:
-        item["documentation"] = ""  # endpoint rules require the key
-    return item
-
-
 class Client:
     """Safe to share between threads."""
 
-    def __init__(self, operations: Collection[str], region: str | None, endpoint: str = "") -> None:
+    def __init__(
+        self,
+        operations: Collection[str],
+        region: str | None,
+        endpoint: str = "",
+        cache: Path | None = None,
+    ) -> None:
         session = botocore.session.get_session()
-        session.get_component("data_loader").file_loader = _SlimLoader(operations)
+        session.get_component("data_loader").file_loader = SlimLoader(operations, cache)
         session.set_config_variable("region", region or session.get_config_variable("region"))
         # botocore's own retries could assign twice, so the pool decides when to repeat a call.
         config = Config(

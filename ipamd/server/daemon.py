@@ -2,9 +2,7 @@
 
 import asyncio
 import contextlib
-import ctypes
 import fcntl
-import gc
 import json
 import logging
 import os
@@ -17,7 +15,7 @@ from ipamd.agent.agent import Agent
 from ipamd.config import STATE_FOLDER, Settings
 from ipamd.datapath import veth
 from ipamd.errors import Problem, StoreError
-from ipamd.server import install
+from ipamd.server import frugality, install
 from ipamd.server.rpc import Rpc
 from ipamd.server.web import Web
 from ipamd.store import files
@@ -29,7 +27,6 @@ _THREADS = 24
 # How long EC2 calls that are under way get to finish, which spares the next daemon some doubt.
 _DRAIN_SECONDS = 2.0
 _LOCK_SECONDS = 3.0
-_GC_THRESHOLD = 700  # CPython's own
 
 
 def run(settings: Settings, given: dict[str, str]) -> None:
@@ -99,21 +96,13 @@ async def _serve(settings: Settings) -> None:
 async def _become_ready(agent: Agent, rpc: Rpc, plugins: list[str]) -> None:
     await agent.until_able()
     install.network_configuration(agent.settings, plugins)
-    _give_back_memory()
+    frugality.after_start()
     await rpc.set_ready()
     instance, book = agent.ledger.instance, agent.ledger.book
     log.info(
         "routed-eni %s serves %s (%s), with %d pods",
         *(__version__, instance.id, instance.type, len(book.allocations)),
     )
-
-
-def _give_back_memory() -> None:
-    gc.collect()
-    gc.set_threshold(_GC_THRESHOLD)
-    gc.freeze()  # what start-up made stays, so no later collection need pause an ADD to scan it
-    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
-        trim(0)
 
 
 async def _stop(agent: Agent, rpc: Rpc) -> None:

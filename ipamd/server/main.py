@@ -1,22 +1,16 @@
 """The `ipamd` command. It reads the settings before it loads anything heavy, to refuse quickly."""
 
 import argparse
-import ctypes
-import gc
 import logging
 import os
 import signal
 import sys
 
-from ipamd import __version__, config
+from ipamd import __version__
 from ipamd.errors import Problem
-from ipamd.server import logs
+from ipamd.server import frugality
 
 log = logging.getLogger(__name__)
-
-_M_ARENA_MAX = -8
-# Start-up makes objects that stay, so looking among them for garbage only takes time.
-_STARTING_GC_THRESHOLD = 200_000
 
 
 def main() -> None:
@@ -29,17 +23,21 @@ def main() -> None:
     )
     parser.add_argument("--version", action="version", version=__version__)
     parser.parse_args()
-    gc.set_threshold(_STARTING_GC_THRESHOLD)
+    frugality.before_imports()
     # As a container's first process we would otherwise ignore SIGTERM until the event loop runs.
     signal.signal(signal.SIGTERM, lambda *_: os._exit(0))
+    from ipamd import config
+    from ipamd.server import logs
+
     try:
         settings = config.load(os.environ)
         logs.start(settings)
         for warning in config.misspelt(os.environ):
             log.warning("%s", warning)
-        _tune_process()
+        _set_environment()
         from ipamd.server import daemon
 
+        frugality.after_imports()
         daemon.run(settings, config.given(os.environ))
         status = 0
     except Problem as problem:
@@ -54,10 +52,7 @@ def main() -> None:
     os._exit(status)  # a thread may still be waiting for EC2, and nothing depends on its answer
 
 
-def _tune_process() -> None:
+def _set_environment() -> None:
     os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")
     os.environ.setdefault("GRPC_VERBOSITY", "ERROR")
     os.environ["PATH"] = os.environ.get("PATH", os.defpath) + ":/usr/sbin:/sbin"
-    # glibc gives each thread a heap of its own, which under the GIL only costs memory.
-    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
-        mallopt(_M_ARENA_MAX, 1)

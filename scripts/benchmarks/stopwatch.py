@@ -20,7 +20,8 @@ _REFERENCE = "/usr/lib/cni"
 _WARM_UP = 5
 _SIDE_BY_SIDE = 50
 _IMPORTS = (
-    "import boto3, grpc, prometheus_client, pydantic, pydantic_settings, pyroute2, os; os._exit(0)"
+    "import boto3, grpc, prometheus_client, pyroute2, os; from pydantic import BaseModel; "
+    "os._exit(0)"
 )
 
 
