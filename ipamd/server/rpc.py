@@ -74,6 +74,15 @@ class Rpc(ipamd_pb2_grpc.IpamdServicer):
     async def Report(self, request: ipamd_pb2.ReportRequest, context: Any) -> ipamd_pb2.ReportReply:
         return ipamd_pb2.ReportReply(json=json.dumps(self._agent.report(self.ready)).encode())
 
+    async def Explain(
+        self, request: ipamd_pb2.ExplainRequest, context: Any
+    ) -> ipamd_pb2.ExplainReply:
+        try:
+            answer = self._agent.explain_policy(json.loads(request.json))
+        except (ValueError, TypeError, KeyError) as error:
+            await context.abort(grpc.StatusCode.INVALID_ARGUMENT, f"not a connection: {error!r}")
+        return ipamd_pb2.ExplainReply(json=json.dumps(answer).encode())
+
     async def _tell(self, status: int) -> None:
         for name in _HEALTH_NAMES:
             await self._health.set(name, status)

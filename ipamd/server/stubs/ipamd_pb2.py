@@ -24,7 +24,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1eipamd/server/stubs/ipamd.proto\x12\x0croutedeni.v1\"0\n\nCniRequest\x12\x13\n\x0b\x65nvironment\x18\x01 \x03(\x0c\x12\r\n\x05stdin\x18\x02 \x01(\x0c\"/\n\x08\x43niReply\x12\x13\n\x0b\x65xit_status\x18\x01 \x01(\r\x12\x0e\n\x06stdout\x18\x02 \x01(\x0c\"\x0f\n\rReportRequest\"\x1b\n\x0bReportReply\x12\x0c\n\x04json\x18\x01 \x01(\x0c\x32\x82\x01\n\x05Ipamd\x12\x37\n\x03\x43ni\x12\x18.routedeni.v1.CniRequest\x1a\x16.routedeni.v1.CniReply\x12@\n\x06Report\x12\x1b.routedeni.v1.ReportRequest\x1a\x19.routedeni.v1.ReportReplyb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1eipamd/server/stubs/ipamd.proto\x12\x0croutedeni.v1\"0\n\nCniRequest\x12\x13\n\x0b\x65nvironment\x18\x01 \x03(\x0c\x12\r\n\x05stdin\x18\x02 \x01(\x0c\"/\n\x08\x43niReply\x12\x13\n\x0b\x65xit_status\x18\x01 \x01(\r\x12\x0e\n\x06stdout\x18\x02 \x01(\x0c\"\x0f\n\rReportRequest\"\x1b\n\x0bReportReply\x12\x0c\n\x04json\x18\x01 \x01(\x0c\"\x1e\n\x0e\x45xplainRequest\x12\x0c\n\x04json\x18\x01 \x01(\x0c\"\x1c\n\x0c\x45xplainReply\x12\x0c\n\x04json\x18\x01 \x01(\x0c\x32\xc7\x01\n\x05Ipamd\x12\x37\n\x03\x43ni\x12\x18.routedeni.v1.CniRequest\x1a\x16.routedeni.v1.CniReply\x12@\n\x06Report\x12\x1b.routedeni.v1.ReportRequest\x1a\x19.routedeni.v1.ReportReply\x12\x43\n\x07\x45xplain\x12\x1c.routedeni.v1.ExplainRequest\x1a\x1a.routedeni.v1.ExplainReplyb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -39,6 +39,10 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_REPORTREQUEST']._serialized_end=162
   _globals['_REPORTREPLY']._serialized_start=164
   _globals['_REPORTREPLY']._serialized_end=191
-  _globals['_IPAMD']._serialized_start=194
-  _globals['_IPAMD']._serialized_end=324
+  _globals['_EXPLAINREQUEST']._serialized_start=193
+  _globals['_EXPLAINREQUEST']._serialized_end=223
+  _globals['_EXPLAINREPLY']._serialized_start=225
+  _globals['_EXPLAINREPLY']._serialized_end=253
+  _globals['_IPAMD']._serialized_start=256
+  _globals['_IPAMD']._serialized_end=455
 # @@protoc_insertion_point(module_scope)

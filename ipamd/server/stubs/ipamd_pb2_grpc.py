@@ -44,6 +44,11 @@ class IpamdStub:
                 request_serializer=ipamd_dot_server_dot_stubs_dot_ipamd__pb2.ReportRequest.SerializeToString,
                 response_deserializer=ipamd_dot_server_dot_stubs_dot_ipamd__pb2.ReportReply.FromString,
                 _registered_method=True)
+        self.Explain = channel.unary_unary(
+                '/routedeni.v1.Ipamd/Explain',
+                request_serializer=ipamd_dot_server_dot_stubs_dot_ipamd__pb2.ExplainRequest.SerializeToString,
+                response_deserializer=ipamd_dot_server_dot_stubs_dot_ipamd__pb2.ExplainReply.FromString,
+                _registered_method=True)
 
 
 class IpamdServicer:
@@ -64,6 +69,13 @@ class IpamdServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Explain(self, request, context):
+        """Which NetworkPolicies allow or deny a connection.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_IpamdServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -76,6 +88,11 @@ def add_IpamdServicer_to_server(servicer, server):
                     servicer.Report,
                     request_deserializer=ipamd_dot_server_dot_stubs_dot_ipamd__pb2.ReportRequest.FromString,
                     response_serializer=ipamd_dot_server_dot_stubs_dot_ipamd__pb2.ReportReply.SerializeToString,
+            ),
+            'Explain': grpc.unary_unary_rpc_method_handler(
+                    servicer.Explain,
+                    request_deserializer=ipamd_dot_server_dot_stubs_dot_ipamd__pb2.ExplainRequest.FromString,
+                    response_serializer=ipamd_dot_server_dot_stubs_dot_ipamd__pb2.ExplainReply.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -132,6 +149,33 @@ class Ipamd:
             '/routedeni.v1.Ipamd/Report',
             ipamd_dot_server_dot_stubs_dot_ipamd__pb2.ReportRequest.SerializeToString,
             ipamd_dot_server_dot_stubs_dot_ipamd__pb2.ReportReply.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Explain(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/routedeni.v1.Ipamd/Explain',
+            ipamd_dot_server_dot_stubs_dot_ipamd__pb2.ExplainRequest.SerializeToString,
+            ipamd_dot_server_dot_stubs_dot_ipamd__pb2.ExplainReply.FromString,
             options,
             channel_credentials,
             insecure,
