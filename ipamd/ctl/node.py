@@ -103,17 +103,23 @@ def doctor(
     raise typer.Exit(0 if document["healthy"] else 1)
 
 
-@app.command(epilog="Example: ipamctl trace default/web 10.0.3.7")
+@app.command(epilog="Example: ipamctl trace default/web 10.0.3.7 5432")
 def trace(
     pod: Annotated[str, typer.Argument(help="NAME, NAMESPACE/NAME or the pod's address.")],
     address: Annotated[str, typer.Argument(help="An IPv4 or IPv6 address, or a pod here.")],
+    port: Annotated[
+        str | None, typer.Argument(help="Such as 80 or 53/udp, to check NetworkPolicy too.")
+    ] = None,
+    port_option: Annotated[
+        str | None, typer.Option("--port", "-p", help="The same as PORT.")
+    ] = None,
     output: Output = Format.TEXT,
 ) -> None:
     """Show the way of a pod's packet, and of the reply. Exits 1 if either is dropped."""
     from ipamd.ctl import trace as tracing
     from ipamd.ctl.facts import Facts
 
-    found = tracing.trace(Facts.of_this_node(), pod, address)
+    found = tracing.trace(Facts.of_this_node(), pod, address, port or port_option)
     _show(output, found, tracing.lines(found))
     raise typer.Exit(1 if found["verdict"] == "dropped" else 0)
 

@@ -13,7 +13,7 @@ from ipamd.ctl import daemon
 from ipamd.ctl.doctor import plugin
 from ipamd.ctl.facts import Facts
 from ipamd.ctl.output import plain, wrapped
-from ipamd.datapath import iptables, removal, veth
+from ipamd.datapath import iptables, nftables, removal, veth
 from ipamd.datapath.family import BOTH
 from ipamd.errors import Problem
 from ipamd.server import install
@@ -116,6 +116,8 @@ def _kernel(facts: Facts) -> Iterator[_Step]:
     for change in iptables.compare({family: {} for family in BOTH}):
         what = f"our rules in {change.mode}: {', '.join(map(str, change.chains))}"
         yield _Step(what, partial(iptables.apply, change))
+    if nftables.has_policy_table():
+        yield _Step(f"the nftables table {nftables.POLICY_TABLE}", nftables.remove_policy_table)
 
 
 def _files(*paths: Path) -> Iterator[_Step]:

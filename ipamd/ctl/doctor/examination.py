@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 
 from ipamd.config import STATE_FOLDER
 from ipamd.ctl import daemon
-from ipamd.ctl.doctor import cloud, firewall, kubelet, paths, plugin, pods, routing, state
+from ipamd.ctl.doctor import cloud, firewall, kubelet, paths, plugin, pods, policy, routing, state
 from ipamd.ctl.doctor.finding import START, Finding, Seen
 from ipamd.ctl.facts import Facts, Unknown
 from ipamd.errors import Problem
@@ -21,6 +21,7 @@ CHECKS: dict[str, Callable[[Facts], Seen]] = {
     "pods": pods.check,
     "routing": routing.check,
     "iptables": firewall.check,
+    "policy": policy.check,
     "paths": paths.check,
     "ec2": cloud.check_ec2,
     "metadata": cloud.check_metadata,
