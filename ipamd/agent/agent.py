@@ -85,7 +85,7 @@ class Agent:
         recovered = startup.take_over_pods(settings, host, stored, folder)
         book = startup.open_book(stored, recovered, settings)
         if policy:
-            policy.adopt(book.allocations)
+            policy.adopt(book.allocations, recovered.foreign_egress)
         confirmed = record.confirmed if record else Confirmed()
         pool = Pool({}, limits, Targets.of(settings), book, confirmed, now())
         # The look gets a connection of its own, since it runs beside the hints.

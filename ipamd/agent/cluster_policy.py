@@ -7,7 +7,7 @@ policies, pods and namespaces have all been listed.
 import asyncio
 import logging
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from ipaddress import ip_address
 from typing import Any
@@ -23,7 +23,7 @@ from ipamd.errors import KernelError, NoAddress, Problem
 from ipamd.kube import policies
 from ipamd.kube.client import Client
 from ipamd.kube.watch import Watch
-from ipamd.model import Allocation, Pod, Sandbox
+from ipamd.model import Address, Allocation, Pod, Sandbox
 from ipamd.policy.api import DIRECTIONS, PROTOCOLS, Labels, Workload
 from ipamd.policy.compiler import Compiler
 from ipamd.policy.directory import Directory, Resident
@@ -69,8 +69,19 @@ class Enforcer:
         metrics.REPAIRS.labels("policy")
         metrics.ERRORS.labels("policy")
 
-    def adopt(self, allocations: Mapping[Sandbox, Allocation]) -> None:
-        """Takes the book's own mapping, while it holds the sandboxes that were running at start."""
+    def adopt(
+        self, allocations: Mapping[Sandbox, Allocation], foreign: Collection[Address]
+    ) -> None:
+        """Takes the book's own mapping, while it holds the sandboxes that were running at start.
+
+        `foreign` are the egress addresses on veths that are not ours.
+        """
+        if foreign:
+            log.warning(
+                "NetworkPolicy does not cover the second veth, for egress, that "
+                "amazon-vpc-cni-k8s gave to %d pods; replace those pods",
+                len(foreign),
+            )
         self._allocations = allocations
         for allocation in allocations.values():
             if allocation.datapath != "veth":
@@ -168,7 +179,8 @@ class Enforcer:
     def _enforce(self) -> None:
         if not all(watch.synced for watch in self._watches.values()):
             return
-        self._departures.note(self._directory.before)
+        if not self._compiler or self._compiler.isolates_any:
+            self._departures.note(self._directory.before)
         try:
             self._commit()
         except KernelError as error:

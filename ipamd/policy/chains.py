@@ -26,7 +26,7 @@ def for_pod(direction: Direction, policies: Sequence[Policy]) -> Part:
     return _part(direction, rules, parts, ())
 
 
-@lru_cache(maxsize=2048)
+@lru_cache(maxsize=512)
 def _for_policy(direction: Direction, policy: Policy) -> Part:
     rules: list[Rule] = []
     parts: list[Part] = []

@@ -42,16 +42,21 @@ class Compiler:
         endpoints = self._directory.endpoints
         return len({endpoints[a].veths for a in self._entries[direction] if a in endpoints})
 
+    @property
+    def isolates_any(self) -> bool:
+        return any(self._entries.values())
+
     def advance(self) -> Change:
         directory, change = self._directory, Change()
         before, directory.before = directory.before, {}
         ruled_anew, directory.ruled_anew = directory.ruled_anew, set()
-        local = [
-            address
+        local = {
+            address: old
             for address, old in before.items()
             if (old and old.veths) or self._veths_at(address)
-        ]
-        self._guard_sources({address: before[address] for address in local}, change)
+            if not _same_pod(old, directory.endpoints.get(address))
+        }
+        self._guard_sources(local, change)
         standing = set(self._groups)
         self._dispatch({*local, *directory.residents_in(ruled_anew)}, change)
         self._move_members([g for g in self._groups.values() if g.name in standing], before, change)
@@ -150,7 +155,7 @@ class Compiler:
             new = self._directory.endpoints.get(address)
             was = drawing_on(old.namespace) if old else {}
             now = drawing_on(new.namespace) if new else {}
-            if old and new and old.pod is new.pod and old.veths == new.veths:
+            if old and new and _same_pod(old, new):
                 concerned = differing(old.namespace, new.namespace)
             else:
                 concerned = list(was | now)
@@ -176,3 +181,8 @@ class Compiler:
                 for address in addresses:
                     for key in group.keys(address, directory.endpoints[address], selectors):
                         yield address, key
+
+
+def _same_pod(old: Endpoint | None, new: Endpoint | None) -> bool:
+    """Whether nothing differs but the labels of its namespace."""
+    return bool(old and new and old.pod is new.pod and old.veths == new.veths)

@@ -3,6 +3,7 @@
 import http.client
 import json
 import secrets
+import socket
 import ssl
 import subprocess
 
@@ -69,17 +70,26 @@ class ApiServer:
             raise
         return connection
 
-    def ask(self, method, path, body=None, token=None):
-        """The status and the body."""
+    def connect(self):
         connection = http.client.HTTPConnection("127.0.0.1")
         connection.sock = self._tls.wrap_socket(self.dial(), server_hostname="127.0.0.1")
+        connection.sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        return connection
+
+    def send(self, connection, method, path, body=None, token=None):
+        """Leaves the answer to be read."""
         form = "strategic-merge-patch+json" if method == "PATCH" else "json"
         headers = {
             "Authorization": f"Bearer {token or self._token}",
             "Content-Type": f"application/{form}",
         }
+        connection.request(method, path, body and json.dumps(body), headers)
+
+    def ask(self, method, path, body=None, token=None):
+        """The status and the body."""
+        connection = self.connect()
         try:
-            connection.request(method, path, body and json.dumps(body), headers)
+            self.send(connection, method, path, body, token)
             answer = connection.getresponse()
             return answer.status, answer.read()
         finally:

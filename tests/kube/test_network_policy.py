@@ -1,12 +1,18 @@
 """NetworkPolicy through a daemon's life, with a real API server and real packets."""
 
+import contextlib
+import re
+import select
 import socket
+import threading
+from pathlib import Path
 
 import pytest
 
 from ipamd.lab.client import PEER_ADDRESS, PEER_ADDRESS6
-from tests.kube.member import rights
+from tests.kube.apiserver import RBAC
 from tests.kube.tenancy import ON, Tenancy, having
+from tests.monitoring.test_metrics import families
 from tests.nodes import eventually
 
 pytestmark = pytest.mark.xdist_group("apiserver")
@@ -18,8 +24,8 @@ FROM_FRIENDS = [{"from": [{"podSelector": having(role="friend")}]}]
 def tenancy(join):
     made = []
 
-    def tenancy(start=True, granted=None, **settings):
-        made.append(Tenancy(join(start, granted, **ON | settings)))
+    def tenancy(start=True, **settings):
+        made.append(Tenancy(join(start, **ON | settings)))
         return made[-1]
 
     yield tenancy
@@ -31,7 +37,18 @@ def test_a_new_pod_is_closed_to_strangers_and_open_to_friends_from_its_first_pac
     space = tenancy(ENABLE_IPv6="true")
     space.policy("db", having(role="db"), ingress=FROM_FRIENDS)
     space.policy("friends", having(role="friend"), egress=[{"to": [{"podSelector": {}}]}])
-    stranger, db = space.start("stranger"), space.start("db", role="db")
+    stranger, db = (
+        space.start("stranger"),
+        space.sandbox("db", space.schedule("db", {"role": "db"})),
+    )
+    with besieged(space, db, space.node.held()):
+        space.add(db)
+        # Each of these gives the pod another chain.
+        for name in "abc":
+            space.policy(name, having(role="db"))
+            space.repeal(name)
+        space.node.stop()
+        space.member.start(watching=False)
     assert not space.reaches(stranger, db)
     friend = space.start("friend", role="friend")
     for family in (0, 1):
@@ -40,10 +57,13 @@ def test_a_new_pod_is_closed_to_strangers_and_open_to_friends_from_its_first_pac
     assert not space.reaches(stranger, db, 1)
     assert not space.node.lab.connect(friend.target, "peer", PEER_ADDRESS, timeout=0.5)
     drops = {r: space.node.metric("ipamd_policy_drops", reason=r) for r in ("ingress", "egress")}
-    assert drops["ingress"] >= 2
+    assert drops["ingress"] > 100
     assert drops["egress"] >= 1
     assert space.node.metric("ipamd_policy_drops", reason="forged") == 0
     assert space.node.metric("ipamd_policy_isolated_pods", direction="ingress") == 2
+    manual = (Path(__file__).parents[2] / "docs/policy.md").read_text()
+    listed = dict(re.findall(r"^\| `(ipamd_policy\S+)` \| (\w+) \|", manual, re.M))
+    assert listed == {k: v for k, v in families(space.node).items() if "_policy_" in k}
 
     allowed = space.trace("friend", "db", 5432)
     assert [(r["direction"], r["allowed"], r["policies"]) for r in allowed["policy"]] == [
@@ -127,11 +147,13 @@ def test_a_peer_elsewhere_counts_while_it_runs_and_leaves_no_connection_behind(t
 def test_rules_outlast_the_daemon_and_the_api_server_and_go_with_the_feature(tenancy):
     space = tenancy(start=False, IPAMD_ADD_TIMEOUT=1)
     member, node = space.member, space.node
-    member.start(IPAMD_NETWORK_POLICY="false")
+    member.start(IPAMD_NETWORK_POLICY="false", PYTHONPROFILEIMPORTTIME=1)
     space.policy("db", having(role="db"), ingress=FROM_FRIENDS)
     db, friend = space.start("db", role="db"), space.start("friend", role="friend")
     assert space.reaches("peer", db)
     assert len(member.watches()) == 2
+    assert "ipamd.agent.cluster\n" in node.log()
+    assert not re.search(r"ipamd\.\S*polic", node.log())
 
     def in_force():
         return space.reaches(friend, db) and not space.reaches("peer", db)
@@ -185,12 +207,46 @@ def test_strict_mode_closes_a_pod_that_no_policy_selects_even_on_a_new_veth(tena
     assert not space.reaches("peer", pod)
 
 
-def test_without_the_right_to_list_policies_no_pod_starts_and_the_error_says_why(tenancy):
-    space = tenancy(start=False, granted=rights({}), IPAMD_ADD_TIMEOUT=1)
-    space.member.start(wait=False)
-    refusal = space.sandbox("pod", space.schedule("pod", {})).call("ADD")
-    assert "let its ClusterRole list networkpolicies" in refusal.text
-    assert "every pod is open" in " ".join(space.ipamctl("doctor").stdout.split())
+def test_a_pod_that_came_while_policies_could_not_be_watched_does_not_start(tenancy):
+    space = tenancy(IPAMD_ADD_TIMEOUT=3)
+    member, role = space.member, f"{RBAC}/clusterroles/{space.member.name}"
+    known = space.sandbox("known", space.schedule("known", {}))
+    space.start("later")
+    rules = member.api.call("GET", role)["rules"]
+    others = [rule for rule in rules if rule["resources"] != ["networkpolicies"]]
+    member.api.call("PATCH", role, {"rules": others})
+    member.relay.cut()
+    space.add(known)
+    member.relay.mend()
+    space.policy("all")
+    new = space.sandbox("new", space.schedule("new", {}))
+    eventually(lambda: "let its ClusterRole watch networkpolicies" in new.call("ADD").text)
+
+    member.api.call("PATCH", role, {"rules": rules})
+    eventually(lambda: new.call("ADD").status == 0, 60)
+    assert not space.reaches("peer", space.add(new))
+
+
+@contextlib.contextmanager
+def besieged(space, pod, addresses):
+    """The host in the peered VPC sends to these addresses without a pause, and never gets in."""
+    lab, udp, done = space.node.lab, socket.SOCK_DGRAM, threading.Event()
+    with lab.socket(pod.target, type=udp) as server, lab.socket("peer", type=udp) as client:
+
+        def send():
+            while not done.is_set():
+                for address in addresses:
+                    client.sendto(b"?", (str(address), 53))
+
+        server.bind(("", 53))
+        (sender := threading.Thread(target=send)).start()
+        try:
+            yield
+        finally:
+            done.set()
+            sender.join()
+        assert pod.address in addresses
+        assert not select.select([server], [], [], 0)[0]
 
 
 def listening(space, pod):

@@ -75,6 +75,15 @@ def test_a_right_comes_only_with_the_setting_that_needs_it(setting, more):
     assert rights(render("--set", f"env.{setting}")) - rights(render()) == more
 
 
+@pytest.mark.parametrize("value", ["networkPolicy", "env.IPAMD_NETWORK_POLICY"])
+def test_one_value_turns_network_policy_on_and_grants_what_it_needs(value):
+    rendered = render("--set", f"{value}=true")
+    assert {"name": "IPAMD_NETWORK_POLICY", "value": "true"} in container(rendered)["env"]
+    assert rights(rendered) - rights(render()) == {
+        f"{verb} {kind}" for verb in ("list", "watch") for kind in ("namespaces", "networkpolicies")
+    }
+
+
 def test_the_daemon_is_not_privileged():
     context = container(render())["securityContext"]
     assert not context.get("privileged")

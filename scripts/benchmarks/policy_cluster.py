@@ -1,0 +1,140 @@
+"""The cluster of the policy benchmark: namespaces of 100 pods, in ten apps with a policy each."""
+
+from collections.abc import Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+from ipaddress import IPv4Address
+from typing import Any, NamedTuple
+
+from ipamd.errors import Problem
+
+Json = dict[str, Any]
+
+APPS = TEAMS = 10
+PODS_PER_NAMESPACE = 100
+UDP_PORT, TCP_PORT = 5000, 8080
+
+_FIRST_REMOTE = IPv4Address("10.128.0.1")
+_WRITERS = 4
+
+
+class Request(NamedTuple):
+    method: str
+    path: str
+    body: Json
+
+
+class Member(NamedTuple):
+    """A pod, by its place in the cluster."""
+
+    namespace: int
+    number: int
+
+    @property
+    def app(self) -> int:
+        return self.number % APPS
+
+    @property
+    def name(self) -> str:
+        return f"app-{self.app}-{self.number}"
+
+    @property
+    def path(self) -> str:
+        return f"{namespace_path(self.namespace)}/pods/{self.name}"
+
+    @property
+    def remote_address(self) -> IPv4Address:
+        return _FIRST_REMOTE + self.namespace * PODS_PER_NAMESPACE + self.number
+
+
+def namespace_path(number: int) -> str:
+    return f"/api/v1/namespaces/ns-{number}"
+
+
+def team_admitted(namespace: int, app: int) -> int:
+    return (namespace + app) % TEAMS
+
+
+def relabel(path: str, **labels: str) -> Request:
+    return Request("PATCH", path, {"metadata": {"labels": labels}})
+
+
+def namespace(number: int) -> Iterator[Request]:
+    metadata = {"name": f"ns-{number}", "labels": {"team": f"team-{number % TEAMS}"}}
+    yield Request("POST", "/api/v1/namespaces", {"metadata": metadata})
+    for app in range(APPS):
+        path = f"/apis/networking.k8s.io/v1/namespaces/ns-{number}/networkpolicies"
+        policy = {"metadata": {"name": f"app-{app}"}, "spec": _policy(number, app)}
+        yield Request("POST", path, policy)
+
+
+def pod(member: Member, node: str, address: IPv4Address | None) -> Iterator[Request]:
+    """As a StatefulSet makes it, so no two in a namespace have the same labels."""
+    labels = {
+        "app": f"app-{member.app}",
+        "tier": ("front", "back", "data")[member.number // APPS % 3],
+        "app.kubernetes.io/managed-by": "Helm",
+        "controller-revision-hash": f"app-{member.app}-{member.namespace:08x}",
+        "statefulset.kubernetes.io/pod-name": member.name,
+    }
+    container = {
+        "name": "main",
+        "image": "registry.example/team/app:1.2.3",
+        "ports": [
+            {"name": "http", "containerPort": TCP_PORT},
+            {"name": "metrics", "containerPort": 9090},
+        ],
+        "env": [{"name": f"SETTING_{n}", "value": "x" * 30} for n in range(10)],
+        "resources": {"requests": {"cpu": "100m", "memory": "128Mi"}},
+    }
+    body = {
+        "metadata": {"name": member.name, "labels": labels},
+        "spec": {"nodeName": node, "containers": [container]},
+    }
+    yield Request("POST", f"{namespace_path(member.namespace)}/pods", body)
+    if address:
+        status = {"phase": "Running", "podIP": str(address)}
+        yield Request("PATCH", f"{member.path}/status", {"status": status})
+
+
+def carry_out(api: Any, sequences: Iterable[Iterable[Request]]) -> None:
+    """Each sequence in its own order, and several at once."""
+
+    def write(share: list[Iterable[Request]]) -> None:
+        with closing(api.connect()) as connection:
+            for request in (request for sequence in share for request in sequence):
+                api.send(connection, *request)
+                check(connection)
+
+    listed = list(sequences)
+    with ThreadPoolExecutor(_WRITERS) as threads:
+        list(threads.map(write, (listed[n::_WRITERS] for n in range(_WRITERS))))
+
+
+def check(connection: Any) -> None:
+    answer = connection.getresponse()
+    text = answer.read()
+    if answer.status >= 300:
+        raise Problem(f"the API server answered {text[:300]!r}", "run the benchmark again")
+
+
+def _policy(namespace: int, app: int) -> Json:
+    team = {"namespaceSelector": {"matchLabels": {"team": f"team-{team_admitted(namespace, app)}"}}}
+    fronts = team | {"podSelector": {"matchLabels": {"tier": "front"}}}
+    ingress: list[Json] = [
+        {"from": [{"podSelector": {}}], "ports": [{"port": "http"}]},
+        {"from": [fronts], "ports": [{"protocol": "UDP", "port": UDP_PORT}]},
+    ]
+    if app == 0:  # nearly every pod of the cluster, in a set that no other policy shares
+        others = {"key": "kubernetes.io/metadata.name", "operator": "NotIn"}
+        selector = {"matchExpressions": [others | {"values": [f"ns-{namespace}"]}]}
+        ingress.append({"from": [{"namespaceSelector": selector}], "ports": [{"port": "metrics"}]})
+    outside = {"ipBlock": {"cidr": "0.0.0.0/0", "except": ["10.0.0.0/8", "192.168.0.0/16"]}}
+    egress = [
+        {"to": [{"podSelector": {}}, team], "ports": [{"port": "http"}]},
+        {"to": [{"podSelector": {}}], "ports": [{"protocol": "UDP", "port": UDP_PORT + 1}]},
+        {"to": [outside], "ports": [{"port": 443}, {"port": 8000, "endPort": 8999}]},
+    ]
+    ingress[0]["ports"].append({"protocol": "UDP", "port": UDP_PORT + 1})
+    own = {"matchLabels": {"app": f"app-{app}"}}
+    return {"podSelector": own, "ingress": ingress, "egress": egress}

@@ -1,0 +1,90 @@
+"""Real packets for the policy benchmark: when a way opens or closes, and how much it carries."""
+
+import select
+import socket
+import threading
+import time
+from collections.abc import Callable
+from typing import NamedTuple
+
+from ipamd.errors import Problem
+from ipamd.lab.client import Lab
+from scripts.benchmarks.policy_cluster import TCP_PORT, UDP_PORT
+
+_PROBE_SECONDS = 0.001
+_RUN = 10
+_PATIENCE_SECONDS = 30
+
+
+class End(NamedTuple):
+    target: str
+    address: str
+
+
+class Probe:
+    """Datagrams that are never answered, so that each is judged as a connection's first."""
+
+    def __init__(self, lab: Lab, client: str, server: End) -> None:
+        self._client = lab.socket(client, type=socket.SOCK_DGRAM)
+        self._server = lab.socket(server.target, type=socket.SOCK_DGRAM)
+        self._server.bind((server.address, UDP_PORT))
+
+    def close(self) -> None:
+        self._client.close()
+        self._server.close()
+
+    def arrives(self) -> bool:
+        self._client.sendto(b"?", self._server.getsockname())
+        time.sleep(_PROBE_SECONDS)
+        arrived = False
+        while select.select([self._server], [], [], 0)[0]:
+            arrived = bool(self._server.recv(1))
+        return arrived
+
+    def seconds_until(self, opened: bool, act: Callable[[], object]) -> float:
+        """From before the act, to the first of a run of probes that all fare as they should."""
+        if self.arrives() == opened:
+            raise Problem("a way was as it should be before its label changed", "report it")
+        began, run = time.perf_counter(), list[float]()
+        act()
+        while len(run) < _RUN:
+            run = [*run, time.perf_counter() - began] if self.arrives() == opened else []
+            if time.perf_counter() - began > _PATIENCE_SECONDS:
+                raise Problem("a change of labels was not enforced", "read the daemon's log")
+        return run[0] + _PROBE_SECONDS
+
+
+def bits_per_second(lab: Lab, client: End, server: End, seconds: float) -> float:
+    """Of one TCP stream."""
+    with lab.socket(server.target) as listener, lab.socket(client.target) as sender:
+        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        listener.bind((server.address, TCP_PORT))
+        listener.listen()
+        sender.connect(listener.getsockname())
+        block, received, began = bytearray(1 << 20), 0, time.perf_counter()
+
+        def send() -> None:
+            while time.perf_counter() - began < seconds:
+                sender.sendall(block)
+            sender.shutdown(socket.SHUT_WR)
+
+        with listener.accept()[0] as receiver:
+            threading.Thread(target=send).start()
+            room = bytearray(len(block))
+            while size := receiver.recv_into(room):
+                received += size
+        return 8 * received / (time.perf_counter() - began)
+
+
+def exchanges_per_second(lab: Lab, client: End, server: End, seconds: float) -> float:
+    """Of one small datagram each way, where a packet's cost shows most."""
+    udp = socket.SOCK_DGRAM
+    with lab.socket(server.target, type=udp) as echo, lab.socket(client.target, type=udp) as asker:
+        echo.bind((server.address, UDP_PORT + 1))
+        asker.connect(echo.getsockname())
+        count, began = 0, time.perf_counter()
+        while time.perf_counter() - began < seconds:
+            asker.send(b"?")
+            echo.sendto(*echo.recvfrom(1))
+            count += len(asker.recv(1))
+        return count / (time.perf_counter() - began)
