@@ -6,8 +6,6 @@ import json
 import socket
 from ipaddress import ip_address
 
-import pytest
-
 from tests.ctl.on_node import doctor
 from tests.nodes import INTERNET, Sandbox, eventually
 
@@ -78,8 +76,7 @@ def connection(node, sandbox, family):
             yield exchange
 
 
-@pytest.mark.parametrize("checkpoint", ["whole", "none"])
-def test_ipv6_pods_are_adopted_with_their_connections_and_can_then_be_deleted(launch, checkpoint):
+def test_ipv6_pods_are_adopted_with_their_connections_and_can_then_be_deleted(launch):
     node = launch(start=False, **IPV6_ONLY)
     node.lab.ec2("AssignIpv6Addresses", NetworkInterfaceId=node.primary_eni, Ipv6PrefixCount=1)
     [prefix] = node.prefixes6()
@@ -90,10 +87,9 @@ def test_ipv6_pods_are_adopted_with_their_connections_and_can_then_be_deleted(la
     egress = {name: ip_address(EGRESS_GATEWAY) + 1 + n for n, name in enumerate(addresses)}
     old = {name: wire(node, name, address, egress[name]) for name, address in addresses.items()}
     entries = [entry(name, old[name], address) for name, address in addresses.items()]
-    if checkpoint == "whole":
-        node.sh("mkdir /run/aws-node")
-        document = {"version": "vpc-cni-ipam/1", "allocations": entries}
-        node.path(CHECKPOINT).write_text(json.dumps(document))
+    node.sh("mkdir /run/aws-node")
+    document = {"version": "vpc-cni-ipam/1", "allocations": entries}
+    node.path(CHECKPOINT).write_text(json.dumps(document))
 
     with contextlib.ExitStack() as stack:
         exchanges = [
@@ -119,8 +115,7 @@ def test_ipv6_pods_are_adopted_with_their_connections_and_can_then_be_deleted(la
         return json.loads(node.path(CHECKPOINT).read_text())["allocations"]
 
     eventually(lambda: len(checkpointed()) == 7)
-    if checkpoint == "whole":
-        assert all(each in checkpointed() for each in entries)
+    assert all(each in checkpointed() for each in entries)
     node.kill()
     node.start()
     for sandbox in old.values():

@@ -2,6 +2,7 @@
 
 import pytest
 
+from tests.ctl.on_node import ipamctl
 from tests.nodes import Sandbox, eventually
 
 pytestmark = pytest.mark.xdist_group("apiserver")
@@ -58,7 +59,7 @@ def test_pools_share_the_slots_for_enis_and_give_them_back(join, admin, subnet):
         subnet_id, cidrs[name] = subnet()
         spaces[name] = admin.namespace(name)
         admin.config(name, subnet_id, namespaces=spaces[name])
-    member = join(WARM_IP_TARGET=1, **ON)
+    member = join(instance_type="t2.small", WARM_IP_TARGET=1, **ON)  # not even Nitro
     node = member.node
     for name in "ab":
         assert node.add(name, namespace=spaces[name])[name] in cidrs[name]
@@ -66,6 +67,8 @@ def test_pools_share_the_slots_for_enis_and_give_them_back(join, admin, subnet):
     assert "the node is full" in node.refused("c", namespace=spaces["c"]).text
     assert node.held()[node.add("plain")["plain"]] == 0
     assert member.condition() == {}
+    most = int(ipamctl(node, "max-pods", "t2.small", "--extra-pools", 2).stdout)
+    assert most == node.report()["pool"]["capacity"] + 2
 
     node.delete("a")
     address = node.add("c", namespace=spaces["c"])["c"]
@@ -97,7 +100,9 @@ def test_the_eni_config_says_who_may_use_it(join, admin, subnet):
     assert "may not choose" in refusal(namespace=team, annotations=choosing("extra"))
 
     admin.config("extra", second, namespaces=team, pods_may_choose="true")
-    assert member.starts("three", namespace=team, annotations=choosing("extra")) in second_cidr
+    chosen = member.starts("three", namespace=team, annotations=choosing("extra"))
+    assert chosen in second_cidr
+    assert node.reachable("three", chosen)
     assert "default may not use ENIConfig extra" in refusal(annotations=choosing("extra"))
 
     admin.config("team", first, ["sg-0123456789abcdef0"], namespaces=team)

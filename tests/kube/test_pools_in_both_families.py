@@ -113,9 +113,13 @@ def test_an_idle_pool_gives_its_enis_back_and_a_pool_with_a_pod_keeps_its_own(jo
     members["dual"].node.stop()
     members["dual"].start()
 
-    for node in (member.node for member in members.values()):
+    for family, member in members.items():
+        node = member.node
         eventually(lambda node=node: pools(node) == {"busy"}, 90, every=0.5)
-        assert len(node.enis()) == len(node.prefixes6()) == 2
+        words = f"plan t3.small --pods 1 --extra-pool 1 --family {family} -s WARM_IP_TARGET=1"
+        [planned] = (each["node"] for each in as_json(node, *words.split())[1]["plans"])
+        assert len(node.enis()) == planned["enis"] == 2
+        assert len(node.prefixes6()) == planned["ipv6_prefixes"] == 2
         assert node.seen_by_internet("busy", family=6) == node.addresses("busy")[6]
 
 
