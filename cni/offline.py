@@ -9,7 +9,7 @@ from cni.grpc import SOCKET_PATH
 
 # How long an ADD or a CHECK waits for a daemon that is restarting.
 RESTART_SECONDS = 30
-_RETRY_SECONDS = 0.02
+_RETRY_SECONDS = 0.01
 
 _REMEDY = "see whether the aws-node pod or the ipamd service on this node runs, and read its log"
 

@@ -19,10 +19,11 @@ PLUGIN = "/opt/cni/bin/aws-cni"
 _REFERENCE = "/usr/lib/cni"
 _WARM_UP = 5
 _SIDE_BY_SIDE = 50
-_IMPORTS = (
-    "import boto3, grpc, prometheus_client, pyroute2, os; from pydantic import BaseModel; "
-    "os._exit(0)"
-)
+_IMPORTS = """
+import boto3, grpc, grpc_health.v1.health, prometheus_client, pyroute2
+from pydantic import BaseModel, Field, TypeAdapter
+import os; os._exit(0)
+"""
 
 
 class Contender(NamedTuple):

@@ -21,6 +21,7 @@ log = logging.getLogger(__name__)
 
 PLUGIN = "aws-cni"
 CONFLIST = "10-aws.conflist"
+_RECEIPT = "receipt"
 # containerd 1.6 fails every pod on 1.1.0, and portmap 1.1 does not speak it.
 _CNI_VERSION = "1.0.0"
 # The runtime calls the first by itself, and our configuration chains the others.
@@ -33,12 +34,18 @@ def plugins(settings: Settings) -> list[str]:
     with _explained("HOST_CNI_BIN_PATH", folder):
         folder.mkdir(parents=True, exist_ok=True)
         private = interpreter.install(folder, on_host(folder))
-        _put(folder / PLUGIN, zipapp.build(private.on_host / "python"), 0o755)
-        for name in _COMPANIONS:
-            bundled = Path(settings.bundled_plugins, name)
-            wanted = name != "bandwidth" or settings.bandwidth
-            if wanted and bundled.is_file() and _should_replace(folder / name):
-                _put(folder / name, private.adopt(bundled), 0o755)
+        names = [name for name in _COMPANIONS if name != "bandwidth" or settings.bandwidth]
+        bundled = [Path(settings.bundled_plugins, name) for name in names]
+        involved = [*bundled, *(folder / name for name in (PLUGIN, *names))]
+        # Comparing the programs themselves would hold up the first ADD after every restart.
+        receipt = private.here / _RECEIPT
+        if not receipt.is_file() or receipt.read_bytes() != _identities(involved):
+            _put(folder / PLUGIN, zipapp.build(private.on_host / "python"), 0o755)
+            for path in bundled:
+                if path.is_file() and _should_replace(folder / path.name):
+                    _put(folder / path.name, private.adopt(path), 0o755)
+            with contextlib.suppress(OSError):
+                receipt.write_bytes(_identities(involved))
         interpreter.remove_old(private)
     if settings.bandwidth and not (folder / "bandwidth").is_file():
         raise Problem(
@@ -79,6 +86,12 @@ def on_host(folder: Path) -> Path:
 def is_ours(path: Path) -> bool:
     """Whether it is a companion that runs on our private libraries."""
     return f"/{interpreter.FOLDER}/" in (elf.loader(path.read_bytes()) or "")
+
+
+def _identities(paths: list[Path]) -> bytes:
+    """Any change to one of the files changes this."""
+    stats = [path.stat() if path.exists() else None for path in paths]
+    return repr([stat and (stat.st_ino, stat.st_size, stat.st_ctime_ns) for stat in stats]).encode()
 
 
 def _should_replace(path: Path) -> bool:

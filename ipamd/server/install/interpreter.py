@@ -88,7 +88,8 @@ def _fingerprint(executable: Path, on_host: Path) -> str:
     libc = os.confstr("CS_GNU_LIBC_VERSION") if "CS_GNU_LIBC_VERSION" in os.confstr_names else ""
     stat = executable.stat()
     facts = (__version__, sys.version, libc, stat.st_size, stat.st_mtime_ns, on_host)
-    sources = b"".join(path.read_bytes() for path in sorted(zipapp.SOURCE.glob("*.py")))
+    paths = [*zipapp.SOURCE.glob("*.py"), *Path(__file__).parent.glob("*.py")]
+    sources = b"".join(path.read_bytes() for path in sorted(paths))
     return hashlib.sha256(repr(facts).encode() + sources).hexdigest()[:8]
 
 
