@@ -3,9 +3,11 @@
 import argparse
 import importlib
 import sys
+from pathlib import Path
 
 from ipamd.ctl.output import print_json, print_table
 from ipamd.errors import Problem
+from scripts.benchmarks import charts
 from scripts.benchmarks.figures import Figure, Options
 
 NAMES = ("add", "burst", "idle", "repair", "policy", "datapath", "fleet", "chaos")
@@ -21,18 +23,20 @@ def main() -> int:
     parser.add_argument("--short", action="store_true", help="a small run, to try a benchmark out")
     parser.add_argument("--seed", type=int, default=1)
     parser.add_argument("-o", "--output", choices=("text", "json"), default="text")
+    parser.add_argument("--charts", type=Path, metavar="FOLDER", help="draw each as NAME.svg there")
     arguments = parser.parse_args()
+    if arguments.charts and not arguments.charts.is_dir():
+        parser.error(f"--charts takes a folder that exists, and {str(arguments.charts)!r} is none")
 
     results: dict[str, list[Figure]] = {}
     for name in [arguments.name] if arguments.name else NAMES:
         print(f"Running {name}...", file=sys.stderr)
         module = importlib.import_module(f"{__package__}.{name}")
         results[name] = module.run(Options(arguments.seed, arguments.short))
+        if arguments.charts:
+            (arguments.charts / f"{name}.svg").write_text(charts.svg(results[name]))
         if arguments.output == "text":
-            rows = [
-                (f.name, f"{round(f.value, 2):g} {f.unit}", f.target, _VERDICTS[f.met])
-                for f in results[name]
-            ]
+            rows = [(f.name, f.shown, f.target, _VERDICTS[f.met]) for f in results[name]]
             print_table((name.upper(), "FIGURE", "TARGET", ""), *rows)
             print(flush=True)
     if arguments.output == "json":

@@ -22,6 +22,10 @@ class Figure(NamedTuple):
     below: float | None = None
 
     @property
+    def shown(self) -> str:
+        return f"{round(self.value, 2):g} {self.unit}"
+
+    @property
     def target(self) -> str:
         bounds = {"<=": self.at_most, ">=": self.at_least, "<": self.below}
         return " ".join(f"{sign} {bound:g}" for sign, bound in bounds.items() if bound is not None)

@@ -3,6 +3,7 @@
 import json
 import subprocess
 from pathlib import Path
+from xml.etree import ElementTree
 
 import pytest
 
@@ -24,8 +25,10 @@ def test_a_short_chaos_run_keeps_every_invariant():
     assert done.returncode == 0
 
 
-def test_the_add_benchmark_times_all_three_contenders():
-    _, figures = bench("add")
-    medians = [figure["value"] for figure in figures if figure["name"].endswith("median")]
+def test_the_add_benchmark_times_all_three_contenders_and_draws_them(tmp_path):
+    _, figures = bench("add", "--charts", tmp_path)
+    medians = [figure["value"] for figure in figures if figure["name"].endswith(", median")]
     assert len(medians) == 5
     assert all(medians)
+    labels = list(ElementTree.parse(tmp_path / "add.svg").getroot().itertext())
+    assert {"ADD, median", "aws-cni", "ptp + host-local"} <= set(labels)
