@@ -57,6 +57,8 @@ def _open_call(path: str, opening: bytes) -> "socket | None":
 
     try:
         connection = _socket.socket(_socket.AF_UNIX, _socket.SOCK_STREAM | _socket.SOCK_NONBLOCK)
+        if connection.fileno() <= 2:
+            return None  # the runtime has closed a standard stream, and this must not pass for it
         connection.connect(path)
         connection.sendall(opening, _socket.MSG_NOSIGNAL)
     except OSError:

@@ -7,7 +7,7 @@ from ipamd import config
 _HEAD = """\
 # Settings
 
-<!-- Generated from ipamd/config.py by scripts/generate. -->
+<!-- Generated from ipamd/config/settings.py by scripts/generate. -->
 
 `ipamd` reads these environment variables once, at start. A wrong value stops it, with the
 setting's name, the value and what is allowed. An unknown name that starts with `IPAMD_` gets a

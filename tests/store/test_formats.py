@@ -2,6 +2,7 @@
 
 import shutil
 import sqlite3
+from dataclasses import replace
 from ipaddress import IPv4Address, IPv4Network
 from pathlib import Path
 
@@ -29,6 +30,30 @@ def test_a_database_of_version_1_opens_whole(tmp_path):
     [eni] = stored.node.confirmed.enis
     assert eni.is_primary
     assert {IPv4Network(a) for a in (allocation.address, *stored.cooling)} < eni.blocks
+
+
+def test_a_migrated_database_takes_what_version_2_added(tmp_path):
+    with sqlite3.connect(tmp_path / "ipamd.db") as connection:
+        connection.executescript((FORMATS / "database-1.sql").read_text())
+    database = Database(tmp_path)
+    [old] = database.stored.allocations
+    assert (old.datapath, old.pod_uid) == ("veth", "")
+    new = replace(
+        old, sandbox=Sandbox("new", "eth0"), address=old.address + 1, datapath="ipvlan", pod_uid="u"
+    )
+    database.put(new)
+    database.close()
+    assert set(Database(tmp_path).stored.allocations) == {old, new}
+
+
+def test_a_database_of_version_2_opens_whole(tmp_path):
+    with sqlite3.connect(tmp_path / "ipamd.db") as connection:
+        connection.executescript((FORMATS / "database-2.sql").read_text())
+    stored = Database(tmp_path).stored
+    [allocation] = stored.allocations
+    assert (allocation.pod, allocation.datapath) == (Pod("default", "web"), "ipvlan")
+    assert allocation.pod_uid == "0b1c6e2e-5a0f-4c57-9d0b-2f6d3a8e7c41"
+    assert (len(stored.cooling), stored.node.instance.type) == (1, "t3.small")
 
 
 def test_a_database_of_a_later_version_is_set_aside_and_not_lost(tmp_path):

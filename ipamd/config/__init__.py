@@ -1,0 +1,87 @@
+"""The settings are read from the environment here and nowhere else, once, and passed down."""
+
+import difflib
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from pydantic import ValidationError
+
+from ipamd.config.settings import METRICS_PORT as METRICS_PORT
+from ipamd.config.settings import WITHOUT_EFFECT as WITHOUT_EFFECT
+from ipamd.config.settings import Settings as Settings
+from ipamd.errors import SettingsError
+
+STATE_FOLDER = Path("/var/run/aws-node")
+SERVICE_ACCOUNT = Path("/var/run/secrets/kubernetes.io/serviceaccount")
+FIELDS = {str(field.alias): field for field in Settings.model_fields.values()}
+
+
+def allowed(name: str) -> str:
+    extra = FIELDS[name].json_schema_extra
+    assert isinstance(extra, dict)
+    return str(extra["allowed"])
+
+
+def given(environment: Mapping[str, str]) -> dict[str, str]:
+    """The settings that are set, less the spaces and quotes that typing YAML by hand leaves."""
+    values = {}
+    for name in FIELDS:
+        value = environment.get(name, "").strip()
+        if len(value) > 1 and value[0] == value[-1] and value[0] in "'\"":
+            value = value[1:-1].strip()
+        if value:
+            values[name] = value
+    return values
+
+
+def load(environment: Mapping[str, str]) -> Settings:
+    values: dict[str, Any] = given(environment)
+    try:
+        return Settings(**values)
+    except ValidationError as error:
+        names = dict.fromkeys(str(fault["loc"][0]) for fault in error.errors())
+        *others, last = [
+            SettingsError(f"{name} is {values[name]!r}", f"it must be {allowed(name)}")
+            for name in names
+        ]
+        raise SettingsError("\n".join([*map(str, others), last.cause]), last.remedy) from None
+
+
+def has_kubernetes(settings: Settings) -> bool:
+    """For the daemon, on its node. Raises SettingsError if a setting needs a cluster in vain."""
+    token = SERVICE_ACCOUNT / "token"
+    if not settings.node_name:
+        lack, remedy = "MY_NODE_NAME is not set", "set it to this Node's name"
+    elif settings.kubeconfig:
+        return True
+    elif not os.path.exists(token):
+        lack = f"there are no credentials at {token}"
+        remedy = "mount the service account's token, or set IPAMD_KUBECONFIG"
+    elif not (settings.cluster_endpoint or settings.service_host):
+        lack, remedy = "KUBERNETES_SERVICE_HOST is not set", "set CLUSTER_ENDPOINT"
+    else:
+        return True
+    needy = ("annotate_pod_ip", "taint_when_full", "custom_networking", "namespace_pools")
+    for field in (*needy, "network_policy", "kubeconfig", "cluster_endpoint"):
+        if getattr(settings, field):
+            name = Settings.model_fields[field].alias
+            raise SettingsError(f"{name} needs Kubernetes, and {lack}", remedy)
+    return False
+
+
+def for_child(variables: Mapping[str, str]) -> dict[str, str]:
+    """The environment of a program that we run on the operator's behalf: ours, and these."""
+    return {**os.environ, **variables}
+
+
+def misspelt(environment: Mapping[str, str]) -> list[str]:
+    """A warning for each variable that looks meant for us and is no setting."""
+    by_upper_case = {name.upper(): name for name in FIELDS}
+    warnings = []
+    for name in sorted(environment.keys() - FIELDS.keys()):
+        if name.upper().startswith("IPAMD_") or name.upper() in by_upper_case:
+            [nearest] = difflib.get_close_matches(name.upper(), by_upper_case, n=1, cutoff=0)
+            warnings.append(f"{name!r} is not a setting; did you mean {by_upper_case[nearest]}?")
+    return warnings
