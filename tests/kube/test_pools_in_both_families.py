@@ -135,8 +135,10 @@ def test_doctor_and_trace_name_an_eni_configs_pool(join, admin, subnet, group):
 
     said = " ".join(ipamctl(node, "trace", "web", INTERNET[6]).stdout.split())
     assert f"{pay}/web ({address}, of pool pay)" in said
+    node.lab.fault("subnet-full", subnet=subnet_id)
     examined = doctor(node)
-    assert not examined["findings"]
+    assert len(examined["findings"]) == 1
+    assert named(examined["findings"], "pool pay", subnet_id, "no free address")
     assert "pool pay gives IPv4 and IPv6" in str(check(examined, "pools"))
 
     admin.config("pay", far := subnet(zone="us-east-1b")[0], namespaces="*")

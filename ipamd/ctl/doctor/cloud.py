@@ -117,6 +117,7 @@ def check_subnet(facts: Facts) -> Seen:
     held = sum(block.num_addresses for eni in enis for block in eni.blocks)
     grows = settings.changes_ec2 and held < kubelet.capacity(facts)
     try:
+        yield from _subnets_of_named_pools(facts)
         usable = _subnets_of_node_pool(facts)
         prefixes = None
         if settings.prefix_delegation:
@@ -147,6 +148,23 @@ def check_subnet(facts: Facts) -> Seen:
     yield f"{subnet} has {free} free" + ("" if prefixes is None else f", and {prefixes} free /28s")
     if len(usable) > 1:
         yield f"it is the emptiest of {len(usable)}"
+
+
+def _subnets_of_named_pools(facts: Facts) -> Seen:
+    pools = facts.report["pools"] if facts.report else []
+    named = [(p["name"], id) for p in pools if p["name"] != NODE_POOL for id in p["subnets"]]
+    listed = {each.subnet.id: each for each in facts.cloud.ec2.subnets()} if named else {}
+    for name, found in ((name, listed[id]) for name, id in named if id in listed):
+        if found.free:
+            yield f"pool {name} has {found.free} free in {found.subnet}"
+        else:
+            yield Finding(
+                f"pool {name}",
+                f"{found.subnet} has no free address, so the pool cannot grow",
+                f"give ENIConfig {name} a subnet that has room, or free addresses there; "
+                "`ipamctl subnets` shows who holds them",
+                patience=0,
+            )
 
 
 def _subnets_of_node_pool(facts: Facts) -> list[SubnetFacts]:
