@@ -1,7 +1,6 @@
 """How the daemon's tasks wake one another, so that none of them has to poll."""
 
 import asyncio
-import contextlib
 import math
 
 
@@ -9,17 +8,26 @@ class Bell:
     """A ring is remembered until it is heard. For one listener."""
 
     def __init__(self) -> None:
-        self._rung = asyncio.Event()
+        self._rung = False
+        self._sleeper: asyncio.Future[None] | None = None
 
     def ring(self) -> None:
-        self._rung.set()
+        self._rung = True
+        if self._sleeper and not self._sleeper.done():
+            self._sleeper.set_result(None)
 
     async def wait(self, until: float = math.inf) -> None:
         """Returns on a ring, or at that time on the loop's clock."""
-        with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout_at(None if until == math.inf else until):
-                await self._rung.wait()
-        self._rung.clear()
+        if not self._rung:
+            loop = asyncio.get_running_loop()
+            self._sleeper = loop.create_future()
+            alarm = None if until == math.inf else loop.call_at(until, self.ring)
+            try:
+                await self._sleeper
+            finally:
+                if alarm:
+                    alarm.cancel()
+        self._rung = False
 
 
 def now() -> float:

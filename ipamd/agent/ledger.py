@@ -1,5 +1,6 @@
 """The pool together with its durable copy: changes go through here, so that the two agree."""
 
+import asyncio
 import logging
 from collections.abc import Callable
 from dataclasses import replace
@@ -41,6 +42,14 @@ class Ledger:
     def changed(self) -> None:
         for listener in self._listeners:
             listener()
+
+    async def until_able(self) -> None:
+        """Until the node has had an address for a pod, or the pool wants none before one comes."""
+        pool, bell = self.pool, self.bell()
+        await asyncio.sleep(0)  # lets the reconciler begin
+        while not (pool.pick() or pool.book.holders or pool.book.cooling or pool.at_rest):
+            await bell.wait()
+        self._listeners.remove(bell.ring)
 
     def hold(self, allocation: Allocation) -> None:
         """Raises StoreError, with nothing taken, if the allocation cannot be stored."""

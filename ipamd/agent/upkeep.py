@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import math
+from collections.abc import Callable
 from pathlib import Path
 
 from ipamd import metrics
@@ -11,7 +12,7 @@ from ipamd.agent.ledger import Ledger
 from ipamd.agent.sandboxes import Sandboxes
 from ipamd.datapath import conntrack
 from ipamd.errors import KernelError
-from ipamd.model import Allocation
+from ipamd.model import Address, Allocation
 from ipamd.store import checkpoint
 
 log = logging.getLogger(__name__)
@@ -22,13 +23,15 @@ _SPOOL_SECONDS = 2.0
 _SCRUB_SECONDS = 0.05
 
 
-async def end_cooldowns(ledger: Ledger) -> None:
+async def end_cooldowns(
+    ledger: Ledger, scrub: Callable[[list[Address]], object] = conntrack.forget
+) -> None:
     """Conntrack is scrubbed last, since traffic for the old pod goes on arriving for a while."""
     bell = ledger.bell()
     while True:
         if ripe := ledger.book.ripe(now()):
             try:
-                await asyncio.to_thread(conntrack.forget, ripe)
+                await asyncio.to_thread(scrub, ripe)
             except (KernelError, OSError) as error:
                 # Stale entries expire by themselves, where an address held back is lost for good.
                 metrics.ERRORS.labels("conntrack").inc()

@@ -35,14 +35,21 @@ DELAYS = {
 }
 
 
+# A bucket's size, and the tokens that it gains each second.
+READS, CHANGES = (100.0, 20.0), (50.0, 5.0)
+
+
 class RateLimits:
     """A token bucket for each action, shared by the whole account."""
 
-    def __init__(self) -> None:
+    def __init__(self, share: float = 1) -> None:
+        """A simulation of part of a fleet gets that share of each bucket."""
+        self._share = share
         self._buckets: dict[str, tuple[float, float]] = {}
 
     def admits(self, action: str, now: float) -> bool:
-        size, refill = (100, 20) if only_reads(action) else (50, 5)
+        size, refill = READS if only_reads(action) else CHANGES
+        size, refill = max(size * self._share, 1), refill * self._share
         tokens, then = self._buckets.get(action, (size, now))
         tokens = min(size, tokens + (now - then) * refill)
         admitted = tokens >= 1
