@@ -26,20 +26,26 @@ _RECHECK_SECONDS = 300.0
 # How often EC2 is asked instead while metadata is down.
 _BLIND_SECONDS = 60.0
 
-_Facts = set[tuple[str, Block | IPv6Network | None]]  # each ENI's MAC, alone and with each block
+_Holdings = dict[str, frozenset[Block | IPv6Network]]  # by MAC
+_Facts = set[tuple[str, Block | IPv6Network | None]]  # an ENI's MAC, alone or with a block
 
 
-def _held(enis: list[Eni], ipv6: bool) -> _Facts:
-    facts: _Facts = {(eni.mac, None) for eni in enis}
-    facts |= {(eni.mac, block) for eni in enis for block in eni.blocks}
-    return facts | {(eni.mac, prefix) for eni in enis for prefix in eni.prefixes6 if ipv6}
+def _held(enis: list[Eni], ipv6: bool) -> _Holdings:
+    return {eni.mac: eni.blocks | (eni.prefixes6 if ipv6 else frozenset()) for eni in enis}
+
+
+def _differences(one: _Holdings, other: _Holdings) -> _Facts:
+    facts: _Facts = {(mac, None) for mac in one.keys() ^ other.keys()}
+    for mac in one.keys() | other.keys():
+        facts |= {(mac, b) for b in one.get(mac, frozenset()) ^ other.get(mac, frozenset())}
+    return facts
 
 
 async def watch(
     metadata: Metadata, ec2: Ec2, ledger: Ledger, ipv6: bool, cidrs_changed: Callable[[], None]
 ) -> None:
     pool, mac = ledger.pool, ledger.instance.mac
-    held: _Facts = set()
+    held: _Holdings = {}
     unconfirmed: _Facts = set()
     checked: _Facts = set()
     checked_at = heard_at = now()
@@ -71,7 +77,7 @@ async def watch(
         ours = _held(enis, ipv6)
         if ours != held or now() - checked_at > _RECHECK_SECONDS:
             held, checked, checked_at = ours, set(), now()
-        differences = (held ^ listed) - checked
+        differences = _differences(held, listed) - checked
         if differences & unconfirmed and not pool.running:
             checked |= differences
             pool.suspect(now())
@@ -81,9 +87,9 @@ async def watch(
 
 def _read(
     metadata: Metadata, mac: str, prefixes: bool, ipv6: bool
-) -> tuple[tuple[Block, ...], tuple[str, ...], _Facts]:
-    facts: _Facts = set()
-    for each, blocks in metadata.blocks(prefixes).items():
-        facts |= {(each, block) for block in (None, *blocks)}
-        facts |= {(each, prefix) for prefix in (metadata.prefixes6(each) if ipv6 else ())}
-    return metadata.vpc_cidrs(mac), metadata.security_groups(mac), facts
+) -> tuple[tuple[Block, ...], tuple[str, ...], _Holdings]:
+    listed: _Holdings = {
+        each: frozenset(blocks).union(metadata.prefixes6(each) if ipv6 else ())
+        for each, blocks in metadata.blocks(prefixes).items()
+    }
+    return metadata.vpc_cidrs(mac), metadata.security_groups(mac), listed

@@ -1,6 +1,5 @@
 """ADDs that found no address, waiting for one: first come, first served in each pool."""
 
-from collections import Counter
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
@@ -28,6 +27,7 @@ class Ticket:
 class Queue:
     def __init__(self, ledger: Ledger, patience: float) -> None:
         self.tickets: list[Ticket] = []
+        self._lines: dict[str, list[Ticket]] = {}  # the same, by pool; no line is empty
         self._ledger = ledger
         self._patience = patience
         self._expected: dict[Pod, str] = {}
@@ -37,14 +37,18 @@ class Queue:
     @property
     def wanted(self) -> Mapping[str, int]:
         """By pool, the pods that wait for an address and those whose ADD is yet to come."""
-        return Counter([*(ticket.pool for ticket in self.tickets), *self._expected.values()])
+        wanted = {name: len(line) for name, line in self._lines.items()}
+        for name in self._expected.values():
+            wanted[name] = wanted.get(name, 0) + 1
+        return wanted
 
     def expect(self, pods: Mapping[Pod, str]) -> None:
         """Says which pods are scheduled here and have no address yet, and the pool of each."""
-        served = {allocation.pod for allocation in self._ledger.book.allocations.values()}
-        served |= set(self._ledger.book.kept.values())
-        served |= {ticket.pod for ticket in self.tickets}
-        self._expected = {pod: pool for pod, pool in pods.items() if pod not in served}
+        book = self._ledger.book
+        counted = {*book.kept.values(), *(ticket.pod for ticket in self.tickets)}
+        self._expected = {
+            pod: pool for pod, pool in pods.items() if pod not in book.pods and pod not in counted
+        }
         self._ledger.changed()
 
     def arrive(self, pod: Pod | None, pool: str) -> None:
@@ -60,7 +64,7 @@ class Queue:
         return self.tickets[-1].arrived if self.tickets else None
 
     def must_wait(self, pool: str) -> bool:
-        return any(t.pool == pool for t in self.tickets) or self._ledger.pool.pick(pool) is None
+        return pool in self._lines or self._ledger.pool.pick(pool) is None
 
     async def wait(self, sandbox: Sandbox, pod: Pod | None, name: str) -> None:
         """Returns when the sandbox can take an address, which it must do before it next awaits."""
@@ -68,10 +72,12 @@ class Queue:
         ticket = Ticket(sandbox, pod, now(), name)
         deadline = ticket.arrived + self._patience
         self.tickets.append(ticket)
+        line = self._lines.setdefault(name, [])
+        line.append(ticket)
         self._ledger.changed()
         try:
             while not ticket.deleted:
-                ahead = [other for other in self.tickets if other.pool == name].index(ticket)
+                ahead = line.index(ticket)
                 if sandbox in pool.book.allocations or (not ahead and pool.pick(name) is not None):
                     return
                 if now() >= deadline:
@@ -97,6 +103,9 @@ class Queue:
             raise
         finally:
             self.tickets.remove(ticket)
+            line.remove(ticket)
+            if not line:
+                del self._lines[name]
             self._ledger.changed()
             metrics.WAIT_SECONDS.observe(now() - ticket.arrived)
 
@@ -107,5 +116,5 @@ class Queue:
                 ticket.bell.ring()
 
     def _call_first(self) -> None:
-        for ticket in {ticket.pool: ticket for ticket in reversed(self.tickets)}.values():
-            ticket.bell.ring()
+        for line in self._lines.values():
+            line[0].bell.ring()

@@ -26,6 +26,7 @@ from ipamd.pool.steps import (
     Remove,
     Step,
     Unassign,
+    blocks_asked,
 )
 
 log = logging.getLogger(__name__)
@@ -69,12 +70,19 @@ class Reconciler:
     async def _carry_out(self, step: Step) -> None:
         name = type(step).__name__
         eni = None if isinstance(step, Look | Create) else self._pool.inventory.enis[step.eni_id]
+        free = None
         with metrics.IN_PROGRESS.labels(name).track_inprogress():
             try:
+                if isinstance(step, Assign | Create) and (shortage := self._pool.retests(step)):
+                    # Every node of a full subnet keeps asking, and reads are the less scarce.
+                    counted = await self._surveyor.read(self._pool.subnet_of(step).id)
+                    if counted is not None and counted < blocks_asked(step):
+                        free = counted
+                        raise shortage.error.with_traceback(None)
                 self._record(step)
                 reply = await self._errands.run(step, eni.attachment if eni else None)
             except Ec2Error as error:
-                await self._failed(step, error)
+                await self._failed(step, error, free)
             else:
                 self._succeeded(step, reply)
         self._ledger.note_node()
@@ -109,12 +117,11 @@ class Reconciler:
         if isinstance(step, Look | Attach | AssignPrefix6 | Remove) or stranded != book.stranded:
             self._rewire()
 
-    async def _failed(self, step: Step, error: Ec2Error) -> None:
+    async def _failed(self, step: Step, error: Ec2Error, subnet_free: int | None) -> None:
         pool = self._pool
         metrics.STEP_ERRORS.labels(type(step).__name__, error.code).inc()
         self.last_error = now(), error
         last = pool.setbacks.refusals.get(topic(step))
-        subnet_free = None
         if isinstance(step, Assign | Create) and error.code in SHORTAGES:
             subnet = pool.subnet_of(step)
             last = pool.setbacks.shortages.get((subnet.id, step.prefixes))
@@ -123,7 +130,8 @@ class Reconciler:
                 message = f"{subnet} has too few free /28 prefixes; {outcome}"
                 last = last if last and not last.most else None
             else:
-                subnet_free = await self._surveyor.read(subnet.id)
+                if subnet_free is None:
+                    subnet_free = await self._surveyor.read(subnet.id)
                 message = f"{subnet} has too few free addresses; taking what there is"
         elif isinstance(step, Reclaim) and not error.transient:
             pods = [a for a in pool.book.allocations.values() if a.address in step.block]

@@ -39,7 +39,7 @@ async def end_cooldowns(
             # A sticky pod may have come back for one meanwhile.
             ledger.thaw([a for a in ripe if ledger.book.cooling.get(a, math.inf) <= now()])
             await asyncio.sleep(_SCRUB_SECONDS)
-        await bell.wait(min(ledger.book.cooling.values(), default=math.inf))
+        await bell.wait(ledger.book.next_ripe())
 
 
 class Checkpointer:

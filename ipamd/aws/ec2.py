@@ -1,17 +1,27 @@
 """The EC2 calls that a node makes, in the model's terms. Each blocks, and none is repeated."""
 
 from collections.abc import Callable, Iterator, Mapping
-from datetime import UTC, datetime, timedelta
+from datetime import UTC, datetime
 from ipaddress import IPv4Address, IPv4Network, IPv6Network
 from typing import Any
 
 from ipamd.aws.client import Client
+from ipamd.aws.descriptions import (
+    DESCRIPTION,
+    attachment_of,
+    blocks_from,
+    blocks_of,
+    created_at,
+    limits_from,
+    tags_of,
+    tenure_of,
+    why_spared,
+)
 from ipamd.errors import Ec2Error, MetadataError
 from ipamd.model import (
     CLUSTER_TAG,
     CREATED_TAG,
     INSTANCE_TAG,
-    NO_MANAGE_TAG,
     NODE_POOL,
     POOL_TAG,
     Attachment,
@@ -24,6 +34,19 @@ from ipamd.model import (
     Tenure,
     is_prefix,
 )
+
+__all__ = [
+    "ACTIONS",
+    "DESCRIPTION",
+    "FEATURE_ACTIONS",
+    "Ec2",
+    "blocks_of",
+    "created_at",
+    "describe_enis",
+    "limits_from",
+    "tags_of",
+    "why_spared",
+]
 
 ACTIONS = (
     "AssignPrivateIpAddresses",
@@ -39,24 +62,7 @@ ACTIONS = (
 )
 # Only the features that are turned on call these.
 FEATURE_ACTIONS = ("AssignIpv6Addresses", "DescribeVpcPeeringConnections")
-DESCRIPTION = "aws-K8S-"
 _PAGE = 1000
-# A detached ENI that is any younger may be about to be attached.
-_LEAK_AGE = timedelta(minutes=10)
-
-
-def limits_from(found: dict[str, Any]) -> Limits:
-    network = found["NetworkInfo"]
-    default_card = network.get("DefaultNetworkCardIndex", 0)
-    cards = {
-        card["NetworkCardIndex"]: card["MaximumNetworkInterfaces"]
-        for card in network.get("NetworkCards", ())
-    }
-    return Limits(
-        enis=cards.get(default_card, network["MaximumNetworkInterfaces"]),
-        addresses_per_eni=network["Ipv4AddressesPerInterface"],
-        prefixes=found.get("Hypervisor") == "nitro" or bool(found.get("BareMetal")),
-    )
 
 
 def describe_enis(client: Client, filters: Mapping[str, str]) -> Iterator[dict[str, Any]]:
@@ -75,15 +81,6 @@ def _describe(client: Client, kind: str, filters: Mapping[str, str]) -> Iterator
         if not page.get("NextToken"):
             return
         query["NextToken"] = page["NextToken"]
-
-
-def tags_of(described: dict[str, Any]) -> dict[str, str]:
-    return {tag["Key"]: tag.get("Value", "") for tag in described.get("TagSet", ())}
-
-
-def blocks_of(described: dict[str, Any]) -> frozenset[Block]:
-    addresses = [a for a in described.get("PrivateIpAddresses", ()) if not a.get("Primary")]
-    return _blocks(addresses, described.get("Ipv4Prefixes", ()))
 
 
 class Ec2:
@@ -256,29 +253,12 @@ class Ec2:
 
     def _assign(self, eni_id: str, what: dict[str, Any]) -> frozenset[Block]:
         reply = self.client.call("AssignPrivateIpAddresses", NetworkInterfaceId=eni_id, **what)
-        return _blocks(
+        return blocks_from(
             reply.get("AssignedPrivateIpAddresses", ()), reply.get("AssignedIpv4Prefixes", ())
         )
 
     def _eni(self, described: dict[str, Any]) -> Eni:
-        attachment = None
-        if (a := described.get("Attachment")) and a.get("Status") in ("attaching", "attached"):
-            card, bound = a.get("NetworkCardIndex", 0), a.get("DeleteOnTermination", False)
-            attachment = Attachment(a["AttachmentId"], a["DeviceIndex"], card, bound)
-        if attachment and attachment.device == attachment.card == 0:
-            tenure = Tenure.BORROWED  # whatever its tags say, SNAT and NodePorts need it
-        elif (
-            _forbidden(described)
-            or (attachment and attachment.card)
-            or "PrivateIpAddress" not in described
-        ):
-            tenure = Tenure.FORBIDDEN
-        elif described.get("Description") == DESCRIPTION + self._instance.id:
-            tenure = Tenure.CREATED
-        elif tags_of(described).get(INSTANCE_TAG) == self._instance.id:
-            tenure = Tenure.BORROWED
-        else:
-            tenure = Tenure.STRANGER
+        attachment, tenure = attachment_of(described), tenure_of(described, self._instance.id)
         address = IPv4Address(described.get("PrivateIpAddress", 0))  # none if it is IPv6-only
         return Eni(
             id=described["NetworkInterfaceId"],
@@ -316,39 +296,6 @@ class Ec2:
 
     def _describe_subnet(self, subnet_id: str) -> dict[str, Any]:
         return dict(self.client.call("DescribeSubnets", SubnetIds=[subnet_id])["Subnets"][0])
-
-
-def created_at(described: dict[str, Any]) -> datetime | None:
-    try:
-        parsed = datetime.fromisoformat(tags_of(described).get(CREATED_TAG, ""))
-    except ValueError:
-        return None
-    return parsed if parsed.tzinfo else None
-
-
-def why_spared(described: dict[str, Any], now: datetime) -> str | None:
-    """Why a detached ENI must not be deleted as leaked, if there is a reason."""
-    if _opted_out(described):
-        return "tagged no_manage"
-    by_a_node = described.get("Description", "").startswith(DESCRIPTION)
-    if not by_a_node or INSTANCE_TAG not in tags_of(described) or _forbidden(described):
-        return "not a node's"
-    if (created := created_at(described)) is None:
-        return "age unknown"
-    return "too new" if now - created <= _LEAK_AGE else None
-
-
-def _opted_out(described: dict[str, Any]) -> bool:
-    return tags_of(described).get(NO_MANAGE_TAG, "").strip().lower() == "true"
-
-
-def _forbidden(described: dict[str, Any]) -> bool:
-    return _opted_out(described) or described.get("InterfaceType", "interface") != "interface"
-
-
-def _blocks(addresses: Any, prefixes: Any) -> frozenset[Block]:
-    names = [a["PrivateIpAddress"] for a in addresses] + [p["Ipv4Prefix"] for p in prefixes]
-    return frozenset(map(IPv4Network, names))
 
 
 def _by_count(count: int, prefixes: bool) -> dict[str, Any]:

@@ -4,14 +4,24 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from ipamd.errors import Ec2Error
-from ipamd.pool.steps import AssignPrefix6, Attach, Create, Look, Reclaim, Step
+from ipamd.pool.steps import GROWTH, Assign, AssignPrefix6, Attach, Create, Look, Reclaim, Step
 
 _FIRST_SECONDS = 0.5
 _TRANSIENT_SECONDS = 30.0
-_URGENT_SECONDS = 8.0  # the longest pause while a pod waits
+_OUTAGE_SECONDS = 120.0  # the longest pause, once a trouble has lasted twice as long
+_URGENT_SECONDS = 5.0  # the longest pause while a pod waits
 _LASTING_SECONDS = 300.0
 # A refusal that lasts is put to the test again for each pod that finds no address, this often.
 _RETEST_SECONDS = 1.0
+# A shortage is put to the test less and less often after that many, since all its nodes are asking.
+_QUICK_RETESTS, _SLOWEST_RETEST_SECONDS = 6, 30.0
+# For this long after a change was throttled, the account's rate counts as scarce.
+_CONGESTION_SECONDS = 120.0
+# A node that could do with an assign tries for an ENI only this often: others have no choice.
+_DETOUR_SECONDS = 60.0
+
+THROTTLED = "RequestLimitExceeded"
+SHORTAGES = ("InsufficientFreeAddressesInSubnet", "InsufficientCidrBlocks")
 
 Topic = tuple[type, object]
 
@@ -40,17 +50,28 @@ class Setback(NamedTuple):
     at: float
     failures: int
     jitter: float
+    since: float  # the first of the failures
     # For a shortage: the most blocks that are still worth asking for.
     most: int = 0
 
     def due(self, last_waiter: float | None) -> float:
         """`last_waiter` is when the newest of the pods that are waiting arrived."""
         if self.error.transient:
-            longest = _TRANSIENT_SECONDS if last_waiter is None else _URGENT_SECONDS
+            unhurried = min(max(_TRANSIENT_SECONDS, (self.at - self.since) / 2), _OUTAGE_SECONDS)
+            longest = unhurried if last_waiter is None else _URGENT_SECONDS
             return self.at + pause(self.failures, self.jitter, longest)
         if last_waiter is not None and last_waiter > self.at:
-            return self.at + _RETEST_SECONDS
+            return self.at + self._retest()
         return self.at + pause(self.failures + 4, self.jitter, _LASTING_SECONDS)
+
+    def stands_for(self, arrived: float) -> bool:
+        """Whether a pod that arrived then is told of it, and does not wait for another try."""
+        return arrived <= self.at or arrived + _RETEST_SECONDS < self.at + self._retest()
+
+    def _retest(self) -> float:
+        if self.error.code not in SHORTAGES or self.failures <= _QUICK_RETESTS:
+            return _RETEST_SECONDS
+        return min(2.0 ** min(self.failures - _QUICK_RETESTS, 20), _SLOWEST_RETEST_SECONDS)
 
 
 class Setbacks:
@@ -58,17 +79,36 @@ class Setbacks:
         self.refusals: dict[Topic, Setback] = {}
         # By subnet ID, and by whether it is prefixes that the subnet lacks.
         self.shortages: dict[tuple[str, bool], Setback] = {}
+        self.calm_at = float("-inf")  # until then, calls that change something are scarce
 
     def refused(self, step: Step, error: Ec2Error, now: float, jitter: float) -> None:
         last = self.refusals.get(topic(step))
-        self.refusals[topic(step)] = Setback(error, now, last.failures + 1 if last else 1, jitter)
+        self.refusals[topic(step)] = _after(last, error, now, jitter)
+        if error.code == THROTTLED and isinstance(step, GROWTH):
+            self.calm_at = now + _CONGESTION_SECONDS * (0.5 + jitter)
+
+    def throttles(self, key: Topic) -> bool:
+        """Whether the last try was throttled."""
+        return key in self.refusals and self.refusals[key].error.code == THROTTLED
+
+    def favours_create(self, eni_id: str, now: float) -> bool:
+        """Whether a new ENI is worth a try in place of an assign. Each action has its own rate."""
+        return self.throttles((Assign, eni_id)) and not any(
+            kind is Create and now < setback.at + _DETOUR_SECONDS
+            for (kind, _), setback in self.refusals.items()
+        )
 
     def short(
         self, subnet_id: str, prefixes: bool, most: int, error: Ec2Error, now: float, jitter: float
     ) -> None:
         last = self.shortages.get((subnet_id, prefixes))
-        failures = last.failures + 1 if last else 1
-        self.shortages[subnet_id, prefixes] = Setback(error, now, failures, jitter, most)
+        self.shortages[subnet_id, prefixes] = _after(last, error, now, jitter)._replace(most=most)
+
+    def forget(self, now: float) -> None:
+        """A passing failure of a step that has not been needed since says nothing any longer."""
+        for key, setback in list(self.refusals.items()):
+            if setback.error.transient and setback.at + _LASTING_SECONDS <= now:
+                del self.refusals[key]
 
     def barred(self, now: float, last_waiter: float | None) -> dict[Topic, Setback]:
         return {key: s for key, s in self.refusals.items() if s.due(last_waiter) > now}
@@ -84,8 +124,18 @@ class Setbacks:
         return ceilings
 
     def times(self, last_waiter: float | None) -> Iterator[float]:
-        yield from (setback.due(last_waiter) for setback in self.refusals.values())
-        yield from (s.due(None if key[1] else last_waiter) for key, s in self.shortages.items())
+        yield self.calm_at
+        for setback in self.refusals.values():
+            yield setback.due(last_waiter)
+            if setback.error.transient:
+                yield setback.at + _LASTING_SECONDS
+        for (_, prefixes), shortage in self.shortages.items():
+            yield shortage.due(None if prefixes else last_waiter)
+
+
+def _after(last: Setback | None, error: Ec2Error, now: float, jitter: float) -> Setback:
+    failures, since = (last.failures, last.since) if last else (0, now)
+    return Setback(error, now, failures + 1, jitter, since)
 
 
 class HoldDown:

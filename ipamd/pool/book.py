@@ -1,5 +1,8 @@
 """Which address is used, cooling or free, indexed so that a pick costs the same on a full node."""
 
+import heapq
+import math
+from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 from ipaddress import IPv4Address, IPv4Network, IPv6Network
@@ -18,15 +21,18 @@ from ipamd.model import (
 )
 
 
-@dataclass
+@dataclass(eq=False)
 class Shelf:
     """One ENI's addresses."""
 
     eni: Eni
     pool: str | None  # the one whose pods it serves, if any
+    held: int = 0  # the addresses of all its blocks
     used: int = 0
     used6: int = 0
     cooling: int = 0
+    blocks: frozenset[Block] = frozenset()  # the ENI's, less those that are withdrawn
+    contested: set[Block] = field(default_factory=set)  # those that another ENI seems to hold too
     # Only blocks that have a free address are in these two.
     singles: dict[IPv4Address, Block] = field(default_factory=dict)
     prefixes: dict[Block, list[IPv4Address]] = field(default_factory=dict)
@@ -65,6 +71,7 @@ class AddressBook:
         # While amazon-vpc-cni-k8s has a pod, the range's first address is the node's own.
         self._foreign = frozenset([*foreign, V4_EGRESS[1]])
         self.allocations = {allocation.sandbox: allocation for allocation in allocations}
+        self.pods = Counter(allocation.pod for allocation in self.allocations.values())
         self.holders = {
             address: allocation.sandbox
             for allocation in self.allocations.values()
@@ -72,6 +79,8 @@ class AddressBook:
         }
         # When each may be used again.
         self.cooling = {a: until for a, until in (cooling or {}).items() if a not in self.holders}
+        # A heap of the above. An entry that no longer agrees with it is dropped when it is met.
+        self._ends = sorted((until, a.version, a) for a, until in self.cooling.items())
         # Cooling addresses that their last pod may come back to.
         self.kept = {
             address: pod for address, pod in (kept or {}).items() if address in self.cooling
@@ -80,6 +89,7 @@ class AddressBook:
         # Addresses that pods have and no ENI of the node holds.
         self.stranded = {address for address in self.holders if not is_egress(address)}
         self._homes: dict[Address, tuple[Shelf, Block]] = {}
+        self._prefixes6: set[tuple[str, IPv6Network]] = set()  # each with its ENI's ID
         self._cursors: dict[IPv4Network | IPv6Network, int] = {}
 
     def stock(
@@ -88,25 +98,26 @@ class AddressBook:
         withdrawn: Collection[Block],
         pool_of: Callable[[Eni], str | None],
     ) -> None:
-        """Starts the index afresh from what the ENIs hold."""
-        self.shelves = {eni.id: Shelf(eni, pool_of(eni)) for eni in enis}
-        self._homes = {}
-        for shelf in self.shelves.values():
-            for block in sorted(shelf.eni.blocks):
-                if block in withdrawn:
-                    continue
-                for address in block:
-                    if address == shelf.eni.address or address in self._homes:
-                        continue
-                    self._homes[address] = shelf, block
-                    if address in self.cooling:
-                        shelf.cooling += 1
-                    elif address not in self.holders:
-                        shelf.put(address, block)
-        self.stranded = set()
-        for held in self.holders:
-            if not self._count(held, 1) and not is_egress(held):
-                self.stranded.add(held)
+        """Brings the index in line with what the ENIs hold, at the cost of what has changed."""
+        before, enis = self.shelves, list(enis)
+        blocks = {eni.id: eni.blocks.difference(withdrawn) for eni in enis}
+        prefixes6 = {(eni.id, prefix) for eni in enis for prefix in eni.prefixes6}
+        for eni_id, shelf in before.items():
+            for block in shelf.blocks - blocks.get(eni_id, frozenset()):
+                self._unshelve(shelf, block)
+        self.shelves = {eni.id: before.get(eni.id) or Shelf(eni, None) for eni in enis}
+        for eni in enis:
+            shelf = self.shelves[eni.id]
+            if eni.blocks is not shelf.eni.blocks or not shelf.held:
+                shelf.held = sum(PREFIX_SIZE if is_prefix(block) else 1 for block in eni.blocks)
+            shelf.eni, shelf.pool = eni, pool_of(eni)
+            new = blocks[eni.id] - (shelf.blocks - shelf.contested)
+            shelf.blocks, shelf.contested = blocks[eni.id], set()
+            for block in sorted(new, key=lambda block: int(block.network_address)):
+                self._shelve(shelf, block)
+        if prefixes6 != self._prefixes6:
+            self._prefixes6 = prefixes6
+            self._recount6()
 
     def shelf_of(self, address: Address) -> Shelf | None:
         if address.version == 4:
@@ -147,6 +158,7 @@ class AddressBook:
         """Takes addresses that are free, or that were kept for its pod."""
         self.thaw([address for address in allocation.addresses if address in self.kept])
         self.allocations[allocation.sandbox] = allocation
+        self.pods[allocation.pod] += 1
         for address in allocation.addresses:
             self.holders[address] = allocation.sandbox
             self._count(address, 1)
@@ -155,6 +167,9 @@ class AddressBook:
 
     def release(self, sandbox: Sandbox, until: float, keep_until: float | None = None) -> None:
         allocation = self.allocations.pop(sandbox)
+        self.pods[allocation.pod] -= 1
+        if self.pods[allocation.pod] <= 0:
+            del self.pods[allocation.pod]
         keeper = allocation.pod if keep_until else None
         if keeper:  # what was kept for it before goes on cooling, for nobody
             self.kept = {address: pod for address, pod in self.kept.items() if pod != keeper}
@@ -165,12 +180,21 @@ class AddressBook:
             self.cooling[address] = until
             if keeper and keep_until and not is_egress(address):
                 self.cooling[address], self.kept[address] = max(until, keep_until), keeper
+            heapq.heappush(self._ends, (self.cooling[address], address.version, address))
             if home := self._homes.get(address):
                 home[0].cooling += 1
 
     def ripe(self, now: float) -> list[Address]:
         """Those whose cooldown is over. They go on cooling until they are thawed."""
+        if self.next_ripe() > now:
+            return []
         return [address for address, until in self.cooling.items() if until <= now]
+
+    def next_ripe(self) -> float:
+        ends = self._ends
+        while ends and self.cooling.get(ends[0][2]) != ends[0][0]:
+            heapq.heappop(ends)
+        return ends[0][0] if ends else math.inf
 
     def thaw(self, addresses: Iterable[Address]) -> None:
         for address in addresses:
@@ -188,6 +212,46 @@ class AddressBook:
             if (home := self._homes.get(address)) and pool in (None, home[0].pool)
         )
 
+    def _shelve(self, shelf: Shelf, block: Block) -> None:
+        for address in _addresses(block):
+            if address == shelf.eni.address:
+                continue
+            if home := self._homes.get(address):
+                if home != (shelf, block):
+                    shelf.contested.add(block)
+                continue
+            self._homes[address] = shelf, block
+            if address in self.holders:
+                shelf.used += 1
+                self.stranded.discard(address)
+            elif address in self.cooling:
+                shelf.cooling += 1
+            else:
+                shelf.put(address, block)
+
+    def _unshelve(self, shelf: Shelf, block: Block) -> None:
+        for address in _addresses(block):
+            if self._homes.get(address) != (shelf, block):
+                continue
+            del self._homes[address]
+            if address in self.holders:
+                shelf.used -= 1
+                self.stranded.add(address)
+            elif address in self.cooling:
+                shelf.cooling -= 1
+            else:
+                shelf.take(address, block)
+
+    def _recount6(self) -> None:
+        for shelf in self.shelves.values():
+            shelf.used6 = 0
+        for address in self.holders:
+            if address.version == 6 and not is_egress(address):
+                if self._count(address, 1):
+                    self.stranded.discard(address)
+                else:
+                    self.stranded.add(address)
+
     def _count(self, address: Address, change: int) -> bool:
         shelf = self.shelf_of(address)
         if shelf and address.version == 4:
@@ -195,6 +259,10 @@ class AddressBook:
         elif shelf:
             shelf.used6 += change
         return shelf is not None
+
+
+def _addresses(block: Block) -> Iterable[IPv4Address]:
+    return block if is_prefix(block) else (block.network_address,)
 
 
 def fullest_first(shelves: Iterable[Shelf], prefixes: bool) -> IPv4Address | None:

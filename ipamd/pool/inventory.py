@@ -8,7 +8,7 @@ from collections.abc import Collection, Iterable
 from dataclasses import replace
 from ipaddress import IPv6Network
 
-from ipamd.model import Attachment, Block, Change, Confirmed, Eni
+from ipamd.model import PREFIX_SIZE, Attachment, Block, Change, Confirmed, Eni
 
 SETTLE_SECONDS = 10.0
 # For this long, what we released is not taken back on a Describe's word, but released once more.
@@ -23,17 +23,17 @@ class Inventory:
         # them, the call that releases them may be about to land.
         self.withdrawn = set(confirmed.withdrawn)
         self.leaving = set(confirmed.leaving)
-        self._changed = {(c.eni_id, c.block): c.at for c in confirmed.changes}
-        self._releases = {(c.eni_id, c.block): c.at for c in confirmed.releases}
+        self._changed = {(c.eni_id, c.block): c for c in confirmed.changes}
+        self._releases = {(c.eni_id, c.block): c for c in confirmed.releases}
 
     def confirmed(self, unsettled: bool) -> Confirmed:
         return Confirmed(
             tuple(self.enis.values()),
             frozenset(self.withdrawn),
             frozenset(self.leaving),
-            tuple(Change(eni_id, block, at) for (eni_id, block), at in self._changed.items()),
+            tuple(self._changed.values()),
             unsettled,
-            tuple(Change(eni_id, block, at) for (eni_id, block), at in self._releases.items()),
+            tuple(self._releases.values()),
         )
 
     def created(self, eni: Eni, now: float) -> None:
@@ -48,13 +48,15 @@ class Inventory:
     def deleted(self, eni_id: str, now: float) -> None:
         self.withdrawn -= self.enis.pop(eni_id).blocks
         self.leaving.discard(eni_id)
-        self._releases[eni_id, None] = now
+        self._releases |= _changes(eni_id, [None], now)
         self._note(eni_id, [None], now)
 
     def assigned(self, eni_id: str, blocks: frozenset[Block], now: float) -> None:
         # If we thought that another ENI had one of these, it was taken from there behind our back.
+        near = {int(block.network_address) // PREFIX_SIZE for block in blocks}
         for other in list(self.enis.values()):
-            if stale := {old for old in other.blocks for new in blocks if _overlap(old, new)}:
+            close = [old for old in other.blocks if int(old.network_address) // PREFIX_SIZE in near]
+            if stale := {old for old in close for new in blocks if _overlap(old, new)}:
                 self.unassigned(other.id, frozenset(stale), now)
         eni = self.enis[eni_id]
         self.enis[eni_id] = replace(eni, blocks=eni.blocks | blocks)
@@ -68,7 +70,7 @@ class Inventory:
         self._note(eni_id, [None], now)
 
     def released(self, eni_id: str, blocks: frozenset[Block], now: float) -> None:
-        self._releases |= dict.fromkeys([(eni_id, block) for block in blocks], now)
+        self._releases |= _changes(eni_id, blocks, now)
         self.unassigned(eni_id, blocks, now)
 
     def unassigned(self, eni_id: str, blocks: frozenset[Block], now: float) -> None:
@@ -114,17 +116,23 @@ class Inventory:
         recent = {block for owner, block in self._changed if owner == eni_id and block}
         blocks = (found.blocks - recent) | (known.blocks & recent)
         # A later Describe may be staler than this one, and must not bring these back.
-        self._changed |= dict.fromkeys([(eni_id, block) for block in known.blocks - blocks], now)
+        self._changed |= _changes(eni_id, known.blocks - blocks, now)
         return replace(found, blocks=blocks)
 
     def _note(self, eni_id: str, blocks: Iterable[Block | None], now: float) -> None:
         self._forget(now - 12 * SETTLE_SECONDS)  # well beyond a Describe that is still under way
-        self._changed |= dict.fromkeys([(eni_id, block) for block in blocks], now)
+        self._changed |= _changes(eni_id, blocks, now)
 
     def _forget(self, before: float) -> None:
-        self._changed = {key: at for key, at in self._changed.items() if at > before}
-        long_before = before - _GHOST_SECONDS
-        self._releases = {key: at for key, at in self._releases.items() if at > long_before}
+        for times, limit in ((self._changed, before), (self._releases, before - _GHOST_SECONDS)):
+            for key in [key for key, change in times.items() if change.at <= limit]:
+                del times[key]
+
+
+def _changes(
+    eni_id: str, blocks: Iterable[Block | None], now: float
+) -> dict[tuple[str, Block | None], Change]:
+    return {(eni_id, block): Change(eni_id, block, now) for block in blocks}
 
 
 def _overlap(one: Block, other: Block) -> bool:

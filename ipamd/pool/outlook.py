@@ -19,7 +19,7 @@ def capacity(pool: Pool, name: str = NODE_POOL, by: float = NEVER) -> int:
     if spec and 4 not in spec.families:
         return V4_EGRESS.num_addresses - 3 if egress else _PLENTY
     shelves = pool.book.shelves_of(name)
-    held = sum(block.num_addresses for shelf in shelves for block in shelf.eni.blocks)
+    held = sum(shelf.held for shelf in shelves)
     if not pool.targets.changes_ec2:
         return held
     attached = sum(e.attachment.card == 0 for e in pool.inventory.enis.values() if e.attachment)
@@ -65,6 +65,12 @@ def hopeless(
     if cooldowns and cooldowns[0] <= deadline and not lacks_prefix6:
         return None
 
+    setbacks = pool.setbacks
+    in_order = not setbacks.shortages and all(s.error.transient for s in setbacks.refusals.values())
+    roomy = used + len(cooldowns) < most and not (lacks_prefix6 or pool.cordoned)
+    if in_order and roomy:
+        return None
+
     # Only a refusal that came after the pod counts against it: an older one is tested again.
     refusals = {
         key: setback
@@ -74,7 +80,7 @@ def hopeless(
     ceilings = {
         key: shortage.most
         for key, shortage in pool.setbacks.shortages.items()
-        if shortage.at >= arrived or key[1]
+        if shortage.stands_for(arrived) or key[1]
     }
     stock = View(pool, now, refusals, ceilings).stock(name)
     planned = plan(stock, Demand(wanted=1), pool.limits, pool.targets_of(name))
@@ -209,9 +215,8 @@ def _full(
 def _subnets_full(pool: Pool, name: str, free: dict[Subnet, int], now: float) -> NoAddress:
     spec = pool.specs[name]
     states = [
-        # EC2 keeps a subnet's first four addresses and its last.
         f"{subnet} has {'1 free address, and an ENI needs 2' if count else 'no free address'}, "
-        f"of its {subnet.cidr.num_addresses - 5}"
+        f"of its {subnet.capacity}"
         for subnet, count in free.items()
     ]
     origin = f" of {spec.origin}" if spec.origin else ""

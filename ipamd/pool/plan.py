@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from ipamd.model import NODE_POOL, PREFIX_SIZE, Block, Eni, Limits, PoolSpec, Subnet, Tenure
 from ipamd.pool.steps import Assign, AssignPrefix6, Attach, Create, Reclaim, Remove, Step, Unassign
-from ipamd.pool.targets import Demand, Sizing, Tally, Targets, shortfall
+from ipamd.pool.targets import Demand, Sizing, Tally, Targets, by_demand, shortfall
 
 # An ENI that is created while pods wait is made this many times as large as their number. That
 # costs no more calls, and pods that are waiting are seldom the last of their burst.
@@ -29,6 +29,7 @@ class Holding(NamedTuple):
     busy: bool  # EC2 is changing its blocks
     keeps: bool = False  # EC2 refuses to unassign from it
     pinned: bool = False  # pods have IPv6 addresses of it, or another call is about it
+    throttled: bool = False  # assigns are throttled, and creates may well not be
 
     @property
     def is_idle(self) -> bool:
@@ -52,8 +53,8 @@ class Stock:
     growing: bool = False
     coming6: bool = False  # a /80 is on its way
     stranded: tuple[Block, ...] = ()  # what pods use, and no attached ENI holds
-    lost: frozenset[Block] = frozenset()  # those of them that somebody else had when last asked
-    stranded6: tuple[IPv6Network, ...] = ()
+    stranded6: Mapping[IPv6Network, Subnet] = field(default_factory=dict)  # each with its subnet
+    lost: frozenset[Block | IPv6Network] = frozenset()  # of both, what EC2 refused when last asked
     # The most blocks worth asking for, by subnet ID and by whether they are prefixes.
     ceilings: Mapping[tuple[str, bool], int] = field(default_factory=dict)
     refusing: frozenset[str] = frozenset()  # subnets where EC2 last refused this pool an ENI
@@ -79,8 +80,8 @@ def plan(stock: Stock, demand: Demand, limits: Limits, targets: Targets) -> Plan
     demand = demand if 4 in stock.spec.families else Demand()
     starved = not draft.devices and draft.within_reach() < demand.wanted
     short = shortfall(draft.tally(), demand, limits, targets)
-    draft.grow(short, demand.wanted)
-    if stock.stranded6 or (6 in stock.spec.families and (wanted or stock.name == NODE_POOL)):
+    draft.grow(short, demand)
+    if not draft.rescue6() and 6 in stock.spec.families and (wanted or stock.name == NODE_POOL):
         starved |= not draft.anchor()
     quiet = not (draft.steps or stock.growing or wanted or short > 0)
     release = list(draft.shrink(demand)) if quiet else []
@@ -182,14 +183,27 @@ class _Draft:
                 making_room = frozenset((idle[0].singles + idle[0].prefixes)[:1])
                 self.change(Unassign(idle[0].eni.id, making_room), 0)
 
+    @property
+    def arriving(self) -> bool:
+        return self.stock.growing or any(isinstance(s, Create | Attach) for s in self.steps)
+
+    def rescue6(self) -> bool:
+        """Gets back a /80, which only an ENI in its own subnet can hold. True if it is in hand."""
+        if self.stock.stranded6 and (self.arriving or self.stock.coming6):
+            return True
+        for prefix, home in self.stock.stranded6.items():
+            if near := [h for h in self.holdings if h.eni.subnet == home]:
+                self.steps.append(AssignPrefix6(near[0].eni.id, prefix))
+                return True
+            if self.devices and home in self.stock.spec.subnets and prefix not in self.stock.lost:
+                self.create(home, 0, False)
+                return True
+        return False
+
     def anchor(self) -> bool:
         """Sees that one of the pool's ENIs has a /80. False if there is no place for an ENI."""
-        arriving = self.stock.growing or any(isinstance(s, Create | Attach) for s in self.steps)
-        if self.stock.coming6 or (self.stock.stranded6 and arriving):
-            return True
-        if self.stock.stranded6 and self.holdings:
-            self.steps.append(AssignPrefix6(self.holdings[0].eni.id, self.stock.stranded6[0]))
-        elif any(h.eni.prefixes6 for h in self.holdings):
+        arriving = self.arriving
+        if self.stock.coming6 or any(h.eni.prefixes6 for h in self.holdings):
             pass
         elif self.holdings:
             self.steps.append(AssignPrefix6(self.holdings[0].eni.id))
@@ -225,11 +239,20 @@ class _Draft:
             self.stock.ceilings.get((subnet.id, prefixes)),
         )
 
-    def grow(self, short: int, wanted: int) -> None:
-        whole = self.targets.sizing is Sizing.ENIS
+    def grow(self, short: int, demand: Demand) -> None:
+        adaptive = self.targets.sizing is Sizing.DEMAND
+        # A call that is hard to come by, for pods that cannot do without, gets all that it can.
+        pressed = adaptive and demand.congested and not self.targets.prefixes and short > 0
+        pressed = pressed and sum(map(self.spare, self.holdings)) <= demand.wanted
+        whole = pressed or self.targets.sizing is Sizing.ENIS
+        if pressed:
+            short = max(demand.wanted, 1) - self.tally().spare
         # Calls to a subnet that is running out go one at a time, each learning from the last.
         in_turn = self.stock.growing
         for h in self.holdings:
+            # Each action has a rate of its own, so a new ENI may be had when an assign cannot.
+            if pressed and (short <= 0 or (h.throttled and self.devices)):
+                continue
             prefixes, size, ceiling = self.offer(h.eni.subnet)
             count = self.room[h.eni.id] if whole else min(self.room[h.eni.id], -(-short // size))
             if ceiling is not None:
@@ -249,7 +272,7 @@ class _Draft:
             if self.loose:
                 self.attach(self.loose[0])
             else:
-                extra = _BURST_FACTOR * wanted if self.targets.sizing is Sizing.DEMAND else 0
+                extra = _BURST_FACTOR * demand.wanted if adaptive else 0
                 count = self.limits.slots if whole else -(-max(short, extra // size) // size)
                 count = min(count, self.limits.slots)
                 if ceiling is not None:
@@ -274,6 +297,10 @@ class _Draft:
             # It goes if the node can do without its addresses, or they fit on the other ENIs.
             without = self.tally(less=removed + self.spare(h))
             refill = shortfall(without, demand, self.limits, self.targets)
+            if self.targets.sizing is Sizing.DEMAND:
+                # Or the next pod or two would have the ENI attached again.
+                aim = by_demand(demand, self.limits, self.targets)
+                refill = max(refill, aim - 1 - without.spare)
             room = sum(self.room[other.eni.id] for other in kept if other is not h)
             if refill <= (room * size if self.stock.can_refill else 0):
                 kept.remove(h)

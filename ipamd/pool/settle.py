@@ -29,7 +29,6 @@ from ipamd.pool.targets import Targets
 
 _SUBNET = Subnet("subnet-ideal", IPv4Network("10.0.0.0/8"))
 _SUBNET6 = IPv6Network("2001:db8::/64")
-_RESERVED = 5  # EC2 keeps a subnet's first four addresses and its last
 
 
 @dataclass(frozen=True)
@@ -92,7 +91,7 @@ def subnet_length(each: Footprint, nodes: int, prefixes: bool) -> int:
         # EC2 scatters the ENIs' own addresses, so each may spoil a /28, as both ends are spoilt.
         needed = nodes * (each.held + each.enis * PREFIX_SIZE) + 2 * PREFIX_SIZE
     else:
-        needed = nodes * each.addresses + _RESERVED
+        needed = nodes * each.addresses + _SUBNET.cidr.num_addresses - _SUBNET.capacity
     return min(32 - (needed - 1).bit_length(), 28)
 
 

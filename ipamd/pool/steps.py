@@ -77,3 +77,8 @@ class Remove:
 Step = Look | Assign | AssignPrefix6 | Reclaim | Unassign | Create | Attach | Bind | Remove
 GROWTH = (Assign, AssignPrefix6, Create, Attach)
 RELEASE = (Unassign, Remove)
+
+
+def blocks_asked(step: Assign | Create) -> int:
+    """The blocks that a subnet must have free. An ENI's own address is one more single."""
+    return step.count + (isinstance(step, Create) and not step.prefixes)

@@ -12,6 +12,7 @@ from ipamd.model import PREFIX_SIZE, Limits
 # By demand, this many addresses above the target are not worth an EC2 call.
 SLACK = 2
 DEMAND_SECONDS = 30.0
+_LEAST_RESERVE = 3
 
 
 class Sizing(Enum):
@@ -31,7 +32,7 @@ class Targets:
     changes_ec2: bool = True
     cooldown: float = 30
     egress: int | None = None  # the family in which pods get a node-local address besides
-    quiet_spare: int = 3
+    reserves: bool = True  # whether sizing by demand keeps any spare while no pod arrives
 
     @classmethod
     def of(cls, settings: Settings) -> Self:
@@ -60,13 +61,19 @@ class Targets:
 
     def for_named_pool(self) -> Self:
         """Such a pool keeps nothing while no pod arrives, so that its ENIs can go back."""
-        return replace(self, sizing=Sizing.DEMAND, warm=0, minimum=0, quiet_spare=0)
+        return replace(self, sizing=Sizing.DEMAND, warm=0, minimum=0, reserves=False)
 
     def without_ipv4(self) -> Self:
         return replace(self, sizing=Sizing.ADDRESSES, warm=0, minimum=0)
 
     def eni_limit(self, limits: Limits) -> int:
         return min(self.max_enis, limits.enis) if self.max_enis > 0 else limits.enis
+
+    def reserve(self, limits: Limits) -> int:
+        """What sizing by demand keeps on a quiet node. Larger nodes see more pods come at once."""
+        if not self.reserves:
+            return 0
+        return _LEAST_RESERVE if self.prefixes else max(_LEAST_RESERVE, limits.slots // 4)
 
     def __str__(self) -> str:
         text = self.sizing.value + ("" if self.sizing is Sizing.DEMAND else f"={self.warm}")
@@ -88,6 +95,7 @@ def check_prefixes(settings: Settings, instance_type: str, limits: Limits) -> No
 class Demand(NamedTuple):
     wanted: int = 0  # pods that need an address and have none
     recent: int = 0  # pods that arrived in the last DEMAND_SECONDS
+    congested: bool = False  # EC2 has throttled the node lately
 
 
 class Tally(NamedTuple):
@@ -109,11 +117,17 @@ def shortfall(tally: Tally, demand: Demand, limits: Limits, targets: Targets) ->
             beyond_scraps = max(demand.wanted - tally.scraps, 0)
             return targets.warm * PREFIX_SIZE + beyond_scraps - (tally.spare - tally.scraps)
         case Sizing.DEMAND:
-            most = 2 * PREFIX_SIZE if targets.prefixes else limits.slots
-            target = targets.quiet_spare + min(demand.recent, most)
-            left = tally.spare - demand.wanted
-            # Between half the target and a little above it, a call would serve too few pods.
-            return 0 if target <= 2 * left <= 2 * (target + SLACK) else target - left
+            target, left = by_demand(demand, limits, targets), tally.spare - demand.wanted
+            # While calls are scarce, other nodes' pods may be waiting for them.
+            low = min(targets.reserve(limits), 1) if demand.congested else target / 2
+            # Between that and a little above the target, a call would serve too few pods.
+            return 0 if low <= left <= target + SLACK else target - left
+
+
+def by_demand(demand: Demand, limits: Limits, targets: Targets) -> int:
+    """The spare addresses that sizing by demand aims for."""
+    most = 2 * PREFIX_SIZE if targets.prefixes else limits.slots
+    return targets.reserve(limits) + min(demand.recent, most)
 
 
 class Arrivals:
@@ -132,5 +146,7 @@ class Arrivals:
             self._times.popleft()
         return len(self._times)
 
-    def next_change(self) -> float:
-        return self._times[0] + DEMAND_SECONDS if self._times else float("inf")
+    @property
+    def ends(self) -> float:
+        """When none will be recent any longer."""
+        return self.last + DEMAND_SECONDS

@@ -6,7 +6,17 @@ from ipaddress import IPv4Address, IPv4Network, IPv6Network
 from typing import NamedTuple
 
 from ipamd.errors import Problem
-from ipamd.model import NODE_POOL, PREFIX_SIZE, Address, Block, Eni, Limits, PoolSpec, Tenure
+from ipamd.model import (
+    NODE_POOL,
+    PREFIX_SIZE,
+    Address,
+    Block,
+    Eni,
+    Limits,
+    PoolSpec,
+    Subnet,
+    Tenure,
+)
 from ipamd.pool.backoff import Setback, Setbacks, Topic, topic
 from ipamd.pool.book import AddressBook, Shelf
 from ipamd.pool.inventory import Inventory
@@ -51,6 +61,7 @@ class Holdings:
     unlinked_since: dict[str, float] = field(default_factory=dict)
     to_attach: set[str] = field(default_factory=set)  # just created
     former_blocks: dict[Address, Block] = field(default_factory=dict)  # of stranded addresses
+    former_subnets: dict[IPv6Network, Subnet] = field(default_factory=dict)  # of stranded /80s
 
     def pool_of(self, eni: Eni) -> str | None:
         if spec := self.specs.get(eni.pool):
@@ -108,6 +119,7 @@ class View:
     ) -> None:
         self._node, self._now, self._ceilings = node, now, ceilings
         self._lasting = {key for key, setback in barred.items() if not setback.error.transient}
+        self._barred = barred
 
     def stock(self, name: str) -> Stock:
         node, enis, slots = self._node, self._node.inventory.enis, self._node.limits.slots
@@ -125,9 +137,10 @@ class View:
         shortages = {key: s for key, s in node.setbacks.shortages.items() if key[0] in subnets}
         stranded, stranded6 = self._stranded(name, arriving)
         unclaimed = len({eni.id for eni in self._arriving()} - node.busy())
+        missing: list[Block | IPv6Network] = [*stranded, *stranded6]
         lost = {
             b
-            for b in stranded
+            for b in missing
             if (s := node.setbacks.refusals.get((Reclaim, b))) and not s.error.transient
         }
         closed = node.cordoned and not (stranded or stranded6)
@@ -148,7 +161,7 @@ class View:
             coming6=any(isinstance(step, AssignPrefix6) for step in changes),
             stranded=stranded,
             lost=frozenset(lost),
-            stranded6=stranded6,
+            stranded6={prefix: self._home6(prefix, spec, holdings) for prefix in stranded6},
             ceilings=self._ceilings,
             refusing=frozenset(node.create_refusals(name)),
             lacks_prefixes=any(prefixes and not s.most for (_, prefixes), s in shortages.items()),
@@ -185,7 +198,7 @@ class View:
 
     def _holding(self, shelf: Shelf, busy: bool) -> Holding:
         node, eni = self._node, shelf.eni
-        withdrawn = sum(block in eni.blocks for block in node.inventory.withdrawn)
+        withdrawn = len(eni.blocks & node.inventory.withdrawn)
         filling = sum(
             step.count if isinstance(step, Assign) else 1
             for step in node.running
@@ -206,16 +219,32 @@ class View:
             room=0 if stuck else max(node.limits.slots - len(eni.blocks) + withdrawn - filling, 0),
             busy=busy or bool(withdrawn),
             keeps=keeps,
+            throttled=(Assign, eni.id) in self._barred
+            and node.setbacks.favours_create(eni.id, self._now),
             pinned=bool(shelf.used6)
             or side_calls
             or any(address in prefix for prefix in eni.prefixes6 for address in node.book.kept),
         )
+
+    def _home6(self, prefix: IPv6Network, spec: PoolSpec, holdings: list[Holding]) -> Subnet:
+        """A daemon that never saw the prefix on an ENI tries each subnet in turn."""
+        if known := self._node.former_subnets.get(prefix):
+            return known
+        block = prefix.supernet(new_prefix=64)
+        for eni in self._node.inventory.enis.values():
+            if any(other.subnet_of(block) for other in eni.prefixes6):
+                return eni.subnet
+        subnets = list(dict.fromkeys(h.eni.subnet for h in holdings)) or spec.subnets
+        refusal = self._node.setbacks.refusals.get((Reclaim, prefix))
+        return subnets[(refusal.failures if refusal else 0) % len(subnets)]
 
     def _stranded(
         self, name: str, arriving: list[Eni]
     ) -> tuple[tuple[Block, ...], tuple[IPv6Network, ...]]:
         """What to reclaim for the pool's pods, that is not on its way back or lost for now."""
         node, book = self._node, self._node.book
+        if not book.stranded:
+            return (), ()
         underway: list[IPv4Network | IPv6Network] = [
             *(step.block for step in node.running if isinstance(step, Reclaim)),
             *(block for eni in arriving for block in eni.blocks),

@@ -3,6 +3,7 @@
 The checks at the moment of handing out and of releasing are in `World`.
 """
 
+import math
 from collections import Counter
 from dataclasses import replace
 
@@ -10,12 +11,13 @@ from hypothesis import Phase, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
-from ipamd.model import NODE_POOL, Limits
+from ipamd.model import NODE_POOL, Limits, Pod
 from ipamd.pool import outlook
 from ipamd.pool.backoff import topic
+from ipamd.pool.book import AddressBook
 from ipamd.pool.steps import Attach, Look, Reclaim, Remove, Unassign
 from ipamd.pool.targets import Sizing, Targets
-from tests.pool.world import DENIED, LOST, THROTTLED, World
+from tests.pool.world import DENIED, LOST, STICKY_SECONDS, THROTTLED, World
 
 TARGETS = st.builds(
     lambda how, prefixes, most: Targets(
@@ -37,6 +39,12 @@ def one_of(items, index):
     return items[index % len(items)]
 
 
+def summary(book):
+    shelves = book.shelves.values()
+    counts = [(s.pool, s.held, s.used, s.used6, s.cooling, s.free, s.singles) for s in shelves]
+    return counts, book.stranded, book.pods
+
+
 class PoolUnderFaults(RuleBasedStateMachine):
     world = None
 
@@ -52,6 +60,17 @@ class PoolUnderFaults(RuleBasedStateMachine):
     @rule(count=st.integers(1, 6), pool=st.sampled_from([NODE_POOL, NODE_POOL, "red", "blue"]))
     def pods_arrive(self, count, pool):
         self.world.add(count, pool)
+
+    @rule(
+        name=st.sampled_from(["db-0", "db-1"]),
+        pool=st.sampled_from([NODE_POOL, NODE_POOL, "red"]),
+        replacing=st.booleans(),
+    )
+    def a_sticky_pod_arrives(self, name, pool, replacing):
+        pod, world = Pod("default", name), self.world
+        for sandbox in [s for s, each in world.pods.items() if each.pod == pod and replacing]:
+            world.delete(sandbox)
+        world.add_sticky(pod, pool)
 
     @precondition(lambda self: self.world.pods)
     @rule(index=INDEX, count=st.integers(1, 6))
@@ -116,13 +135,30 @@ class PoolUnderFaults(RuleBasedStateMachine):
             used = sum(shelf.used + shelf.used6 for shelf in book.shelves.values())
             assert used + len(book.stranded) == len(book.holders)
 
+    @invariant()
+    def the_index_is_what_it_would_be_if_made_afresh(self):
+        if self.world:
+            pool, book = self.world.pool, self.world.pool.book
+            fresh = AddressBook(book.allocations.values(), book.cooling, book.kept)
+            fresh.stock(
+                [s.eni for s in book.shelves.values()], pool.inventory.withdrawn, pool.pool_of
+            )
+            assert summary(book) == summary(fresh)
+            assert book.next_ripe() == min(book.cooling.values(), default=math.inf)
+
+    @invariant()
+    def a_plan_that_was_skipped_had_nothing_to_do(self):
+        if self.world and not self.world.calls:
+            self.world.pool.configure(NODE_POOL, self.world.specs[NODE_POOL], self.world.now)
+            assert self.world.next_steps() == []
+
     def teardown(self):
         if not (world := self.world):
             return
         world.answer_all()
         world.pool.suspect(world.now + 5)
         world.turn()
-        world.wait(60)
+        world.wait(STICKY_SECONDS + 60)
         assert not world.waiting
         world.wait(2000)
         pool, cloud = world.pool, world.cloud

@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from ipamd import config
-from ipamd.model import NODE_POOL, Attachment, Limits, Pod, Tenure
+from ipamd.model import NODE_POOL, Allocation, Attachment, Limits, Pod, Sandbox, Tenure
 from ipamd.pool.steps import Assign, AssignPrefix6, Attach, Bind, Create, Look, Remove, Unassign
 from ipamd.pool.targets import Targets
 from tests.pool.world import DENIED, LOST, M5_4XLARGE, THROTTLED, World, error
@@ -83,12 +83,12 @@ def test_any_instance_type_settles_by_the_rule(enis, slots, warm, minimum, by_en
 
 def test_by_demand_it_keeps_few_when_quiet_and_more_while_pods_arrive():
     world = World(targets(), M5_4XLARGE)
-    assert settled(world, 0) == (1, 3)
+    assert settled(world, 0) == (1, 7)
     world.scale(20)
     assert world.shape()[1] >= 20 + 10
     enis, held = settled(world, 20)
     assert enis == 1
-    assert 20 + 2 <= held <= 20 + 5
+    assert 20 + 4 <= held <= 20 + 9
 
 
 @pytest.mark.parametrize("ticks_apart", [0, 1, 2, 4])
@@ -207,9 +207,52 @@ def test_after_a_lost_reply_it_looks_before_it_repeats():
 
 def test_a_throttled_node_backs_off():
     world = World(targets())
+    settled(world, 0)
+    world.history.clear()
+    world.add(2)
+    world.wait(600, failing={Assign: THROTTLED, Create: THROTTLED})
+    assert 3 < world.count(Assign, Create) < 20
+    assert world.count(Look) == 0
+
+
+def test_a_node_with_no_address_to_give_keeps_trying_and_then_takes_all_that_a_call_can_get():
+    world = World(targets(MAX_ENI=1), M5_4XLARGE)
     world.wait(600, failing={Assign: THROTTLED})
-    assert 15 < world.count(Assign) < 30
-    assert world.count(Look) == 1
+    assert 100 < world.count(Assign) < 140
+    world.wait(6)
+    assert world.shape() == (1, 29)
+    assert settled(world, 0) == (1, 7)
+
+
+def test_a_pod_gets_a_new_eni_while_only_assigns_are_throttled():
+    world = World(targets(), M5_4XLARGE)
+    world.add()
+    world.wait(1, failing={Assign: THROTTLED})
+    assert (len(world.pods), world.count(Create)) == (1, 1)
+    world.scale(0)
+    assert settled(world, 0) == (1, 7)
+
+
+def test_a_throttled_node_starts_on_one_describe_and_looks_for_detached_enis_later():
+    world = World(targets())
+    loose = world.cloud.apply(Create(1, 0, False, world.cloud.subnet))
+    world.answer(world.calls[0], THROTTLED)
+    world.wait(5)
+    assert world.history[:2] == [Look(thorough=True), Look(thorough=False)]
+    assert world.pool.pick()
+    world.wait(600)
+    assert loose.id not in world.cloud.enis
+
+
+def test_a_subnet_that_stays_full_is_asked_less_often_and_pods_are_still_told_at_once():
+    world = World(targets(), M5_4XLARGE, "10.0.0.0/28")
+    settled(world, 10)
+    world.history.clear()
+    for pod in range(1, 301):
+        world.add()
+        world.wait(1.01)
+        assert len(world.refused) == pod
+    assert world.count(*CHANGES) < 25
 
 
 def test_a_cordoned_node_gets_no_more_enis_and_says_so():
@@ -248,6 +291,45 @@ def test_ipv6_pods_need_one_prefix_and_no_ipv4_address():
     world = World(targets(), families=(6,))
     assert settled(world, 300) == (1, 0)
     assert world.count(AssignPrefix6) == 1
+
+
+@pytest.mark.parametrize("restarts", [False, True])
+def test_a_lost_ipv6_prefix_is_reclaimed_in_its_own_subnet(restarts):
+    world = World(targets(), families=(6,))
+    world.wait(1)
+    primary, cloud = next(iter(world.cloud.enis.values())), world.cloud
+    other = cloud.apply(Create(1, 0, False, cloud.subnets[2]))
+    cloud.apply(Attach(other.id, 1))
+    cloud.enis[other.id] = replace(cloud.enis[other.id], tenure=Tenure.BORROWED)
+    prefix = cloud.apply(AssignPrefix6(other.id))
+    pod = Allocation(Sandbox("c", "eth0"), prefix[1], "veth")
+    world.pods[pod.sandbox] = pod
+    world.wait(30)
+    world.restart()
+    world.wait(30)
+    cloud.enis[other.id] = replace(cloud.enis[other.id], prefixes6=frozenset())
+    world.pool.suspect(world.now)
+    world.turn()
+    if restarts:  # the next daemon never sees which ENI had it
+        world.answer(world.calls[0])
+        world.calls.clear()
+        world.restart()
+    world.wait(30)
+    assert cloud.holder(pod.address).id == other.id
+    assert restarts or AssignPrefix6(primary.id, prefix) not in world.history
+
+
+def test_a_lost_ipv6_prefix_gets_a_new_eni_if_none_is_left_in_its_subnet():
+    world = World(targets(), families=(6,))
+    world.add(pool="red")
+    world.wait(30)
+    [pod] = world.pods.values()
+    lost = world.cloud.enis.pop(world.cloud.holder(pod.address).id)
+    red = world.specs["red"]
+    world.pool.configure("red", replace(red, subnets=red.subnets[::-1]), world.now)
+    world.turn()
+    world.wait(30)
+    assert world.cloud.holder(pod.address).subnet == lost.subnet
 
 
 def test_a_dual_stack_pod_gets_both_addresses_or_neither():

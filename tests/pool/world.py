@@ -38,6 +38,7 @@ from ipamd.pool.steps import (
 )
 
 T3_SMALL = Limits(enis=3, addresses_per_eni=4, prefixes=True)
+STICKY_SECONDS = 90
 M5_4XLARGE = Limits(enis=8, addresses_per_eni=30, prefixes=True)
 
 
@@ -105,11 +106,12 @@ class Cloud:
                     eni, self._pick(count, prefixes, eni.subnet, self.free(eni.subnet))
                 )
             case AssignPrefix6(_, wanted):
-                if any(
+                block = IPv6Network(f"2001:db8:0:{self.subnets.index(eni.subnet)}::/64")
+                if (wanted and not wanted.subnet_of(block)) or any(
                     wanted in other.prefixes6 for other in self.enis.values() if other is not eni
                 ):
                     raise error("InvalidParameterValue", transient=False)
-                prefix = wanted or IPv6Network(f"2001:db8::{next(self._ids):x}:0:0:0/80")
+                prefix = wanted or IPv6Network((block[next(self._ids) << 48], 80))
                 self.enis[eni.id] = replace(eni, prefixes6=eni.prefixes6 | {prefix})
                 return prefix
             case Reclaim(_, block):
@@ -193,6 +195,7 @@ class World:
         self.calls, self.history = [], []
         self.pods, self.waiting, self.refused = {}, [], []
         self.freed_at = {}
+        self.kept = {}  # by sticky pod, its last addresses and until when they are its own
         self.links_show = True
         self.taken_from_outside = set()
         self._names = itertools.count()
@@ -208,18 +211,47 @@ class World:
         self.targets = targets or self.targets
         for call in self.calls:
             call.orphan = True
-        self.waiting = [(self.now, pool) for _, pool in self.waiting]  # their plugins ask again
-        self._start(AddressBook(self.pods.values(), self.pool.book.cooling))
+        self.waiting = [(self.now, *rest) for _, *rest in self.waiting]  # their plugins ask again
+        self._start(AddressBook(self.pods.values(), self.pool.book.cooling, self.pool.book.kept))
 
     def add(self, count=1, pool=NODE_POOL):
         for _ in range(count):
             self.pool.arrive(pool, self.now)
-            self.waiting.append((self.now, pool))
+            self.waiting.append((self.now, pool, None))
         self.turn()
 
+    def add_sticky(self, pod, pool=NODE_POOL):
+        """One that comes back for its addresses does not queue."""
+        own, until = self.kept.get(pod, ((), 0))
+        picked = self.pool.pick(pool, pod) or ()
+        if until > self.now and picked:
+            for address in own:
+                shelf = self.pool.book.shelf_of(address)
+                if shelf and shelf.pool == pool and shelf.eni.id in self.pool.linked:
+                    assert address in picked
+        if set(picked) & set(self.pool.book.kept_for(pod)):
+            self._give(picked, pool, pod)
+        else:
+            self.pool.arrive(pool, self.now)
+            self.waiting.append((self.now, pool, pod))
+        self.turn()
+
+    def reserved(self, but=None):
+        """The addresses that sticky pods may still come back to."""
+        return [
+            address
+            for pod, (own, until) in self.kept.items()
+            for address in own
+            if pod != but and until > self.now
+        ]
+
     def delete(self, sandbox):
-        self.freed_at |= dict.fromkeys(self.pods.pop(sandbox).addresses, self.now)
-        self.pool.book.release(sandbox, self.now + self.targets.cooldown)
+        gone = self.pods.pop(sandbox)
+        self.freed_at |= dict.fromkeys(gone.addresses, self.now)
+        keep_until = self.now + STICKY_SECONDS if gone.pod else None
+        if gone.pod:
+            self.kept[gone.pod] = gone.addresses, keep_until
+        self.pool.book.release(sandbox, self.now + self.targets.cooldown, keep_until)
         self.turn()
 
     def scale(self, pods):
@@ -244,21 +276,24 @@ class World:
         pool.set_linked({eni.id for eni in pool.managed()} & attached, self.now)
         while self._answer_a_pod():
             pass
-        last = self.waiting[-1][0] if self.waiting else None
-        for step in pool.next_steps(self.now, Counter(name for _, name in self.waiting), last):
+        for step in self.next_steps():
             self.calls.append(Call(step))
             self.history.append(step)
         self._saved = pool.confirmed()
+
+    def next_steps(self):
+        last = self.waiting[-1][0] if self.waiting else None
+        return self.pool.next_steps(self.now, Counter(name for _, name, _ in self.waiting), last)
 
     def _answer_a_pod(self):
         """Only the first in each pool's line is looked at."""
         blocked = set()
         for ticket in list(self.waiting):
-            arrived, name = ticket
+            arrived, name, pod = ticket
             if name in blocked:
                 continue
             if addresses := self.pool.pick(name):
-                self._give(addresses, name)
+                self._give(addresses, name, pod)
             elif why := outlook.hopeless(self.pool, "t", 0, arrived, self.now + 60, self.now, name):
                 self.refused.append(why)
             else:
@@ -268,12 +303,15 @@ class World:
             return True
         return False
 
-    def _give(self, addresses, name):
+    def _give(self, addresses, name, sticky):
         spec = self.specs[name]
+        own, until = self.kept.get(sticky, ((), 0))
         assert tuple(address.version for address in addresses) == spec.families
         for address in addresses:
             assert all(address not in pod.addresses for pod in self.pods.values())
-            assert self.now >= self.freed_at.get(address, -NEVER) + self.targets.cooldown
+            assert address not in self.reserved(but=sticky)
+            if address not in own:
+                assert self.now >= self.freed_at.get(address, -NEVER) + self.targets.cooldown
             if not self.was_taken(address):
                 eni = self.cloud.holder(address)
                 assert (eni.pool, eni.groups, eni.subnet in spec.subnets) == (
@@ -284,7 +322,11 @@ class World:
                 assert address != eni.address
         sandbox = Sandbox(f"c{next(self._names)}", "eth0")
         second = addresses[1] if len(addresses) > 1 else None
-        self.pods[sandbox] = Allocation(sandbox, addresses[0], "veth", second=second, pool=name)
+        self.pods[sandbox] = Allocation(
+            sandbox, addresses[0], "veth", sticky, second=second, pool=name
+        )
+        if sticky in self.kept:
+            self.kept[sticky] = tuple(set(own) - set(addresses)), until
         self.pool.book.hold(self.pods[sandbox])
 
     def was_taken(self, address):
@@ -300,6 +342,7 @@ class World:
             call.outcome = refusal
         if isinstance(call.step, Unassign | Remove):
             used = [address for pod in self.pods.values() for address in pod.addresses]
+            used += self.reserved()
             assert all(self.cloud.holder(address) or self.was_taken(address) for address in used)
 
     def answer(self, call, failure=None):

@@ -1,5 +1,8 @@
 """An event loop whose clock jumps to the next timer, so that an hour takes only its CPU time."""
 
+# Its handles are lighter than asyncio's, and can only be cancelled.
+# mypy: disable-error-code="override"
+
 import asyncio
 import heapq
 import itertools
@@ -40,36 +43,37 @@ class VirtualLoop(asyncio.BaseEventLoop):
     def get_debug(self) -> bool:
         return False
 
-    def call_soon(self, callback: Any, *arguments: Any, context: Any = None) -> Any:
-        self._due.append(call := _Call(callback, arguments))
+    def call_soon(self, callback: Any, *args: Any, context: Any = None) -> Any:
+        self._due.append(call := _Call(callback, args))
         return call
 
-    def call_at(self, when: float, callback: Any, *arguments: Any, context: Any = None) -> Any:
-        heapq.heappush(self._timers, (when, next(self._order), call := _Call(callback, arguments)))
+    def call_at(self, when: float, callback: Any, *args: Any, context: Any = None) -> Any:
+        heapq.heappush(self._timers, (when, next(self._order), call := _Call(callback, args)))
         return call
 
-    def call_later(self, delay: float, callback: Any, *arguments: Any, context: Any = None) -> Any:
-        return self.call_at(self.now + delay, callback, *arguments)
+    def call_later(self, delay: float, callback: Any, *args: Any, context: Any = None) -> Any:
+        return self.call_at(self.now + delay, callback, *args)
 
-    def run_in_executor(self, executor: Any, function: Any, *arguments: Any) -> Any:
+    def run_in_executor(self, executor: Any, func: Any, *args: Any) -> Any:
         """Runs it at once, and holds back its outcome for as long as it would have blocked."""
         future, self.blocked = self.create_future(), 0.0
         try:
-            outcome = future.set_result, function(*arguments)
+            outcome = future.set_result, func(*args)
         except Exception as error:  # noqa: BLE001 (whoever awaits the future gets it)
             outcome = future.set_exception, error
         self.call_at(self.now + self.blocked, _deliver, future, *outcome)
         return future
 
-    def spawn(self, work: Coroutine[Any, Any, object]) -> None:
+    def spawn(self, work: Coroutine[Any, Any, _Result]) -> asyncio.Task[_Result]:
         task = self.create_task(work)
         self._spawned[task] = None
         task.add_done_callback(self._reap)
+        return task
 
     def run(self, main: Coroutine[Any, Any, _Result]) -> _Result:
+        task = self.spawn(main)
         asyncio._set_running_loop(self)
         try:
-            task = self.create_task(main)
             self._drain()
             while not task.done():
                 when, _, call = heapq.heappop(self._timers)
@@ -77,11 +81,11 @@ class VirtualLoop(asyncio.BaseEventLoop):
                     self.now = max(self.now, when)
                     call.callback(*call.arguments)
                     self._drain()
-            for spawned in self._spawned:
-                spawned.cancel()
-            self._drain()
             return task.result()
         finally:
+            for unfinished in list(self._spawned):
+                unfinished.cancel()
+            self._drain()
             asyncio._set_running_loop(None)
             self.close()
 

@@ -159,14 +159,14 @@ class _Metadata(Metadata):
     def __init__(self, loop: VirtualLoop, machine: Machine) -> None:
         self._loop, self._machine, self._also = loop, machine, machine.changing
         # What it showed before each change, and until when.
-        self._past: deque[tuple[float, dict[str, list[str]]]] = deque()
+        self._past: deque[tuple[float, dict[str, tuple[str, ...]]]] = deque()
         machine.changing = self._changing
 
     def blocks(self, prefixes: bool) -> dict[str, frozenset[Block]]:
         while self._past and self._past[0][0] <= self._loop.now:
             self._past.popleft()
         shown = self._past[0][1] if self._past else self._present()
-        return {mac: frozenset(map(_block, addresses)) for mac, addresses in shown.items()}
+        return {mac: _blocks(addresses) for mac, addresses in shown.items()}
 
     def vpc_cidrs(self, mac: str) -> tuple[IPv4Network, ...]:
         return _VPC
@@ -178,11 +178,13 @@ class _Metadata(Metadata):
         self._also()
         self._past.append((self._loop.now + PACE.assign + PACE.metadata, self._present()))
 
-    def _present(self) -> dict[str, list[str]]:
-        return {eni.id: list(eni.secondary) for eni in self._machine.attached()}
+    def _present(self) -> dict[str, tuple[str, ...]]:
+        return {eni.id: tuple(eni.secondary) for eni in self._machine.attached()}
 
 
-_block = functools.cache(IPv4Network)
+@functools.lru_cache(1024)
+def _blocks(addresses: tuple[str, ...]) -> frozenset[Block]:
+    return frozenset(map(IPv4Network, addresses))
 
 
 class _NoDisk(Database):

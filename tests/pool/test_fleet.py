@@ -1,0 +1,100 @@
+"""The fleet's simulation, at a hundredth of its size. It checks each address that a pod gets."""
+
+import asyncio
+import os
+import random
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from ipamd.pool.book import AddressBook
+from scripts.benchmarks import fleet
+from scripts.benchmarks.fleet.account import THROTTLED, Account, Range, Refusal
+from scripts.benchmarks.fleet.clock import VirtualLoop
+from scripts.benchmarks.fleet.scenarios import SCENARIOS, Arrival, Node, Scenario
+from scripts.benchmarks.fleet.simulation import BY_ADDRESS, BY_ENI, OURS, POLICIES, simulate
+
+
+def one_node(pods, arrivals, seconds=300):
+    return Scenario(seconds, 1, [Node(pods, 1)], arrivals, range(1))
+
+
+@pytest.mark.parametrize("name", SCENARIOS)
+def test_every_pod_starts_with_fewer_calls_and_idle_addresses_than_the_models_need(name):
+    scenario = SCENARIOS[name](random.Random(1), 0.01)
+    outcomes = {policy: simulate(scenario, policy, 1) for policy in POLICIES}
+    figures = {figure.name: figure for figure in fleet.judge(name, scenario, outcomes)}
+    assert figures[f"{name}: pods never started, ours"].met
+    assert figures[f"{name}: idle addresses, ours"].met
+    assert outcomes[OURS].calls.total() < outcomes[BY_ADDRESS].calls.total()
+    assert outcomes[BY_ADDRESS].throttled.total() > 0
+
+
+def test_a_seed_gives_one_outcome_in_any_process():
+    script = (
+        "import random; from scripts.benchmarks.fleet import SCENARIOS, simulate;"
+        "scenario = SCENARIOS['join'](random.Random(1), 0.005);"
+        "print([simulate(scenario, 'ours', seed) for seed in (1, 2)])"
+    )
+    first, second = (
+        subprocess.check_output(
+            [sys.executable, "-c", script],
+            cwd=Path(__file__).parents[2],
+            env=os.environ | {"PYTHONHASHSEED": hash_seed},
+        )
+        for hash_seed in "12"
+    )
+    assert first == second
+    _, one_seed, another = first.split(b"Outcome")
+    assert one_seed.partition(b"unstarted")[0] != another.partition(b"unstarted")[0]
+
+
+def test_the_account_grants_fifty_changes_at_once_and_then_five_a_second():
+    loop = VirtualLoop(0)
+    account = Account(loop, 1, (0, 0))
+    machine = account.launch("i-1", Range(1, "zone"), [0])
+
+    async def granted_by_second():
+        granted = []
+        for _ in range(3):
+            granted.append(0)
+            for _ in range(80):
+                try:
+                    query = {"NetworkInterfaceId": "eni-0"}
+                    account.call(machine, "ModifyNetworkInterfaceAttribute", query)
+                    granted[-1] += 1
+                except Refusal as refusal:
+                    codes.add(refusal.code)
+            await asyncio.sleep(1)
+        return granted
+
+    codes = set()
+    assert loop.run(granted_by_second()) == [50, 5, 5]
+    assert (codes, account.throttled.total()) == ({THROTTLED}, 180)
+
+
+def test_a_pod_that_needs_a_new_eni_waits_for_a_create_an_attach_and_the_link():
+    outcome = simulate(one_node(0, [Arrival(0, 0)] * 40), OURS, 1)
+    assert sorted(set(outcome.waits)) == pytest.approx([0, 0.5, 0.4 + 0.75 + 0.5])
+
+
+def test_a_quiet_node_makes_no_call_but_for_the_sweep():
+    outcome = simulate(one_node(10, [Arrival(0, 0)], seconds=3600), OURS, 1)
+    assert outcome.calls.keys() <= {"DescribeNetworkInterfaces"}
+    assert outcome.calls.total() <= 2
+
+
+@pytest.mark.parametrize(("policy", "held"), [(BY_ENI, 87), (BY_ADDRESS, 42)])
+def test_the_model_settles_where_its_setting_says(policy, held):
+    arrivals = [Arrival(at, 0, 400 if at >= 40 else 9999) for at in range(70)]
+    outcome = simulate(one_node(0, arrivals, seconds=1200), policy, 1)
+    assert (outcome.unstarted, outcome.held) == (0, held)
+
+
+def test_an_address_that_is_handed_out_too_soon_ends_the_run(monkeypatch):
+    release = AddressBook.release
+    monkeypatch.setattr(AddressBook, "release", lambda book, sandbox, *_: release(book, sandbox, 0))
+    with pytest.raises(AssertionError, match="while it was cooling"):
+        simulate(one_node(0, [Arrival(0, 0, 1), *[Arrival(5, 0)] * 10]), OURS, 1)
