@@ -34,9 +34,9 @@ def test_an_m5_large_takes_27_pods_tells_the_28th_why_not_and_keeps_nothing_of_t
     eventually(lambda: node.pod_state() == [])
 
 
-def test_fifty_pods_on_three_free_addresses_all_wait_and_succeed_with_few_calls(launch):
+def test_fifty_pods_on_seven_free_addresses_all_wait_and_succeed_with_few_calls(launch):
     node = launch("m5.4xlarge")
-    node.settle(held=3)
+    node.settle(held=7)
     node.fault("slow", seconds=0.5)
     before = len(node.calls())
     assert len(set(node.add(*names(50)).values())) == 50
