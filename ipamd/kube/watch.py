@@ -18,6 +18,7 @@ T = TypeVar("T")
 Key = tuple[str, str]  # namespace and name
 
 _PAGE = 100
+_PAGE_OF_MANY = 250
 _GRACE_SECONDS = 30
 # A watch that has lasted this long was sound, however it ended.
 _SOUND_SECONDS = 5
@@ -111,11 +112,12 @@ class Watch(Generic[T]):
             listener()
 
     async def _list(self) -> None:
+        size = _PAGE
         if self._paged:
-            self._version = ""
+            self._version, size = "", _PAGE_OF_MANY
         # Any version but "" lets the server answer from its cache. Asked to page from a given
         # version, it would instead read the whole cluster's objects from etcd, for every node.
-        query: dict[str, object] = {"limit": _PAGE} if self._version in ("", "0") else {}
+        query: dict[str, object] = {"limit": size} if self._version in ("", "0") else {}
         if self._version:
             query |= {"resourceVersion": self._version, "resourceVersionMatch": "NotOlderThan"}
         found: dict[Key, T | None] = {}
@@ -131,7 +133,7 @@ class Watch(Generic[T]):
                 page = listing.read(await connection.body(), take)
             if not (more := page["metadata"].get("continue")):
                 break
-            query = {"limit": _PAGE, "continue": more}
+            query = {"limit": size, "continue": more}
         self._version, self._must_list = page["metadata"]["resourceVersion"], False
         for key, value in (dict.fromkeys(self.objects) | found).items():
             self._put(key, value)

@@ -70,7 +70,7 @@ def run(options: Options) -> list[Figure]:
         delays = _delays(lab, api, on.ends[0], rounds)
         more = nodes.resident_mib(lab, on.lab_node) - nodes.resident_mib(lab, off.lab_node)
         progress("sending traffic, and restarting the daemon")
-        ratio = partial(_ratio, lab, on, off, max(3, rounds // 4))
+        ratio = partial(_ratio, lab, on, off, rounds)
         stream = ratio(policy_traffic.bits_per_second)
         exchanges = ratio(policy_traffic.exchanges_per_second)
         on.lab_node.stop()
@@ -135,5 +135,5 @@ def _ratio(
     samples: dict[_Node, list[float]] = {on: [], off: []}
     for turn in range(rounds):
         for node in (on, off) if turn % 2 else (off, on):
-            samples[node].append(rate(lab, node.ends[1], node.ends[0], 0.3))
+            samples[node].append(rate(lab, node.ends[1], node.ends[0], 0.1))
     return median(samples[on]) / median(samples[off]), median(samples[off])

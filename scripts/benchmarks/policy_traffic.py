@@ -2,7 +2,6 @@
 
 import select
 import socket
-import threading
 import time
 from collections.abc import Callable
 from typing import NamedTuple
@@ -55,24 +54,20 @@ class Probe:
 
 
 def bits_per_second(lab: Lab, client: End, server: End, seconds: float) -> float:
-    """Of one TCP stream."""
+    """Of one TCP stream. One thread plays both ends, so no idle core can hide the kernel's work."""
     with lab.socket(server.target) as listener, lab.socket(client.target) as sender:
         listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         listener.bind((server.address, TCP_PORT))
         listener.listen()
         sender.connect(listener.getsockname())
-        block, received, began = bytearray(1 << 20), 0, time.perf_counter()
-
-        def send() -> None:
-            while time.perf_counter() - began < seconds:
-                sender.sendall(block)
-            sender.shutdown(socket.SHUT_WR)
-
+        sender.setblocking(False)
+        block, received, began = bytearray(1 << 18), 0, time.perf_counter()
         with listener.accept()[0] as receiver:
-            threading.Thread(target=send).start()
-            room = bytearray(len(block))
-            while size := receiver.recv_into(room):
-                received += size
+            while time.perf_counter() - began < seconds:
+                left = sender.send(block)
+                received += left
+                while left:
+                    left -= receiver.recv_into(block)
         return 8 * received / (time.perf_counter() - began)
 
 
