@@ -33,6 +33,10 @@ def test_each_plugin_runs_on_a_host_with_no_python_and_no_libc(cluster, plugin):
     assert "1.0.0" in call(cluster, plugin, CNI_COMMAND="VERSION")["supportedVersions"]
 
 
+def test_the_plugin_gets_its_head_start_from_inside_a_container(cluster):
+    assert list(cluster.lab.path("node-1", "/opt/cni/bin/aws-cni.d").glob("*/getpath.marshal"))
+
+
 def test_the_plugin_wires_a_pod_from_such_a_host(cluster):
     sandbox = {
         "CNI_CONTAINERID": "bare",

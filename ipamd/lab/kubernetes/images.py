@@ -24,7 +24,7 @@ OURS = f"localhost/routed-eni:{__version__}"
 BUSYBOX = "localhost/busybox:latest"
 
 _SUITE = "bookworm"
-_BASE = f"localhost/debian-python:{_SUITE}"
+_BASE = f"localhost/debian:{_SUITE}"
 _SOURCES = ("cni/**/*.py", "ipamd/**/*.py", "packaging/Containerfile", "packaging/requirements.txt")
 # Another lab may be about to load an older archive.
 _KEEP_SECONDS = 600
@@ -129,7 +129,7 @@ def _make_base(tarball: Path) -> None:
     _run(
         [
             *(environment.program("unshare"), "--mount", environment.program("mmdebstrap")),
-            *("--variant=apt", "--include=python3,python3-pip"),
+            *("--variant=apt", "--include=ca-certificates"),
             *(f"--dpkgopt=path-exclude=/usr/share/{name}/*" for name in ("doc", "locale", "man")),
             *(_SUITE, str(tarball), *mirrors),
         ]
