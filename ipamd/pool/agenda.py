@@ -4,7 +4,7 @@ import math
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 
-from ipamd.model import NODE_POOL, Tenure
+from ipamd.model import NODE_POOL, PREFIX_SIZE, Tenure
 from ipamd.pool.backoff import HoldDown
 from ipamd.pool.plan import plan, retire
 from ipamd.pool.steps import GROWTH, Attach, Bind, Create, Remove, Step, Unassign
@@ -75,28 +75,37 @@ class Agenda:
         return min(ends, default=math.inf)
 
     def gist(self, now: float) -> object:
-        """All that `due` reads of pods and settings, with nothing wanted or under way.
+        """All that `due` reads of pods and settings, while nothing is wanted or under way.
 
-        It is None but for the usual node: one pool, of single addresses, that is all in order.
+        It is None but for the usual node: one pool, with blocks of one kind, that is in order.
         """
-        node, book = self._node, self._node.book
-        if node.targets.prefixes or book.stranded or book.kept or node.unlinked_since:
+        node, book, prefixes = self._node, self._node.book, self._node.targets.prefixes
+        failing = node.setbacks.refusals or node.setbacks.shortages
+        if failing or book.stranded or node.unlinked_since or NODE_POOL not in node.specs:
             return None
-        spare = taken = 0
-        settled = not (node.setbacks.refusals or node.setbacks.shortages)
+        whole = scraps = taken = slots = 0
+        emptied = False  # an ENI might go back
         for shelf in book.shelves.values():
-            if shelf.pool != NODE_POOL or shelf.prefixes or shelf.eni.prefixes6:
+            if shelf.pool != NODE_POOL or (shelf.singles if prefixes else shelf.prefixes):
                 return None
-            spare += len(shelf.singles)
+            whole += len(shelf.singles)
+            for free in shelf.prefixes.values():
+                whole += len(free) == PREFIX_SIZE
+                scraps += len(free) % PREFIX_SIZE
             taken += shelf.used + shelf.cooling
-            settled &= bool(shelf.used or shelf.cooling or shelf.eni.is_primary)
-        if NODE_POOL not in node.specs:
+            slots += len(shelf.blocks)
+            if not (shelf.used or shelf.cooling or shelf.eni.is_primary):
+                emptied = True
+        size, targets = PREFIX_SIZE if prefixes else 1, node.targets_of(NODE_POOL)
+        spare, demand = whole * size + scraps, self.demand(NODE_POOL, 0, now)
+        short = shortfall(Tally(spare + taken, spare, scraps), demand, node.limits, targets)
+        full = slots == node.limits.enis * node.limits.slots
+        if not emptied and (short <= 0 or full):
+            return node.targets, node.cordoned, bool(whole) and -short >= size
+        if prefixes or book.kept:
             return None
-        demand, targets = self.demand(NODE_POOL, 0, now), node.targets_of(NODE_POOL)
-        short = shortfall(Tally(spare + taken, spare), demand, node.limits, targets)
-        if settled and short <= 0:  # no ENI could go back, so only whether there is a surplus
-            return node.targets, node.cordoned, short < 0
-        return node.targets, node.cordoned, demand, [len(s.singles) for s in book.shelves.values()]
+        shelves = book.shelves.values()
+        return node.targets, node.cordoned, demand, [(len(s.singles), s.used6) for s in shelves]
 
     def _link_is_lost(self, eni_id: str, now: float) -> bool:
         return self._node.unlinked_since.get(eni_id, now) + self._link_patience <= now

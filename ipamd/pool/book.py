@@ -273,6 +273,8 @@ def fullest_first(shelves: Iterable[Shelf], prefixes: bool) -> IPv4Address | Non
     """
     choices = []
     for shelf in shelves:
+        if not (shelf.singles or shelf.prefixes):
+            continue
         rank = (not shelf.eni.is_primary, -shelf.used, shelf.eni.device)
         if shelf.singles:
             choices.append((prefixes, 0, rank, next(iter(shelf.singles))))
