@@ -65,12 +65,6 @@ def hopeless(
     if cooldowns and cooldowns[0] <= deadline and not lacks_prefix6:
         return None
 
-    setbacks = pool.setbacks
-    in_order = not setbacks.shortages and all(s.error.transient for s in setbacks.refusals.values())
-    roomy = used + len(cooldowns) < most and not (lacks_prefix6 or pool.cordoned)
-    if in_order and roomy:
-        return None
-
     # Only a refusal that came after the pod counts against it: an older one is tested again.
     refusals = {
         key: setback
@@ -82,6 +76,9 @@ def hopeless(
         for key, shortage in pool.setbacks.shortages.items()
         if shortage.stands_for(arrived) or key[1]
     }
+    denied = any(not setback.error.transient for setback in pool.setbacks.refusals.values())
+    if used + len(cooldowns) < most and not (denied or ceilings or lacks_prefix6 or pool.cordoned):
+        return None  # the usual case needs no plan
     stock = View(pool, now, refusals, ceilings).stock(name)
     planned = plan(stock, Demand(wanted=1), pool.limits, pool.targets_of(name))
     growth = [step for step in planned.now if isinstance(step, GROWTH)]
