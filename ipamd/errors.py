@@ -1,5 +1,9 @@
 """The failures that people get to read. Each says what went wrong and what to do about it."""
 
+# EC2's codes for a call that is over the account's rate, and for a subnet that has run out.
+THROTTLED = "RequestLimitExceeded"
+SHORTAGES = ("InsufficientFreeAddressesInSubnet", "InsufficientCidrBlocks")
+
 
 class Problem(Exception):
     """A failure with its cause and the way out."""

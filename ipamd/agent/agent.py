@@ -152,11 +152,7 @@ class Agent:
         return tasks
 
     async def until_able(self) -> None:
-        """Until the node has had an address for a pod, or the pool wants none before one comes."""
-        pool, bell = self.ledger.pool, self.ledger.bell()
-        await asyncio.sleep(0)  # lets the reconciler begin
-        while not (pool.pick() or pool.book.holders or pool.book.cooling or pool.at_rest):
-            await bell.wait()
+        await self.ledger.until_able()
         if self.cluster:
             await self.cluster.until_accepted()
         if self.policy:

@@ -6,9 +6,8 @@ import random
 from datetime import UTC, datetime
 
 from ipamd import metrics
-from ipamd.aws.client import THROTTLED
 from ipamd.aws.ec2 import Ec2
-from ipamd.errors import Ec2Error
+from ipamd.errors import THROTTLED, Ec2Error
 
 log = logging.getLogger(__name__)
 

@@ -11,10 +11,10 @@ from ipamd.agent.errands import Errands
 from ipamd.agent.ledger import Ledger
 from ipamd.agent.queue import Queue
 from ipamd.agent.surveyor import Surveyor
-from ipamd.errors import Ec2Error, StoreError
+from ipamd.errors import SHORTAGES, Ec2Error, StoreError
 from ipamd.model import Eni
 from ipamd.pool.backoff import topic
-from ipamd.pool.pool import SHORTAGES, UNSENT, Reply
+from ipamd.pool.pool import UNSENT, Reply
 from ipamd.pool.steps import (
     RELEASE,
     Assign,

@@ -47,6 +47,7 @@ class Checkpointer:
         self._ledger = ledger
         self._folder = folder
         self._written: list[Allocation] | None = None
+        self._encoded: dict[int, tuple[Allocation, str]] = {}
         self._failing = False
 
     async def run(self) -> None:
@@ -60,8 +61,11 @@ class Checkpointer:
         allocations = list(self._ledger.book.allocations.values())
         if allocations == self._written:
             return
+        # Only new allocations are encoded. Each is kept with its text, so its ID stays its own.
+        known = self._encoded
+        self._encoded = {id(a): known.get(id(a)) or (a, checkpoint.encode(a)) for a in allocations}
         try:
-            checkpoint.write(self._folder, allocations)
+            checkpoint.write_encoded(self._folder, [text for _, text in self._encoded.values()])
             self._written, self._failing = allocations, False
         except OSError as error:
             metrics.ERRORS.labels("checkpoint").inc()

@@ -11,9 +11,9 @@ import botocore.session
 from botocore.exceptions import BotoCoreError
 
 from ipamd import config
-from ipamd.aws.client import THROTTLED, Client
+from ipamd.aws.client import Client
 from ipamd.aws.metadata import Metadata
-from ipamd.errors import Ec2Error, MetadataError, Problem
+from ipamd.errors import THROTTLED, Ec2Error, MetadataError, Problem
 
 _ATTEMPTS = 8
 _LONGEST_PAUSE = 8.0

@@ -7,7 +7,7 @@ from itertools import islice
 from typing import Any
 
 from ipamd.aws.account import Account
-from ipamd.aws.ec2 import DESCRIPTION, tags_of
+from ipamd.aws.descriptions import DESCRIPTION, tags_of
 from ipamd.errors import Problem
 from ipamd.model import CLUSTER_TAG, PREFIX_SIZE, Subnet
 

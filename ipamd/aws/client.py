@@ -15,9 +15,8 @@ from botocore.config import Config
 
 from ipamd import __version__, metrics
 from ipamd.aws.slim import SlimLoader
-from ipamd.errors import Ec2Error
+from ipamd.errors import THROTTLED, Ec2Error
 
-THROTTLED = "RequestLimitExceeded"
 # EC2 is eventually consistent, so these pass.
 _PASSING = (
     "InvalidNetworkInterfaceID.NotFound",

@@ -11,7 +11,6 @@ from ipamd.aws.descriptions import (
     attachment_of,
     blocks_from,
     blocks_of,
-    created_at,
     limits_from,
     tags_of,
     tenure_of,
@@ -34,19 +33,6 @@ from ipamd.model import (
     Tenure,
     is_prefix,
 )
-
-__all__ = [
-    "ACTIONS",
-    "DESCRIPTION",
-    "FEATURE_ACTIONS",
-    "Ec2",
-    "blocks_of",
-    "created_at",
-    "describe_enis",
-    "limits_from",
-    "tags_of",
-    "why_spared",
-]
 
 ACTIONS = (
     "AssignPrivateIpAddresses",

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from ipamd.aws.account import Account
-from ipamd.aws.ec2 import limits_from
+from ipamd.aws.descriptions import limits_from
 from ipamd.errors import Ec2Error, Problem
 from ipamd.model import Limits
 

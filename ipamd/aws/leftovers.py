@@ -5,7 +5,7 @@ from datetime import datetime
 from typing import Any
 
 from ipamd.aws.account import Account
-from ipamd.aws.ec2 import blocks_of, created_at, tags_of, why_spared
+from ipamd.aws.descriptions import blocks_of, created_at, tags_of, why_spared
 from ipamd.errors import Ec2Error
 from ipamd.model import CLUSTER_TAG, INSTANCE_TAG
 

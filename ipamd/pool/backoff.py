@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from ipamd.errors import Ec2Error
+from ipamd.errors import SHORTAGES, THROTTLED, Ec2Error
 from ipamd.pool.steps import GROWTH, Assign, AssignPrefix6, Attach, Create, Look, Reclaim, Step
 
 _FIRST_SECONDS = 0.5
@@ -20,8 +20,6 @@ _CONGESTION_SECONDS = 120.0
 # A node that could do with an assign tries for an ENI only this often: others have no choice.
 _DETOUR_SECONDS = 60.0
 
-THROTTLED = "RequestLimitExceeded"
-SHORTAGES = ("InsufficientFreeAddressesInSubnet", "InsufficientCidrBlocks")
 
 Topic = tuple[type, object]
 

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 from ipaddress import IPv6Network
 
-from ipamd.errors import Ec2Error
+from ipamd.errors import SHORTAGES, THROTTLED, Ec2Error
 from ipamd.model import (
     NODE_POOL,
     V4_EGRESS,
@@ -25,7 +25,7 @@ from ipamd.model import (
     is_prefix,
 )
 from ipamd.pool.agenda import Agenda
-from ipamd.pool.backoff import SHORTAGES, THROTTLED, Setback, Setbacks, Topic, topic
+from ipamd.pool.backoff import Setback, Setbacks, Topic, topic
 from ipamd.pool.book import AddressBook, fullest_first
 from ipamd.pool.doubt import Doubt
 from ipamd.pool.inventory import SETTLE_SECONDS, Inventory
@@ -44,8 +44,6 @@ from ipamd.pool.steps import (
 )
 from ipamd.pool.targets import Targets
 from ipamd.pool.view import Holdings, Trouble, View
-
-__all__ = ["NEVER", "SHORTAGES", "UNSENT", "Pool", "Reply"]
 
 NEVER = float("inf")
 UNSENT = "Unsent"  # the code for a step that was given up before its call

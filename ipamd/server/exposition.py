@@ -12,11 +12,10 @@ from prometheus_client.registry import Collector
 from ipamd import __version__, metrics
 from ipamd.agent.agent import Agent
 from ipamd.agent.bell import now
-from ipamd.aws.client import THROTTLED
 from ipamd.aws.ec2 import ACTIONS
+from ipamd.errors import SHORTAGES, THROTTLED
 from ipamd.model import is_prefix
 from ipamd.pool import outlook
-from ipamd.pool.pool import SHORTAGES
 from ipamd.pool.steps import Step
 
 # prometheus-client ends every counter in _total, and amazon-vpc-cni-k8s ends none so.

@@ -74,8 +74,16 @@ def peek(folder: Path) -> list[Allocation]:
 
 
 def write(folder: Path, allocations: Iterable[Allocation]) -> None:
-    document = {"version": "vpc-cni-ipam/1", "allocations": list(map(_entry, allocations))}
-    files.replace(folder / FILE_NAME, json.dumps(document).encode() + b"\n", 0o600)
+    write_encoded(folder, map(encode, allocations))
+
+
+def encode(allocation: Allocation) -> str:
+    return json.dumps(_entry(allocation))
+
+
+def write_encoded(folder: Path, entries: Iterable[str]) -> None:
+    text = f'{{"version": "vpc-cni-ipam/1", "allocations": [{", ".join(entries)}]}}\n'
+    files.replace(folder / FILE_NAME, text.encode(), 0o600)
 
 
 def _entry(allocation: Allocation) -> dict[str, Any]:

@@ -9,7 +9,7 @@ from collections import Counter
 from dataclasses import dataclass, replace
 from ipaddress import IPv4Network, IPv6Network
 
-from ipamd.errors import Ec2Error
+from ipamd.errors import SHORTAGES, Ec2Error
 from ipamd.model import (
     NODE_POOL,
     Allocation,
@@ -24,7 +24,7 @@ from ipamd.model import (
 )
 from ipamd.pool import outlook
 from ipamd.pool.book import AddressBook
-from ipamd.pool.pool import NEVER, SHORTAGES, Pool
+from ipamd.pool.pool import NEVER, Pool
 from ipamd.pool.steps import (
     Assign,
     AssignPrefix6,

@@ -2,7 +2,7 @@
 
 from ipaddress import IPv4Address
 
-from ipamd.aws import ec2, permissions
+from ipamd.aws import descriptions, ec2, permissions
 from ipamd.ctl.doctor import kubelet
 from ipamd.ctl.doctor.finding import SETTLING, START, Finding, Seen
 from ipamd.ctl.facts import Facts, Unknown, holder
@@ -193,7 +193,7 @@ def _enis(facts: Facts) -> list[Eni]:
 def _free_prefixes(facts: Facts, subnet: Subnet) -> int:
     taken = {subnet.cidr.network_address, subnet.cidr.broadcast_address}  # which EC2 keeps
     for described in ec2.describe_enis(facts.cloud.client, {"subnet-id": subnet.id}):
-        taken.update(block.network_address for block in ec2.blocks_of(described))
+        taken.update(block.network_address for block in descriptions.blocks_of(described))
         if own := described.get("PrivateIpAddress"):
             taken.add(IPv4Address(own))
     return subnet.cidr.num_addresses // PREFIX_SIZE - len({int(a) // PREFIX_SIZE for a in taken})
