@@ -48,7 +48,11 @@ def recover(
         elif labelled:
             record = records.get((labelled.sandbox, labelled.address), labelled)
             allocation = replace(
-                record, veth=link.name, mtu=record.mtu or link.mtu, second=labelled.second
+                record,
+                veth=link.name,
+                mtu=record.mtu or link.mtu,
+                second=labelled.second,
+                datapath=labelled.datapath,
             )
             pods[labelled.address] = WiredPod(allocation, link.ifindex, None)
         elif naming.prefix_of(link.name) and link.group != GRAVEYARD:
@@ -61,7 +65,8 @@ def recover(
     for link in foreign:
         addresses = routed.get(link.ifindex, [])
         ours = stored_by_veth.get(link.name)
-        if ours and not addresses and ours.address not in pods:
+        # A veth pair that has its routes is whole. An ipvlan link comes after them.
+        if ours and (not addresses or ours.datapath != "veth") and ours.address not in pods:
             half_made.append(WiredPod(ours, link.ifindex, None))
             continue
         adopted = _adopt(link, addresses, ours, checkpoint, prefix)

@@ -51,10 +51,12 @@ class Repair:
         self._nat_wanted: dict[int, nat.Rules] = {}
         self._nat_applied: dict[int, nat.Rules] = {}
         self._nat_leftovers: set[int] = set()
+        self._routed_for = ledger.instance
 
     def converge(self, *, expected: bool) -> None:
         """`expected` differences come of our own changes, and do not count as repairs."""
         found = kernel.snapshot(self._wiring.host, self._families)
+        self._wiring.note_enis(found)
         if self._sandboxes.sweep(found):
             found = kernel.snapshot(self._wiring.host, self._families)
         pool = self._ledger.pool
@@ -77,7 +79,9 @@ class Repair:
         self._carried, self._families = node.carried, node.carried.families
         metrics.RECONCILES.labels("kernel").inc()
         reasons = dict(failed)
-        self._note_failures([f"{d} ({reasons.get(d, 'the change did not last')})" for d in drifts])
+        failures = [f"{d} ({reasons.get(d, 'the change did not last')})" for d in drifts]
+        self._wiring.note_enis(found)
+        self._note_failures(failures + self._wiring.follow_uplinks())
         self._note_links(node, found, {difference.subject for difference, _ in failed})
         self.declare_nat()
 
@@ -93,6 +97,9 @@ class Repair:
         self._nat_wanted = nat.declare(self._settings, instance, primary.name, allocations)
         if self._nat_wanted != self._nat_applied:
             self._nat_changed.ring()
+        if instance != self._routed_for:  # ipvlan pods have routes to the VPC's CIDRs
+            self._routed_for = instance
+            self._routing_changed.ring()
 
     async def converge_nat(self) -> None:
         wanted = self._nat_wanted
@@ -163,8 +170,14 @@ class Repair:
 
     def _read_notices(self) -> None:
         notices = self._monitor.read(self._eni_links)
+        # Even if it is now as it was: one that went down and came up again has lost its routes.
+        # But the kernel also tells of an unchanged ENI whenever an ipvlan link comes or goes.
+        eni_changed = any(self._eni_links.get(ln.ifindex, ln) != ln for ln in notices.states)
+        if eni_changed:
+            self._wiring.doubt_uplinks()
         if (
             notices.routing
+            or eni_changed
             or any(map(self._wiring.at, notices.stripped))
             or any(self._concerns_us(*item) for item in notices.links.items())
         ):
@@ -176,8 +189,7 @@ class Repair:
         if allocation := self._wiring.at(ifindex):
             return link is None or link.mtu != allocation.mtu
         if ifindex in self._eni_links:
-            # Even if it is as it was: one that went down and came up again has lost its routes.
-            return True
+            return link is None
         return link is not None and any(eni.mac == link.mac for eni in self._ledger.pool.managed())
 
 

@@ -140,6 +140,7 @@ def _pod(pool: Pool, allocation: Allocation) -> dict[str, Any]:
         "eni": eni.id if eni else None,
         "device": eni.device if eni else None,
         "veth": allocation.veth,
+        "datapath": allocation.datapath,
         "container_id": allocation.sandbox.container_id,
         "ifname": allocation.sandbox.ifname,
         "since": since.isoformat() if allocation.allocated_ns > 0 else None,

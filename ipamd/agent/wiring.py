@@ -1,19 +1,22 @@
 """Which host veth is whose, kept in step with the kernel as pods are wired and cut off."""
 
 import asyncio
+import contextlib
 import logging
 from collections.abc import Iterable
-from contextlib import closing
 from dataclasses import replace
 
+from ipamd import metrics
 from ipamd.agent.bell import Bell
 from ipamd.agent.ledger import Ledger
 from ipamd.config import Settings
-from ipamd.datapath import kernel, naming, veth
+from ipamd.datapath import ipvlan, kernel, naming, veth
+from ipamd.datapath.choice import WIRERS, wirer
 from ipamd.datapath.declared import WiredPod
+from ipamd.datapath.kernel import Link, Snapshot
 from ipamd.datapath.namespace import PodNamespace
 from ipamd.datapath.netlink import Netlink
-from ipamd.errors import KernelError
+from ipamd.errors import BadNamespace, KernelError
 from ipamd.model import Allocation, Datapath, Pod, Sandbox
 
 log = logging.getLogger(__name__)
@@ -30,14 +33,19 @@ class Wiring:
         self._ifindexes: dict[Sandbox, int] = {}
         self._by_ifindex: dict[int, Sandbox] = {}
         self._by_name: dict[str, Sandbox] = {}
+        self._eni_links: dict[str, Link] = {}  # by MAC
+        # What each ipvlan pod was last brought into step with.
+        self._followed: dict[Sandbox, object] = {}
+        self._graveyards = {self.datapath}  # the last daemon may have left some links in it
         self._buried = Bell()
-        self._buried.ring()  # the last daemon may have left some
+        self._buried.ring()
         for pod in found:
             self._remember(pod.allocation, pod.ifindex)
 
     def of(self, allocation: Allocation) -> WiredPod:
         ifindex = self._ifindexes.get(allocation.sandbox, 0)
-        return WiredPod.of(allocation, ifindex, self._ledger.book.eni_of)
+        pod = WiredPod.of(allocation, ifindex, self._ledger.book.eni_of)
+        return pod.with_uplinks(self._settings, self._ledger.instance, self._eni_links.get)
 
     def all(self) -> list[WiredPod]:
         return [self.of(allocation) for allocation in self._ledger.book.allocations.values()]
@@ -59,40 +67,78 @@ class Wiring:
         if replaced:
             self._rename(replaced, naming.spare_name(self._settings.veth_prefix, replaced))
         keep_ipv6 = not self._settings.disable_pod_v6
+        pod = self.of(allocation)
         try:
-            ends = veth.wire(self.host, namespace, self.of(allocation), keep_ipv6)
+            ends = wirer(pod).wire(self.host, namespace, pod, keep_ipv6)
         except KernelError:
             if replaced:
                 self._rename(replaced, allocation.veth)
             raise
         self._remember(allocation, ends.host_ifindex)
+        if pod.uplinks:
+            self._followed[allocation.sandbox] = _circumstances(pod)
         return ends
 
     def cut(self, allocation: Allocation) -> None:
-        veth.cut(self.host, self.of(allocation))
+        pod = self.of(allocation)
+        wirer(pod).cut(self.host, pod)
         self._forget(allocation)
+        self._graveyards.add(allocation.datapath)
         self._buried.ring()
 
     def faults(self, allocation: Allocation, namespace: PodNamespace) -> list[str]:
         pod = self.of(allocation)
-        return list(veth.faults(kernel.snapshot(self.host, pod.families), namespace, pod))
+        return list(wirer(pod).faults(kernel.snapshot(self.host, pod.families), namespace, pod))
 
     def sound_ends(self, allocation: Allocation, namespace: PodNamespace) -> veth.Ends | None:
         """None if anything is amiss with the sandbox."""
         pod = self.of(allocation)
         found = kernel.snapshot(self.host, pod.families)
-        if any(veth.faults(found, namespace, pod)):
+        if any(wirer(pod).faults(found, namespace, pod)):
             return None
-        return veth.ends(found, kernel.snapshot(namespace.netlink, pod.families), pod)
+        return wirer(pod).ends(found, kernel.snapshot(namespace.netlink, pod.families), pod)
+
+    def note_enis(self, found: Snapshot) -> None:
+        links = (found.link_with_mac(eni.mac) for eni in self._ledger.pool.managed())
+        self._eni_links = {link.mac: link for link in links if link}
+
+    def doubt_uplinks(self) -> None:
+        """An ENI's link has changed, even if it is as before by now."""
+        self._followed.clear()
+
+    def follow_uplinks(self) -> list[str]:
+        """Keeps ipvlan pods in step with their ENIs and the VPC's CIDRs. Returns the failures."""
+        failures = []
+        for allocation in self._ledger.book.allocations.values():
+            if allocation.datapath != "ipvlan" or not (pod := self.of(allocation)).uplinks:
+                continue
+            if self._followed.get(allocation.sandbox) != (now := _circumstances(pod)):
+                try:
+                    self._follow(pod)
+                    self._followed[allocation.sandbox] = now
+                except KernelError as error:
+                    failures.append(f"{allocation}: {error}")
+        return failures
 
     async def delete_cut_veths(self) -> None:
-        with closing(Netlink()) as own:  # the loop's socket must not wait on this one's requests
+        # The loop's socket must not wait on this one's requests.
+        with contextlib.closing(Netlink()) as own:
             while True:
                 await self._buried.wait()
                 try:
-                    await asyncio.to_thread(veth.empty_graveyard, own)
+                    while self._graveyards:
+                        await asyncio.to_thread(WIRERS[self._graveyards.pop()].empty_graveyard, own)
                 except KernelError as error:
                     log.error("%s", error)
+
+    def _follow(self, pod: WiredPod) -> None:
+        """A pod whose namespace is unknown is left to `ipamctl doctor`. Its veth serves it."""
+        allocation = pod.allocation
+        with contextlib.suppress(BadNamespace), PodNamespace(allocation.netns) as namespace:
+            same = namespace.cookie == allocation.netns_cookie
+            if same and (damage := ipvlan.follow(self.host, namespace, pod)):
+                metrics.REPAIRS.labels("link").inc()
+                log.warning("repaired %s: %s", allocation, damage)
 
     def _rename(self, sandbox: Sandbox, name: str) -> None:
         pod = self.of(self._ledger.book.allocations[sandbox])
@@ -107,5 +153,11 @@ class Wiring:
         self._by_ifindex[ifindex] = self._by_name[allocation.veth] = allocation.sandbox
 
     def _forget(self, allocation: Allocation) -> None:
+        self._followed.pop(allocation.sandbox, None)
         if ifindex := self._ifindexes.pop(allocation.sandbox, 0):
             del self._by_ifindex[ifindex], self._by_name[allocation.veth]
+
+
+def _circumstances(pod: WiredPod) -> object:
+    """An ENI's IPv4 blocks come and go all the time, and are no concern of a running pod's."""
+    return [(uplink.parent, uplink.instance, uplink.eni.prefixes6) for uplink in pod.uplinks]

@@ -193,8 +193,12 @@ class Facts:
     @cached_property
     def node(self) -> Node:
         enis = [eni for eni in self.attached if eni.tenure in (Tenure.CREATED, Tenure.BORROWED)]
-        pods = [WiredPod.of(p.allocation, p.ifindex, partial(holder, enis)) for p in self.sandboxes]
+        pods = [self.placed(pod.allocation, pod.ifindex, enis) for pod in self.sandboxes]
         return Node(self.settings, self.instance, enis, pods)
+
+    def placed(self, allocation: Allocation, ifindex: int, enis: list[Eni]) -> WiredPod:
+        pod = WiredPod.of(allocation, ifindex, partial(holder, enis))
+        return pod.with_uplinks(self.settings, self.instance, self.kernel.link_with_mac)
 
     @cached_property
     def nat_changes(self) -> list[iptables.Change]:

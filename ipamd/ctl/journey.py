@@ -3,8 +3,10 @@
 from dataclasses import dataclass, replace
 from ipaddress import ip_address
 
-from ipamd.ctl.facts import Facts
-from ipamd.datapath import lookup, nat, netfilter
+from ipamd.ctl.doctor.pods import namespace_of
+from ipamd.ctl.facts import Facts, Unknown
+from ipamd.ctl.output import plain
+from ipamd.datapath import ipvlan, kernel, lookup, nat, netfilter
 from ipamd.datapath.declared import WiredPod
 from ipamd.datapath.kernel import Link
 from ipamd.datapath.lookup import NoWay, Way
@@ -36,10 +38,13 @@ class Journey:
     source: Address | None = None  # as the destination sees it
     back: Leg | None = None
     dropped: str | None = None
+    by_ipvlan: bool = False  # if so, the way out is by the pod's own routes, not the host's
 
 
 def follow(facts: Facts, pod: WiredPod, address: Address, destination: Address) -> Journey:
     """From one of the pod's addresses, which is of the destination's family."""
+    if journey := _by_ipvlan(facts, pod, address, destination):
+        return journey
     veth = facts.kernel.links[pod.ifindex]
     out = _cross(facts, address, destination, veth, "NEW")
     if out.dropped or not out.way:  # without a way, DNAT has chosen another destination
@@ -50,12 +55,59 @@ def follow(facts: Facts, pod: WiredPod, address: Address, destination: Address) 
     if eni and (dropped := _dropped_by_vpc(facts, eni, source, destination)):
         return Journey(out, eni, source, dropped=dropped)
     # conntrack has undone SNAT by the time that the reply is routed.
-    back = _cross(facts, destination, address, link, "ESTABLISHED")
+    handed_over = eni and pod.uplink_of(source)  # ipvlan takes it from the ENI first
+    back = _cross(facts, destination, address, veth if handed_over else link, "ESTABLISHED")
     dropped = back.dropped
     if not dropped and back.leaves_by != veth:
         taker = back.leaves_by.name if back.leaves_by else "the host itself"
         dropped = f"{_chooser(back)} sends it to {taker}, not to the pod's {veth.name}"
     return Journey(out, eni, source, back, dropped and f"the reply is lost: {dropped}")
+
+
+def _by_ipvlan(
+    facts: Facts, pod: WiredPod, address: Address, destination: Address
+) -> Journey | None:
+    """None if the pod's routes send the packet to the host."""
+    if not (uplink := pod.uplink_of(address)):
+        return None
+    eni, wire = uplink.eni, uplink.parent
+    namespace = namespace_of(facts, pod)
+    if namespace is None:
+        cause = "its namespace, whose routes choose between ipvlan and the host, cannot be found"
+        raise Unknown(f"{plain(pod.allocation)}: {cause}", "run this where /var/run/netns has it")
+    with namespace:
+        inside = kernel.snapshot(namespace.netlink)
+        link = ipvlan.links_of(inside.links.values(), pod.allocation).get(uplink.addresses[0])
+        way = lookup.way(namespace.netlink, inside, address, destination)
+        if isinstance(way, NoWay):
+            return Journey(Leg(link), dropped=f"the pod drops it: {way.reason}", by_ipvlan=True)
+        if link is None or way.ifindex != link.ifindex:
+            return None
+        way_back = lookup.way(namespace.netlink, inside, destination, address, link.ifindex)
+    there = Journey(Leg(link, way=way, leaves_by=wire), eni, address, by_ipvlan=True)
+    if not wire.up:
+        return replace(there, dropped=f"link {wire.name} is down")
+    # To another pod of the node it goes round by the VPC, or is switched on the ENI.
+    if destination not in facts.users and not any(destination == e.address for e in facts.attached):
+        there = replace(there, dropped=_dropped_by_vpc(facts, eni, address, destination))
+    elif (owner := facts.owner(destination)) and not _is_direct(facts, destination):
+        entrance = facts.kernel.link_with_mac(owner.mac)
+        there = replace(there, dropped=_cross(facts, address, destination, entrance, "NEW").dropped)
+        if not there.dropped:
+            target = (p.ifindex for p in facts.node.pods if destination in p.allocation.addresses)
+            sender = facts.kernel.links.get(next(target, 0))
+            back = _cross(facts, destination, address, sender, "ESTABLISHED")
+            lost = back.dropped and f"the reply is lost: {back.dropped}"
+            return replace(there, back=back, dropped=lost)
+    if there.dropped:
+        return there
+    if isinstance(way_back, NoWay):
+        return replace(there, dropped=f"the reply is lost: the pod drops it: {way_back.reason}")
+    return replace(there, back=Leg(wire, way=way_back, leaves_by=link))
+
+
+def _is_direct(facts: Facts, address: Address) -> bool:
+    return any(pod.uplink_of(address) for pod in facts.node.pods)
 
 
 def _cross(

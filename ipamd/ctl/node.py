@@ -78,7 +78,7 @@ def pods(output: Output = Format.TEXT) -> None:
 
 
 def pod_lines(found: list[dict[str, Any]]) -> Iterator[str]:
-    """A pod's second address goes below its row, where it widens no column."""
+    """What only some pods have goes below their rows, where it widens no column."""
     heading, *rows = table(
         ("ADDRESS", "ENI", "POD"), *((pod["address"], pod["eni"], _name(pod)) for pod in found)
     )
@@ -86,6 +86,8 @@ def pod_lines(found: list[dict[str, Any]]) -> Iterator[str]:
     for pod, row in zip(found, rows, strict=True):
         yield row
         yield from (f"  and {other}" for other in pod["addresses"] if other != pod["address"])
+        if pod.get("datapath") == "ipvlan":
+            yield "  by ipvlan"
 
 
 @app.command(epilog="Example: ipamctl doctor --fix")

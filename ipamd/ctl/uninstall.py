@@ -13,7 +13,7 @@ from ipamd.ctl import daemon
 from ipamd.ctl.doctor import plugin
 from ipamd.ctl.facts import Facts
 from ipamd.ctl.output import plain, wrapped
-from ipamd.datapath import iptables, nftables, removal, veth
+from ipamd.datapath import iptables, ipvlan, nftables, removal
 from ipamd.datapath.family import BOTH
 from ipamd.errors import Problem
 from ipamd.server import install
@@ -65,7 +65,7 @@ def uninstall(facts: Facts, force: bool, dry_run: bool) -> dict[str, Any]:
             for step in steps:
                 step.remove()
             if in_charge:
-                veth.empty_graveyard(facts.netlink)
+                ipvlan.empty_graveyard(facts.netlink)  # veths too
                 with contextlib.suppress(OSError):  # it is a mount point, or holds others' files
                     STATE_FOLDER.rmdir()
     return {
@@ -111,6 +111,10 @@ def _refuse_under_pods(facts: Facts) -> None:
 
 
 def _kernel(facts: Facts) -> Iterator[_Step]:
+    for allocation in (pod.allocation for pod in facts.sandboxes):
+        if allocation.datapath == "ipvlan":
+            detach = partial(ipvlan.detach, facts.netlink, allocation)
+            yield _Step(f"the ipvlan link of {allocation}", detach)
     for each in removal.of_node(facts.node, facts.kernel):
         yield _Step(each.what, partial(removal.carry_out, facts.netlink, [each]))
     for change in iptables.compare({family: {} for family in BOTH}):

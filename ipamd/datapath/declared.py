@@ -1,17 +1,28 @@
 """What the kernel should hold, as a function of the node's state.
 
-ADD, start-up, repair and CHECK all work from this one description. NAT is declared in `nat`.
+ADD, start-up, repair and CHECK all work from this one description. NAT is declared in `nat`,
+and the inside of an ipvlan pod goes on in `declared_ipvlan`.
 """
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from ipaddress import IPv4Address, IPv6Address
+from itertools import groupby
 from typing import NamedTuple, Self
 
 from ipamd.config import Settings
 from ipamd.datapath.family import ANYWHERE, FORWARDING, USUAL_METRIC, Ip, only
-from ipamd.datapath.kernel import MAIN_TABLE, Address, Neighbour, Route, Rule, Snapshot
+from ipamd.datapath.kernel import (
+    MAIN_TABLE,
+    Address,
+    HiddenAddress,
+    Link,
+    Neighbour,
+    Route,
+    Rule,
+    Snapshot,
+)
 from ipamd.model import Allocation, Eni, Instance, is_egress
 
 POD_GATEWAY = IPv4Address("169.254.1.1")
@@ -40,11 +51,22 @@ class Sysctl(NamedTuple):
 Item = LinkUp | Address | Route | Rule | Sysctl
 
 
+class Uplink(NamedTuple):
+    """One of a pod's ipvlan links: the ENI that it is on, and what decides the routes by it."""
+
+    addresses: tuple[Ip, ...]
+    eni: Eni
+    parent: Link
+    instance: Instance
+    settings: Settings
+
+
 class WiredPod(NamedTuple):
     allocation: Allocation
     ifindex: int  # of its host veth
     eni: Eni | None  # the one that holds its IPv4 address, if any does
     eni6: Eni | None = None  # the one that holds its IPv6 address
+    uplinks: tuple[Uplink, ...] = ()  # of an ipvlan pod, if all its ENIs have links
 
     @classmethod
     def of(cls, allocation: Allocation, ifindex: int, holder: Callable[[Ip], Eni | None]) -> Self:
@@ -57,6 +79,22 @@ class WiredPod(NamedTuple):
 
     def eni_of(self, address: Ip) -> Eni | None:
         return self.eni if address.version == 4 else self.eni6
+
+    def uplink_of(self, address: Ip) -> Uplink | None:
+        return next((uplink for uplink in self.uplinks if address in uplink.addresses), None)
+
+    def with_uplinks(
+        self, settings: Settings, instance: Instance, link_with_mac: Callable[[str], Link | None]
+    ) -> Self:
+        """One for each ENI: a dual-stack pod's addresses may be on two."""
+        if self.allocation.datapath != "ipvlan":
+            return self
+        uplinks = []
+        for eni, addresses in groupby(self.allocation.vpc_addresses, self.eni_of):
+            if not (eni and (parent := link_with_mac(eni.mac))):
+                return self
+            uplinks.append(Uplink(tuple(addresses), eni, parent, instance, settings))
+        return self._replace(uplinks=tuple(uplinks))
 
 
 class Carried(NamedTuple):
@@ -91,6 +129,10 @@ class Node:
     @cached_property
     def carried(self) -> Carried:
         return Carried.of(self.settings, (pod.allocation for pod in self.pods))
+
+    @cached_property
+    def has_ipvlan(self) -> bool:
+        return "ipvlan" in (self.settings.datapath, *(p.allocation.datapath for p in self.pods))
 
 
 def table_of(eni: Eni) -> int:
@@ -149,11 +191,24 @@ def forwards(link: str) -> Sysctl:
     return Sysctl(f"net/ipv4/conf/{link}/forwarding", "1")
 
 
+def loose(link: str) -> Sysctl:
+    """The link takes packets whose source has its route by another."""
+    return Sysctl(f"net/ipv4/conf/{link}/rp_filter", "2")
+
+
+def for_handing_over(pod: WiredPod) -> list[Sysctl | Address]:
+    """An ipvlan pod sends up its veth the replies that the host must translate: see `steering`."""
+    if pod.allocation.datapath != "ipvlan" or pod.allocation.address.version != 4:
+        return []
+    # On a link without an address, a loose rp_filter is as strict as a strict one.
+    return [loose(pod.allocation.veth), HiddenAddress(pod.ifindex, POD_GATEWAY, 32)]
+
+
 def for_pod(pod: WiredPod) -> list[Item]:
     items: list[Item] = [LinkUp(pod.ifindex, pod.allocation.mtu), forwards(pod.allocation.veth)]
     if 6 in pod.families:
         items += [*ipv6_on(pod.allocation.veth), gateway_address(pod)]
-    return [*items, *pod_routes(pod), *pod_rules(pod)]
+    return [*items, *for_handing_over(pod), *pod_routes(pod), *pod_rules(pod)]
 
 
 def for_eni(eni: Eni, node: Node, found: Snapshot) -> Iterator[Item]:
@@ -164,10 +219,11 @@ def for_eni(eni: Eni, node: Node, found: Snapshot) -> Iterator[Item]:
         return
     yield LinkUp(link.ifindex, node.settings.eni_mtu)
     yield forwards(link.name)
+    # Marked traffic arrives on the primary ENI for pods whose own table leads out by another. An
+    # ipvlan pod's arrives on any, while the route back to that pod is its veth.
+    if node.has_ipvlan or (eni.is_primary and marks_connections(node.settings)):
+        yield loose(link.name)
     if eni.is_primary:
-        if marks_connections(node.settings):
-            # Marked traffic arrives here for pods whose own table leads out by another ENI.
-            yield Sysctl(f"net/ipv4/conf/{link.name}/rp_filter", "2")
         return
     yield Address(link.ifindex, eni.address, eni.subnet.cidr.prefixlen)
     yield Route(table, only(eni.subnet.gateway), link.ifindex)

@@ -1,5 +1,6 @@
 """Links, addresses, routes and rules as plain data, and a snapshot of all that a namespace has."""
 
+import errno
 import struct
 import sys
 from collections.abc import Collection, Iterator
@@ -14,12 +15,14 @@ from pyroute2.netlink.rtnl.ifinfmsg import IFF_UP
 from ipamd.datapath import requests
 from ipamd.datapath.family import AF, ANYWHERE, BOTH, OF_AF, Ip, Network, is_single
 from ipamd.datapath.netlink import Netlink, attributes
+from ipamd.errors import KernelError
 
 MAIN_TABLE = 254
 LOCAL_TABLE = 255
 
 _LINK = struct.Struct("=BxHiII")
 _IFLA_ADDRESS, _IFLA_IFNAME, _IFLA_MTU, _IFLA_LINK, _IFLA_IFALIAS, _IFLA_GROUP = 1, 3, 4, 5, 20, 27
+_IFLA_TARGET_NETNSID, _RTM_GETNSID, _NETNSA_NSID = 46, 90, 1
 _IFA_ADDRESS, _IFA_LOCAL = 1, 2
 _RTM_F_CLONED = 0x200
 _NDA_DST, _NDA_LLADDR = 1, 2
@@ -102,8 +105,19 @@ class Address(NamedTuple):
     def add(self) -> bytes:
         return requests.add_address(self.length, index=self.ifindex, address=self.address)
 
+    def delete(self) -> bytes:
+        return requests.delete_address(self.length, index=self.ifindex, address=self.address)
+
     def __str__(self) -> str:
         return f"address {self.address}/{self.length}"
+
+
+class HiddenAddress(Address):
+    """One that the host never chooses as a packet's source."""
+
+    def add(self) -> bytes:
+        scope = rtnl.rt_scope["host"]
+        return requests.add_address(self.length, scope, index=self.ifindex, address=self.address)
 
 
 class Neighbour(NamedTuple):
@@ -307,6 +321,21 @@ def snapshot(netlink: Netlink, families: Collection[int] = BOTH) -> Snapshot:
         frozenset(map(Route.parse, routes)),
         frozenset(map(Rule.parse, _dump(netlink, rtnl.RTM_GETRULE, 12, families))),
     )
+
+
+def namespace_ids(netlink: Netlink) -> list[int]:
+    """By which this namespace knows others: any to which one of its links has led."""
+    return [number(attributes(b, 4)[_NETNSA_NSID]) for b in netlink.dump(_RTM_GETNSID, bytes(4))]
+
+
+def links_in(netlink: Netlink, nsid: int) -> list[Link]:
+    target = struct.pack("=HHi", 8, _IFLA_TARGET_NETNSID, nsid)
+    try:
+        return list(map(Link.parse, netlink.dump(rtnl.RTM_GETLINK, bytes(_LINK.size) + target)))
+    except KernelError as error:
+        if error.errno != errno.EINVAL:  # the namespace has just gone
+            raise
+        return []
 
 
 def neighbours(netlink: Netlink, families: Collection[int]) -> frozenset[Neighbour]:

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 from pyroute2.netlink import rtnl
 
-from ipamd.datapath.declared import POD_GATEWAY6
+from ipamd.datapath.declared import POD_GATEWAY, POD_GATEWAY6
 from ipamd.datapath.family import is_single
 from ipamd.datapath.kernel import LOCAL_TABLE, Address, Link, Route, is_configured, number
 from ipamd.datapath.netlink import attributes, messages
@@ -32,6 +32,8 @@ _ALL_LINKS = 0xFFFFFFFF
 class Notices:
     # The last word on each link, by index. None: it was deleted.
     links: dict[int, Link | None] = field(default_factory=dict)
+    # Every state that a link was in meanwhile.
+    states: set[Link] = field(default_factory=set)
     # Links that lost what a pod's veth needs. One that was down has, even if it is up again.
     stripped: set[int] = field(default_factory=set)
     # Somebody else changed routing, or notices were lost.
@@ -69,6 +71,8 @@ class Monitor:
                     continue
                 elif body[0] == socket.AF_INET6 and kind in (*_ADDRESSES, *_ROUTES):
                     _note_ipv6(notices, kind, body)
+                elif kind == rtnl.RTM_DELADDR and Address.parse(body).address == POD_GATEWAY:
+                    notices.stripped.add(number(body[4:8]))
                 elif _matters(kind, body, eni_links):
                     notices.routing = True
         return notices
@@ -77,6 +81,8 @@ class Monitor:
 def _note_link(notices: Notices, kind: int, body: bytes) -> None:
     ifindex = number(body[4:8])
     link = notices.links[ifindex] = None if kind == rtnl.RTM_DELLINK else Link.parse(body)
+    if link:
+        notices.states.add(link)
     # A new link is down too, but has no alias until it is wired.
     if link and not link.up and link.alias:
         notices.stripped.add(ifindex)

@@ -74,6 +74,21 @@ class PodNamespace:
                 os.abort()
 
 
+def scratch() -> PodNamespace:
+    """A new namespace, which ends when it is closed."""
+    host, _ = _host()
+    if _libc.unshare(_CLONE_NEWNET):
+        raise KernelError(
+            f"cannot make a network namespace ({os.strerror(ctypes.get_errno())})",
+            "run ipamd as root, with CAP_SYS_ADMIN",
+        )
+    try:
+        return PodNamespace("/proc/thread-self/ns/net")
+    finally:
+        if _libc.setns(host, _CLONE_NEWNET):
+            os.abort()
+
+
 def _open(path: str) -> int:
     _, host = _host()
     remedy = "the runtime must name the network namespace that it made for the pod"

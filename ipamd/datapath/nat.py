@@ -128,6 +128,8 @@ def _leaving_vpc(settings: Settings, instance: Instance, veths: list[str]) -> Ru
         ],
         CONNMARK: [
             *spare("AWS CONNMARK CHAIN, VPC CIDR", "AWS CONNMARK CHAIN, EXCLUDED CIDR"),
+            # With IPVS a Service's address is the node's, and its backends are in the VPC.
+            f"{_comment('AWS CONNMARK CHAIN')} -m addrtype --dst-type LOCAL -j RETURN",
             f"{_comment('AWS, CONNMARK')} {_set_mark(settings)}",
         ],
         PREROUTING: [

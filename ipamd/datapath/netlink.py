@@ -6,6 +6,7 @@ answers ADDs from the same thread cannot afford.
 """
 
 import errno
+import fcntl
 import os
 import socket
 import struct
@@ -23,6 +24,8 @@ _NLMSGERR_ATTR_MSG = 1
 # Each refusal takes room in the socket's receive buffer until it is read.
 _BATCH = 64
 _DUMP_ATTEMPTS = 50
+_SIOCGIFINDEX = 0x8933
+_IFREQ = struct.Struct("=16si20x")
 
 
 class Message(NamedTuple):
@@ -76,6 +79,14 @@ class Netlink:
 
     def close(self) -> None:
         self.socket.close()
+
+    def ifindex(self, name: str) -> int:
+        """0 if there is no such link."""
+        try:
+            answer = fcntl.ioctl(self.socket, _SIOCGIFINDEX, _IFREQ.pack(name.encode(), 0))
+        except OSError:
+            return 0
+        return int(_IFREQ.unpack(answer)[1])
 
     def attempt(self, requests: Sequence[bytes]) -> list[Refusal]:
         """Sends all the requests, in order, and returns those that the kernel refused."""

@@ -4,12 +4,9 @@ import errno
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from pyroute2.netlink import NLM_F_REQUEST, rtnl
-from pyroute2.netlink.rtnl.ifaddrmsg import ifaddrmsg
-
 from ipamd.datapath import declared, drift, requests, veth
 from ipamd.datapath.declared import Node
-from ipamd.datapath.family import AF, only
+from ipamd.datapath.family import only
 from ipamd.datapath.kernel import Address, Route, Rule, Snapshot
 from ipamd.datapath.netlink import Netlink
 from ipamd.model import Tenure
@@ -24,14 +21,7 @@ class Removal(NamedTuple):
 
 
 def of_address(address: Address) -> Removal:
-    message = ifaddrmsg()
-    message.update(
-        family=AF[address.address.version], prefixlen=address.length, index=address.ifindex
-    )
-    message["attrs"] = [(name, str(address.address)) for name in ("IFA_LOCAL", "IFA_ADDRESS")]
-    message["header"].update(type=rtnl.RTM_DELADDR, flags=NLM_F_REQUEST)
-    message.encode()
-    return Removal(str(address), bytes(message.data))
+    return Removal(str(address), address.delete())
 
 
 def of_node(node: Node, found: Snapshot) -> Iterator[Removal]:

@@ -12,6 +12,8 @@ from pyroute2.netlink.rtnl.rtmsg import rtmsg
 from ipamd.datapath.family import AF, Ip
 from ipamd.datapath.stencil import stencilled
 
+_IPVLAN_L2 = 0
+
 
 def _attributes(**values: Any) -> dict[str, Any]:
     return {
@@ -56,6 +58,23 @@ def add_veth(
 
 
 @stencilled
+def add_ipvlan(*, name: str, parent: int, netns: int, mtu: int) -> bytes:
+    return _encode(
+        ifinfmsg,
+        rtnl.RTM_NEWLINK,
+        NLM_F_CREATE | NLM_F_EXCL,
+        {},
+        IFLA_IFNAME=name,
+        IFLA_LINK=parent,
+        IFLA_NET_NS_FD=netns,
+        IFLA_MTU=mtu,
+        IFLA_LINKINFO=_attributes(
+            IFLA_INFO_KIND="ipvlan", IFLA_INFO_DATA=_attributes(IFLA_IPVLAN_MODE=_IPVLAN_L2)
+        ),
+    )
+
+
+@stencilled
 def set_link(
     up: bool | None,
     /,
@@ -80,22 +99,34 @@ def set_link(
 
 
 @stencilled
-def delete_links(*, group: int) -> bytes:
-    return _encode(ifinfmsg, rtnl.RTM_DELLINK, 0, {}, IFLA_GROUP=group)
+def delete_links(*, group: int, nsid: int | None = None) -> bytes:
+    """`nsid` is what the socket's namespace calls another, in which they are."""
+    return _encode(ifinfmsg, rtnl.RTM_DELLINK, 0, {}, IFLA_GROUP=group, IFLA_IF_NETNSID=nsid)
 
 
 @stencilled
-def add_address(length: int, /, *, index: int, address: Ip) -> bytes:
+def delete_link(*, index: int, nsid: int | None) -> bytes:
+    return _encode(ifinfmsg, rtnl.RTM_DELLINK, 0, {"index": index}, IFLA_IF_NETNSID=nsid)
+
+
+@stencilled
+def add_address(length: int, scope: int = 0, /, *, index: int, address: Ip) -> bytes:
     """The address brings no route to its subnet with it, and waits for no duplicate detection."""
     return _encode(
         ifaddrmsg,
         rtnl.RTM_NEWADDR,
         NLM_F_CREATE | NLM_F_REPLACE,
-        {"family": AF[address.version], "prefixlen": length, "index": index},
+        {"family": AF[address.version], "prefixlen": length, "scope": scope, "index": index},
         IFA_LOCAL=address,
         IFA_ADDRESS=address,
         IFA_FLAGS=IFA_F_NOPREFIXROUTE | (IFA_F_NODAD if address.version == 6 else 0),
     )
+
+
+@stencilled
+def delete_address(length: int, /, *, index: int, address: Ip) -> bytes:
+    fields = {"family": AF[address.version], "prefixlen": length, "index": index}
+    return _encode(ifaddrmsg, rtnl.RTM_DELADDR, 0, fields, IFA_LOCAL=address, IFA_ADDRESS=address)
 
 
 @stencilled

@@ -1,11 +1,10 @@
 """Wiring a pod with a veth pair: making, cutting, renaming and checking it."""
 
 import errno
-import fcntl
 import os
-import struct
 import time
 from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import NamedTuple
 
 from pyroute2.netlink import rtnl
@@ -13,7 +12,7 @@ from pyroute2.netlink import rtnl
 from ipamd.datapath import declared, drift, kernel, naming, requests, sysctl
 from ipamd.datapath.declared import WiredPod
 from ipamd.datapath.family import Ip, only
-from ipamd.datapath.kernel import Address, Neighbour, Route, Rule, Snapshot
+from ipamd.datapath.kernel import Address, Link, Neighbour, Route, Rule, Snapshot
 from ipamd.datapath.namespace import PodNamespace
 from ipamd.datapath.netlink import Netlink
 from ipamd.errors import KernelError
@@ -23,8 +22,6 @@ from ipamd.model import Allocation
 # link group ("dead" in ASCII), and one request later deletes the whole group.
 GRAVEYARD = 0x64656164
 
-_SIOCGIFINDEX = 0x8933
-_IFREQ = struct.Struct("=16si20x")
 _GONE = (errno.ENODEV, errno.ENOENT, errno.ESRCH)
 _LEAST_IPV6_MTU = 1280
 _USABLE_SECONDS = 1.0
@@ -34,10 +31,21 @@ class Ends(NamedTuple):
     host_ifindex: int
     host_mac: str
     pod_mac: str
+    # The name and MAC of the veth in a pod whose interface is another link.
+    beside: tuple[str, str] | None = None
 
 
 def wire(host: Netlink, namespace: PodNamespace, pod: WiredPod, keep_ipv6: bool) -> Ends:
-    """All or nothing. The alias is set last, so a veth that has one is wholly wired."""
+    """All or nothing."""
+    with joined(host, namespace, pod, keep_ipv6) as pair:
+        return pair
+
+
+@contextmanager
+def joined(
+    host: Netlink, namespace: PodNamespace, pod: WiredPod, keep_ipv6: bool
+) -> Iterator[Ends]:
+    """The alias is set after the block, so a pod whose veth has one is wholly wired."""
     allocation = pod.allocation
     ipv6 = next((address for address in allocation.addresses if address.version == 6), None)
     if ipv6 and allocation.mtu < _LEAST_IPV6_MTU:
@@ -47,7 +55,7 @@ def wire(host: Netlink, namespace: PodNamespace, pod: WiredPod, keep_ipv6: bool)
         )
     host_mac, pod_mac = _random_mac(), _random_mac()
     _create(host, namespace, allocation, host_mac, pod_mac)
-    pod = pod._replace(ifindex=_ifindex(host, allocation.veth))
+    pod = pod._replace(ifindex=host.ifindex(allocation.veth))
     try:
         outside = [requests.set_link(True, index=pod.ifindex)]
         if ipv6:
@@ -55,7 +63,7 @@ def wire(host: Netlink, namespace: PodNamespace, pod: WiredPod, keep_ipv6: bool)
             outside.append(declared.gateway_address(pod).add())
         else:
             _turn_ipv6_off(namespace, allocation, keep_ipv6)
-        ifindex = _ifindex(namespace.netlink, allocation.sandbox.ifname)
+        ifindex = namespace.netlink.ifindex(naming.pod_end(allocation))
         inside = [requests.set_link(True, index=ifindex)]
         for item in declared.inside_pod(allocation, ifindex, host_mac.hex(":")):
             # The routes are appended, so that a pod's first interface keeps its default route.
@@ -67,12 +75,12 @@ def wire(host: Netlink, namespace: PodNamespace, pod: WiredPod, keep_ipv6: bool)
         host.change(f"route to {allocation.address}", routing, tolerate=[errno.EEXIST])
         if ipv6:
             _await_usable(namespace, ipv6)
+        yield Ends(pod.ifindex, host_mac.hex(":"), pod_mac.hex(":"))
         label(host, pod)
     except KernelError:
         cut(host, pod)
         empty_graveyard(host)
         raise
-    return Ends(pod.ifindex, host_mac.hex(":"), pod_mac.hex(":"))
 
 
 def label(host: Netlink, pod: WiredPod) -> None:
@@ -127,14 +135,41 @@ def faults(found: Snapshot, namespace: PodNamespace, pod: WiredPod) -> Iterator[
     for item in declared.for_pod(pod):
         if difference := drift.missing(item, "", found):
             yield difference.cause
-    link = inside.links[found.links[pod.ifindex].peer]
-    if not link.up or link.name != pod.allocation.sandbox.ifname:
-        yield f"in the pod, {pod.allocation.sandbox.ifname} is down or renamed"
+    link, name = inside.links[found.links[pod.ifindex].peer], naming.pod_end(pod.allocation)
+    if not link.up or link.name != name:
+        yield f"in the pod, {name} is down or renamed"
     neighbours = kernel.neighbours(namespace.netlink, pod.families)
     present = {*inside.addresses, *map(_wherever, inside.routes), *neighbours}
     for expected in declared.inside_pod(pod.allocation, link.ifindex, pair.host_mac):
         if _wherever(expected) not in present:
             yield f"in the pod, {expected} is missing"
+
+
+def mend(host: Netlink, found: Snapshot, namespace: PodNamespace, pod: WiredPod) -> None:
+    """Puts the pod's inside right, in place, so that its connections go on."""
+    allocation, host_end = pod.allocation, found.links[pod.ifindex]
+    ifindex, name = host_end.peer, naming.pod_end(allocation)
+    restore_name(namespace, kernel.snapshot(namespace.netlink, ()).links[ifindex], name)
+    changes = [requests.set_link(True, index=ifindex, mtu=allocation.mtu)]
+    for item in declared.inside_pod(allocation, ifindex, host_end.mac):
+        # A further interface must not take the default route from the first.
+        behind = allocation.sandbox.ifname != "eth0"
+        changes.append(item.append() if isinstance(item, Route) and behind else item.add())
+    namespace.netlink.change(f"configure {name} in the pod", changes, [errno.EEXIST])
+
+
+def restore_name(namespace: PodNamespace, link: Link, name: str) -> None:
+    if link.name != name:
+        down = requests.set_link(False, index=link.ifindex)
+        renaming = requests.set_link(None, index=link.ifindex, name=name)
+        namespace.netlink.change(f"rename {link.name} in the pod", [down, renaming])
+
+
+def name_taken(ifname: str) -> KernelError:
+    return KernelError(
+        f"the pod already has an interface named {ifname}",
+        "DEL the sandbox that made it, or set CNI_IFNAME to another name",
+    )
 
 
 def addresses_on(namespace: PodNamespace, ifname: str) -> list[tuple[Address, int]]:
@@ -158,7 +193,7 @@ def _turn_ipv6_on(namespace: PodNamespace, allocation: Allocation) -> None:
     for setting in declared.ipv6_on(allocation.veth):
         sysctl.write(*setting)
     with namespace.entered():  # some runtimes make a namespace with IPv6 off
-        sysctl.write(f"net/ipv6/conf/{allocation.sandbox.ifname}/disable_ipv6", "0")
+        sysctl.write(f"net/ipv6/conf/{naming.pod_end(allocation)}/disable_ipv6", "0")
 
 
 def _turn_ipv6_off(namespace: PodNamespace, allocation: Allocation, keep_inside: bool) -> None:
@@ -184,7 +219,7 @@ def _await_usable(namespace: PodNamespace, address: Ip) -> None:
 def _create(
     host: Netlink, namespace: PodNamespace, allocation: Allocation, mac: bytes, pod_mac: bytes
 ) -> None:
-    ifname = allocation.sandbox.ifname
+    ifname = naming.pod_end(allocation)
     request = requests.add_veth(
         name=allocation.veth,
         mac=mac,
@@ -195,17 +230,16 @@ def _create(
     )
     if not host.attempt([request]):
         return
-    empty_graveyard(host)  # a veth that was just cut off may still hold one of the names
+    # A link that was just cut off may still hold one of the names.
+    empty_graveyard(host)
+    empty_graveyard(namespace.netlink)
     try:
         host.change(f"create {allocation.veth}", [request])
     except KernelError as error:
         if error.errno != errno.EEXIST:
             raise
-        if _ifindex(namespace.netlink, ifname):
-            raise KernelError(
-                f"the pod already has an interface named {ifname}",
-                "DEL the sandbox that made it, or set CNI_IFNAME to another name",
-            ) from None
+        if namespace.netlink.ifindex(ifname):
+            raise name_taken(allocation.sandbox.ifname) from None
         raise KernelError(
             f"the host already has a link named {allocation.veth}, which is no sandbox's",
             f"if nothing uses it, run `ip link delete {allocation.veth}`",
@@ -215,12 +249,3 @@ def _create(
 def _random_mac() -> bytes:
     mac = os.urandom(6)
     return bytes([mac[0] & 0xFC | 0x02]) + mac[1:]  # unicast, locally administered
-
-
-def _ifindex(netlink: Netlink, name: str) -> int:
-    """In the socket's namespace; 0 if there is no such link."""
-    try:
-        answer = fcntl.ioctl(netlink.socket, _SIOCGIFINDEX, _IFREQ.pack(name.encode(), 0))
-    except OSError:
-        return 0
-    return int(_IFREQ.unpack(answer)[1])

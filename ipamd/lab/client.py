@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self, cast
 
 from cni.grpc import is_serving
-from ipamd.lab import control, entry, launcher, traffic
+from ipamd.lab import control, entry, environment, launcher, traffic
 from ipamd.lab.folder import StateFolder, default_folder
 from ipamd.lab.mounts import DAEMON_LOG, DAEMON_SOCKET
 from ipamd.lab.spec import (
@@ -145,7 +145,7 @@ class Lab:
         *,
         input: str | None = None,
         env: Env | None = None,
-        timeout: float | None = 60,
+        timeout: float | None = 60 * environment.PATIENCE,
     ) -> subprocess.CompletedProcess[str]:
         pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
         with self.popen(target, argv, env=env, text=True, errors="replace", **pipes) as program:
@@ -185,7 +185,7 @@ class Lab:
         *,
         port: int = 0,
         via: tuple[Address | str, int] | None = None,
-        timeout: float = 2,
+        timeout: float = 2 * environment.PATIENCE,
     ) -> Address | None:
         """The source address that the destination sees on a TCP connection, or None if it fails.
 

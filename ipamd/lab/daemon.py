@@ -14,8 +14,8 @@ from ipamd.lab import environment
 from ipamd.lab.host import Host
 from ipamd.lab.mounts import CNI_CONF, DAEMON_LOG, DAEMON_SOCKET
 
-_START_SECONDS = 60
-_GRACE_SECONDS = 30
+_START_SECONDS = 60 * environment.PATIENCE
+_GRACE_SECONDS = 30 * environment.PATIENCE
 _LAST_LINES = 8
 
 

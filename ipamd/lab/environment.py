@@ -8,6 +8,10 @@ from pathlib import Path
 
 from ipamd.errors import Problem
 
+# Set under `lab guest`, where Python is some thirty times slower and the lab waits longer for it.
+GUEST = "ROUTED_ENI_GUEST"
+PATIENCE = 10 if GUEST in os.environ else 1
+
 _SYSTEM_PATH = ("/usr/local/sbin", "/usr/local/bin", "/usr/sbin", "/usr/bin", "/sbin", "/bin")
 _PACKAGES = {
     "ip": "iproute2",
@@ -87,7 +91,7 @@ def _check_packages(part: str, packages: Mapping[str, str]) -> None:
 
 def clean() -> dict[str, str]:
     """Just enough of the caller's environment to start this same Python with this same code."""
-    kept = ("HOME", "LANG", "LD_LIBRARY_PATH", "PYTHONDONTWRITEBYTECODE", "TMPDIR")
+    kept = ("HOME", "LANG", "LD_LIBRARY_PATH", "PYTHONDONTWRITEBYTECODE", "TMPDIR", GUEST)
     env = {name: os.environ[name] for name in kept if name in os.environ}
     if folders := os.environ.get("PYTHONPATH"):
         env["PYTHONPATH"] = os.pathsep.join(map(os.path.abspath, folders.split(os.pathsep)))

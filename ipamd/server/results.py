@@ -24,6 +24,9 @@ def result(call: Call, previous: dict[str, Any], attached: Attached) -> dict[str
         {"name": allocation.veth, "mac": ends.host_mac, **mtu},
         {"name": call.ifname, "mac": ends.pod_mac, "sandbox": call.netns, **mtu},
     ]
+    if ends.beside:
+        name, mac = ends.beside
+        ours.append({"name": name, "mac": mac, "sandbox": call.netns, **mtu})
     gateways = {4: str(POD_GATEWAY), 6: str(POD_GATEWAY6)}
     for address in allocation.vpc_addresses:
         gateway = gateways[address.version]

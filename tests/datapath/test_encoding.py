@@ -30,6 +30,9 @@ def test_a_filled_stencil_is_what_pyroute2_would_encode(
     veth = {"name": name, "mac": mac, "peer_name": peer, "peer_mac": peer_mac}
     assert same(requests.add_veth, **veth, peer_netns=one, mtu=other)
     assert same(requests.set_link, None, index=index, alias=name, group=one)
+    assert same(requests.add_ipvlan, name=name, parent=index, netns=one, mtu=other)
+    assert same(requests.delete_link, index=index, nsid=one)
+    assert same(requests.delete_address, 32, index=index, address=address)
     assert same(requests.add_address, 32, index=index, address=address)
     assert same(requests.add_neighbour, index=index, address=address, mac=mac)
     route = {"destination": address, "index": index, "gateway": optional}
@@ -47,13 +50,22 @@ def test_a_filled_stencil_is_what_pyroute2_would_encode(
     st.text(),
     st.text(min_size=1),
     st.sampled_from([(LONGEST[0], None), (LONGEST[1], None), LONGEST, LONGEST[::-1]]),
+    st.sampled_from(["veth", "ipvlan"]),
 )
-def test_an_alias_fits_and_gives_its_sandbox_back(container_id, ifname, namespace, name, addresses):
+def test_an_alias_fits_and_gives_its_sandbox_back(
+    container_id, ifname, namespace, name, addresses, datapath
+):
     allocation = Allocation(
-        Sandbox(container_id, ifname), addresses[0], "v", Pod(namespace, name), second=addresses[1]
+        Sandbox(container_id, ifname),
+        addresses[0],
+        "v",
+        Pod(namespace, name),
+        second=addresses[1],
+        datapath=datapath,
     )
     alias = naming.alias(allocation)
     assert len(alias.encode()) < 255
     back = naming.from_alias(alias.rstrip("\0"), "v")
     assert (back.sandbox, back.addresses) == (allocation.sandbox, allocation.addresses)
+    assert back.datapath == datapath
     assert back.pod in (allocation.pod, None)

@@ -31,7 +31,10 @@ def check(facts: Facts) -> Seen:
         raise Unknown("the host is not as declared, or is changing", "mend that first")
     for pod in pods:
         for address, destination in _probes(facts, pod):
-            found = journey.follow(facts, pod, address, destination)
+            try:
+                found = journey.follow(facts, pod, address, destination)
+            except Unknown:
+                break  # the pods check tells of namespaces that cannot be found
             leg = found.back or found.out
             by_policy = leg.verdict and leg.verdict.chain.name.startswith(_POLICY_CHAINS)
             if not found.dropped or (leg.dropped and leg.verdict and (by_policy or leg.undecided)):

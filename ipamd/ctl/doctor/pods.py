@@ -1,16 +1,16 @@
 """Checks inside each pod, and of pods that the store has and the kernel lacks."""
 
 import contextlib
-import errno
+from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 
 from cni import spool
 from ipamd.ctl.doctor.finding import FIX, START, Finding, Seen
-from ipamd.ctl.facts import Facts, holder
-from ipamd.datapath import declared, drift, kernel, requests, veth
+from ipamd.ctl.facts import Facts, Unknown
+from ipamd.datapath import declared, drift, kernel, veth
+from ipamd.datapath.choice import wirer
 from ipamd.datapath.declared import WiredPod
-from ipamd.datapath.kernel import Route
 from ipamd.datapath.namespace import PodNamespace
 from ipamd.errors import BadNamespace
 from ipamd.model import Allocation
@@ -20,7 +20,7 @@ _NAMESPACES = Path("/var/run/netns")
 
 def check(facts: Facts) -> Seen:
     unseen = 0
-    for pod in facts.sandboxes:
+    for pod in _pods(facts):
         faults = faults_inside(facts, pod)
         unseen += faults is None
         mend = partial(_mend, facts, pod)
@@ -44,13 +44,21 @@ def check(facts: Facts) -> Seen:
         yield f"the others' namespaces are not in {_NAMESPACES}"
 
 
+def _pods(facts: Facts) -> Sequence[WiredPod]:
+    """With their ENIs if an ipvlan link needs them, and they can be found out."""
+    if any(pod.allocation.datapath == "ipvlan" for pod in facts.sandboxes):
+        with contextlib.suppress(Unknown):
+            return facts.node.pods
+    return facts.sandboxes
+
+
 def faults_inside(facts: Facts, pod: WiredPod) -> list[str] | None:
     """None if the pod's namespace cannot be found."""
-    namespace = _namespace_of(facts, pod)
+    namespace = namespace_of(facts, pod)
     if namespace is None:
         return None
     with namespace:
-        faults = list(veth.faults(facts.kernel, namespace, pod))
+        faults = list(wirer(pod).faults(facts.kernel, namespace, pod))
         link = kernel.snapshot(namespace.netlink).links.get(facts.kernel.links[pod.ifindex].peer)
     # The host's end is the routing check's.
     outside = (drift.missing(item, "", facts.kernel) for item in declared.for_pod(pod))
@@ -60,7 +68,7 @@ def faults_inside(facts: Facts, pod: WiredPod) -> list[str] | None:
     return [fault for fault in faults if fault not in known]
 
 
-def _namespace_of(facts: Facts, pod: WiredPod) -> PodNamespace | None:
+def namespace_of(facts: Facts, pod: WiredPod) -> PodNamespace | None:
     """A pod that was adopted, or whose record is lost, is found by the other end of its veth."""
     known = pod.allocation.netns
     for path in [known] if known else map(str, _NAMESPACES.glob("*")):
@@ -79,29 +87,15 @@ def _is_alive(allocation: Allocation) -> bool:
 
 
 def _mend(facts: Facts, pod: WiredPod) -> None:
-    """In place, so that the pod's connections go on."""
-    namespace = _namespace_of(facts, pod)
-    if namespace is None:
-        return
-    allocation, host_end = pod.allocation, facts.kernel.links[pod.ifindex]
-    ifindex, ifname = host_end.peer, allocation.sandbox.ifname
-    changes = [requests.set_link(True, index=ifindex, mtu=allocation.mtu)]
-    for item in declared.inside_pod(allocation, ifindex, host_end.mac):
-        # A further interface must not take the default route from the first.
-        changes.append(
-            item.append() if isinstance(item, Route) and ifname != "eth0" else item.add()
-        )
-    with namespace:
-        if kernel.snapshot(namespace.netlink).links[ifindex].name != ifname:
-            down = requests.set_link(False, index=ifindex)
-            changes[:0] = [down, requests.set_link(None, index=ifindex, name=ifname)]
-        namespace.netlink.change(f"configure {ifname} in the pod", changes, [errno.EEXIST])
+    if namespace := namespace_of(facts, pod):
+        with namespace:
+            wirer(pod).mend(facts.netlink, facts.kernel, namespace, pod)
 
 
 def _rewire(facts: Facts, allocation: Allocation) -> None:
-    pod = WiredPod.of(allocation, 0, partial(holder, facts.attached))
-    for link in facts.kernel.links.values():
-        if link.name == allocation.veth and not link.alias:
-            veth.cut(facts.netlink, pod._replace(ifindex=link.ifindex))
+    pod = facts.placed(allocation, 0, facts.attached)
+    links = facts.kernel.links.values()
+    unfinished = [link.ifindex for link in links if link.name == allocation.veth and not link.alias]
+    wirer(pod).cut(facts.netlink, pod._replace(ifindex=min(unfinished, default=0)))
     with PodNamespace(allocation.netns) as namespace:
-        veth.wire(facts.netlink, namespace, pod, not facts.settings.disable_pod_v6)
+        wirer(pod).wire(facts.netlink, namespace, pod, not facts.settings.disable_pod_v6)

@@ -19,9 +19,6 @@ from ipamd.errors import Problem
 from ipamd.lab import environment
 from ipamd.lab.guest import image, init, initramfs
 
-# Set in the guest, so that a benchmark knows not to believe its clock.
-MARK = "ROUTED_ENI_GUEST"
-
 _MEMORY_MIB = 3072
 _BOOT_SECONDS = 300
 _BOARDS = {
@@ -73,7 +70,8 @@ def _boot(
         ("-accel", "tcg"),
         ("-machine", board),
         ("-cpu", cpu),
-        ("-smp", str(min(len(os.sched_getaffinity(0)), 4))),
+        # On a busy machine, several emulated cores spend their time waiting for each other.
+        ("-smp", "1"),
         ("-m", str(_MEMORY_MIB)),
         ("-nodefaults", "-no-user-config", "-no-reboot"),
         ("-nic", "none"),
@@ -126,7 +124,7 @@ def _attend(argv: Sequence[str], control: socket.socket, given: socket.socket) -
 
 
 def _orders(argv: Sequence[str]) -> bytes:
-    env = os.environ | {"PATH": environment.search_path(), MARK: "1"}
+    env = os.environ | {"PATH": environment.search_path(), environment.GUEST: "1"}
     variables = {os.fsencode(name): os.fsencode(value) for name, value in env.items()}
     return marshal.dumps((list(map(os.fsencode, argv)), variables, os.getcwdb()))
 

@@ -1,0 +1,92 @@
+"""What an ipvlan pod's namespace should hold, besides what `declared` gives its veth."""
+
+from collections.abc import Iterator
+from ipaddress import IPv6Network
+from typing import NamedTuple
+
+from ipamd.datapath import declared, naming
+from ipamd.datapath.declared import POD_GATEWAY, POD_GATEWAY6, VPC_GATEWAY6, Sysctl, Uplink
+from ipamd.datapath.family import ANYWHERE, Ip, Network, only
+from ipamd.datapath.kernel import MAIN_TABLE, Address, Neighbour, Route, Rule
+from ipamd.model import Allocation
+
+POD_GATEWAYS: dict[int, Ip] = {4: POD_GATEWAY, 6: POD_GATEWAY6}
+# Marks that `steering` sets, above the bits that service meshes use.
+BY_HOST, BY_ENI = 0x1000000, 0x2000000
+STEERED = 1024  # the priority of their rules
+# Metadata is not asked for the VPC's IPv6 CIDRs. One from Amazon is this long.
+_VPC_LENGTH6 = 56
+
+
+class PodLinks(NamedTuple):
+    """Their indexes in the pod. The veth's keeps apart the routes of a pod's several interfaces."""
+
+    veth: int
+    ipvlan: int
+
+    @property
+    def metric(self) -> int:
+        return 512 + self.veth
+
+    def table(self, mark: int) -> int:
+        return 1000 + 2 * self.veth + (mark == BY_ENI)
+
+
+def sysctls(allocation: Allocation, uplink: Uplink) -> list[Sysctl]:
+    name = naming.ipvlan_name(allocation, uplink.addresses[0])
+    items = [declared.loose(name), declared.loose(naming.pod_end(allocation))]
+    if all(address.version == 4 for address in allocation.vpc_addresses):
+        # Otherwise the VPC's router could advertise a route that takes the pod's IPv6 egress.
+        return [*items, Sysctl(f"net/ipv6/conf/{name}/disable_ipv6", "1")]
+    return [*items, Sysctl(f"net/ipv6/conf/{name}/accept_dad", "0"), *declared.ipv6_on(name)]
+
+
+def inside_pod(
+    allocation: Allocation, uplink: Uplink, links: PodLinks
+) -> Iterator[Address | Neighbour | Route | Rule]:
+    """They can be made in this order."""
+    eni = uplink.eni
+    # Runtimes look for all of a pod's addresses on the interface that they named.
+    named = allocation.address in uplink.addresses
+    for address in allocation.vpc_addresses if named else uplink.addresses:
+        yield Address(links.ipvlan, address, address.max_prefixlen)
+    yield from shortcuts(uplink, links)
+    for address in uplink.addresses:
+        family, anywhere = address.version, ANYWHERE[address.version]
+        if family == 6:
+            # ipvlan gives a frame for the ENI's own MAC to a pod on it, or else to the host.
+            yield Neighbour(links.ipvlan, POD_GATEWAY6, eni.mac)
+        for mark, ifindex, gateway in (
+            (BY_HOST, links.veth, POD_GATEWAYS[family]),
+            (BY_ENI, links.ipvlan, eni.subnet.gateway if family == 4 else VPC_GATEWAY6),
+        ):
+            yield Route(links.table(mark), anywhere, ifindex, gateway, links.metric)
+            yield Rule(STEERED, links.table(mark), only(address), anywhere, mark)
+
+
+def shortcuts(uplink: Uplink, links: PodLinks) -> Iterator[Route]:
+    """The routes by the ipvlan link, and the exceptions to them.
+
+    Excluded CIDRs are not among them: one such as 172.16.0.0/12 may take in the Services.
+    """
+    addresses, eni, _, instance, settings = uplink
+    for address in addresses:
+        hops: dict[Network, tuple[int, Ip | None]] = {}
+        to_host = links.veth, POD_GATEWAYS[address.version]
+        if address.version == 4:
+            hops[eni.subnet.cidr] = links.ipvlan, None  # so that ARP finds pods on the same ENI
+            for cidr in (
+                only(instance.address),
+                only(eni.address),
+                *settings.external_service_cidrs,
+            ):
+                hops.setdefault(cidr, to_host)
+            for cidr in (*instance.vpc_cidrs, *instance.peered_cidrs):
+                hops.setdefault(cidr, (links.ipvlan, eni.subnet.gateway))
+        else:
+            hops[IPv6Network((address, _VPC_LENGTH6), strict=False)] = links.ipvlan, VPC_GATEWAY6
+            hops |= dict.fromkeys(eni.prefixes6, (links.ipvlan, POD_GATEWAY6))
+            if instance.address6:
+                hops[only(instance.address6)] = to_host
+        for destination, (ifindex, gateway) in hops.items():
+            yield Route(MAIN_TABLE, destination, ifindex, gateway, links.metric)

@@ -1,0 +1,264 @@
+"""Wiring a pod with an ipvlan link on its ENI for the VPC, beside a veth pair for all else.
+
+The pair is wired as in `veth`, and borrows the pod's addresses. So a pod that loses its ipvlan
+link, or lacks a route by it, still has all its traffic.
+"""
+
+import contextlib
+import errno
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+
+from ipamd.datapath import (
+    declared,
+    declared_ipvlan,
+    kernel,
+    naming,
+    requests,
+    steering,
+    sysctl,
+    veth,
+)
+from ipamd.datapath.declared import Sysctl, Uplink, WiredPod
+from ipamd.datapath.declared_ipvlan import STEERED, PodLinks
+from ipamd.datapath.family import Ip
+from ipamd.datapath.kernel import MAIN_TABLE, Link, Snapshot
+from ipamd.datapath.namespace import PodNamespace, scratch
+from ipamd.datapath.netlink import Netlink
+from ipamd.datapath.veth import GRAVEYARD, Ends
+from ipamd.errors import BadNamespace, KernelError
+from ipamd.model import V4_EGRESS, V6_EGRESS, Allocation
+
+_GONE = (errno.ENODEV, errno.ENOENT, errno.ESRCH, errno.EADDRNOTAVAIL)
+_NAMESPACE_GONE = (*_GONE, errno.EINVAL)
+
+
+def lacking(families: tuple[int, ...]) -> str | None:
+    """What this kernel lacks for it, found by trying in a namespace that is then thrown away."""
+    with scratch() as namespace:
+        netlink = namespace.netlink
+        macs = {"mac": bytes([2] * 6), "peer_mac": bytes([6] * 6)}
+        pair = requests.add_veth(
+            name="a", peer_name="b", peer_netns=namespace.file, mtu=1500, **macs
+        )
+        netlink.change("create a veth", [pair])
+        parent = netlink.ifindex("a")
+        link = requests.add_ipvlan(name="c", parent=parent, netns=namespace.file, mtu=1500)
+        if refusals := netlink.attempt([link]):
+            return f"ipvlan ({refusals[0].text})"
+        try:
+            for family in families:
+                address = (V4_EGRESS if family == 4 else V6_EGRESS)[1]
+                steering.install(namespace, "c", address, PodLinks(parent, netlink.ifindex("c")))
+        except KernelError as error:
+            return f"nftables with ct, fib and dup ({error.cause})"
+    return None
+
+
+def wire(host: Netlink, namespace: PodNamespace, pod: WiredPod, keep_ipv6: bool) -> Ends:
+    """All or nothing. Without uplinks it makes the pair alone, and `follow` adds the rest."""
+    try:
+        with veth.joined(host, namespace, pod, keep_ipv6) as pair:
+            for item in declared.for_handing_over(pod._replace(ifindex=pair.host_ifindex)):
+                if isinstance(item, Sysctl):
+                    sysctl.write(*item)
+                else:
+                    host.change(f"give {pod.allocation.veth} an address", [item.add()])
+            for uplink in pod.uplinks:
+                _attach(host, namespace, pod.allocation, uplink)
+    except KernelError:
+        if _bury(namespace, pod.allocation):
+            veth.empty_graveyard(namespace.netlink)
+        raise
+    return _with_ipvlan(pair, pod)
+
+
+def cut(host: Netlink, pod: WiredPod) -> None:
+    """Stops the pod's traffic now, and frees its addresses on the ENI."""
+    detach(host, pod.allocation)
+    veth.cut(host, pod)
+
+
+def detach(host: Netlink, allocation: Allocation) -> None:
+    """Takes the pod off its ENIs, wherever its namespace is by now."""
+    with contextlib.suppress(BadNamespace), PodNamespace(allocation.netns) as namespace:
+        if namespace.cookie == allocation.netns_cookie and _bury(namespace, allocation):
+            return
+    # From outside, a link can only be deleted, which takes the kernel much longer.
+    for nsid in kernel.namespace_ids(host):
+        if links := links_of(kernel.links_in(host, nsid), allocation).values():
+            deletions = [requests.delete_link(index=link.ifindex, nsid=nsid) for link in links]
+            host.change(f"take {allocation} off its ENI", deletions, tolerate=_NAMESPACE_GONE)
+            return
+
+
+def empty_graveyard(host: Netlink) -> None:
+    deletions = [requests.delete_links(group=GRAVEYARD, nsid=n) for n in kernel.namespace_ids(host)]
+    host.change("delete unused ipvlan links", deletions, tolerate=_NAMESPACE_GONE)
+    veth.empty_graveyard(host)
+
+
+def ends(found: Snapshot, inside: Snapshot, pod: WiredPod) -> Ends | None:
+    pair = veth.ends(found, inside, pod)
+    return pair and _with_ipvlan(pair, pod)
+
+
+def faults(found: Snapshot, namespace: PodNamespace, pod: WiredPod) -> Iterator[str]:
+    """Whatever is amiss with one pod, on the host and inside it."""
+    yield from veth.faults(found, namespace, pod)
+    inside = kernel.snapshot(namespace.netlink, pod.families)
+    if veth.ends(found, inside, pod):
+        for uplink in pod.uplinks:
+            for fault in _faults_of(uplink, namespace, inside, pod, found.links[pod.ifindex].peer):
+                yield f"in the pod, {fault}"
+
+
+def mend(host: Netlink, found: Snapshot, namespace: PodNamespace, pod: WiredPod) -> None:
+    """Puts the pod's inside right, in place, so that its connections go on."""
+    veth.mend(host, found, namespace, pod)
+    follow(host, namespace, pod)
+    links = links_of(kernel.snapshot(namespace.netlink, ()).links.values(), pod.allocation)
+    for uplink in pod.uplinks:
+        if link := links.get(first := uplink.addresses[0]):
+            veth.restore_name(namespace, link, naming.ipvlan_name(pod.allocation, first))
+            _configure(namespace, pod.allocation, uplink, link.ifindex)
+
+
+def follow(host: Netlink, namespace: PodNamespace, pod: WiredPod) -> str | None:
+    """Brings the pod into step with its ENIs and the VPC's CIDRs. Returns what it repaired."""
+    allocation, inside = pod.allocation, kernel.snapshot(namespace.netlink, pod.families)
+    pair = namespace.netlink.ifindex(naming.pod_end(allocation))
+    if not (pod.uplinks and pair and inside.links[pair].up):
+        return None
+    links = links_of(inside.links.values(), allocation)
+    parents = {uplink.addresses[0]: uplink.parent.ifindex for uplink in pod.uplinks}
+    if parents != {address: link.peer for address, link in links.items()}:
+        _bury(namespace, allocation)
+        try:
+            for uplink in pod.uplinks:
+                _attach(host, namespace, allocation, uplink)
+        except KernelError:
+            _bury(namespace, allocation)  # or the next attempt would take it for whole
+            raise
+        return "an ipvlan link was missing, or on another ENI"
+    changes, repaired = [], None
+    for uplink in pod.uplinks:
+        link = links[uplink.addresses[0]]
+        if link.up:
+            changes += _rerouting(inside, uplink, PodLinks(pair, link.ifindex))
+        # Whenever an ENI's MTU is set, the kernel gives it to the links on it too.
+        if link.mtu == uplink.parent.mtu > allocation.mtu:
+            changes.append(requests.set_link(None, index=link.ifindex, mtu=allocation.mtu))
+            repaired = f"its ipvlan link had MTU {link.mtu}, not {allocation.mtu}"
+    namespace.netlink.change("update the pod's routes and MTU", changes)
+    return repaired
+
+
+def links_of(links: Iterable[Link], allocation: Allocation) -> dict[Ip, Link]:
+    """The sandbox's ipvlan links among a pod's, by the first address that each carries."""
+    return {
+        named.address: link
+        for link in links
+        if link.group != GRAVEYARD and (named := naming.from_alias(link.alias, ""))
+        if named.sandbox == allocation.sandbox and named.address in allocation.addresses
+    }
+
+
+def _faults_of(
+    uplink: Uplink, namespace: PodNamespace, inside: Snapshot, pod: WiredPod, pair: int
+) -> Iterator[str]:
+    allocation, first = pod.allocation, uplink.addresses[0]
+    link = links_of(inside.links.values(), allocation).get(first)
+    name, ifname = naming.ipvlan_name(allocation, first), allocation.sandbox.ifname
+    if link is None or link.peer != uplink.parent.ifindex:
+        yield f"no ipvlan link {name} is on {uplink.eni.id}"
+        return
+    if not link.up or link.name != name:
+        yield f"{name} is down or renamed"
+    if link.mtu != allocation.mtu:
+        yield f"{name} has MTU {link.mtu}, not {allocation.mtu}"
+    links = PodLinks(pair, link.ifindex)
+    neighbours = kernel.neighbours(namespace.netlink, pod.families)
+    present = {*inside.addresses, *inside.routes, *inside.rules, *neighbours}
+    for expected in declared_ipvlan.inside_pod(allocation, uplink, links):
+        if expected not in present:
+            yield f"{expected} is missing"
+    with namespace.entered():
+        settings = [(s, sysctl.read(s.name)) for s in declared_ipvlan.sysctls(allocation, uplink)]
+    for (key, value), actual in settings:
+        if actual not in (value, None):
+            yield f"{key.replace('/', '.')} is {actual}, not {value}"
+    for address in uplink.addresses:
+        if not steering.is_whole(namespace, ifname, address, links):
+            table = steering.table_name(ifname)
+            yield f"the IPv{address.version} nftables table {table} is gone or changed"
+
+
+def _rerouting(inside: Snapshot, uplink: Uplink, links: PodLinks) -> list[bytes]:
+    wanted = list(declared_ipvlan.shortcuts(uplink, links))
+    ours = {
+        route
+        for route in inside.routes
+        if (route.table, route.metric) == (MAIN_TABLE, links.metric) and route.ifindex in links
+        if any(route.family == address.version for address in uplink.addresses)
+    }
+    stale = [route.delete() for route in ours.difference(wanted)]
+    return stale + [route.add() for route in wanted if route not in ours]
+
+
+def _with_ipvlan(pair: Ends, pod: WiredPod) -> Ends:
+    mac = pod.uplinks[0].eni.mac if pod.uplinks else ""
+    return pair._replace(pod_mac=mac, beside=(naming.pod_end(pod.allocation), pair.pod_mac))
+
+
+def _attach(host: Netlink, namespace: PodNamespace, allocation: Allocation, uplink: Uplink) -> None:
+    inside, first = namespace.netlink, uplink.addresses[0]
+    name = naming.ipvlan_name(allocation, first)
+    if inside.ifindex(name):
+        veth.empty_graveyard(inside)  # a link that was just cut off may still hold the name
+    if inside.ifindex(name):
+        raise veth.name_taken(name)
+    # The kernel refuses a name that the host has, although the link is not for the host.
+    made = naming.spare_name("new", allocation.sandbox) if host.ifindex(name) else name
+    creation = requests.add_ipvlan(
+        name=made, parent=uplink.parent.ifindex, netns=namespace.file, mtu=allocation.mtu
+    )
+    host.change(f"create an ipvlan link on {uplink.eni.id}", [creation])
+    ifindex = inside.ifindex(made)
+    # Before it has an address, so that `detach` finds any link that holds one.
+    alias = naming.alias(replace(allocation, address=first, second=None))
+    naming_it = [requests.set_link(None, index=ifindex, alias=alias)]
+    naming_it.append(requests.set_link(None, index=ifindex, name=name))
+    inside.change(f"name {name}", naming_it)
+    _configure(namespace, allocation, uplink, ifindex)
+
+
+def _configure(
+    namespace: PodNamespace, allocation: Allocation, uplink: Uplink, ifindex: int
+) -> None:
+    inside = namespace.netlink
+    links = PodLinks(inside.ifindex(naming.pod_end(allocation)), ifindex)
+    with namespace.entered():
+        for setting in declared_ipvlan.sysctls(allocation, uplink):
+            sysctl.write(*setting)
+    for address in uplink.addresses:
+        steering.install(namespace, allocation.sandbox.ifname, address, links)
+    changes = [requests.set_link(True, index=ifindex, mtu=allocation.mtu)]
+    changes += [item.add() for item in declared_ipvlan.inside_pod(allocation, uplink, links)]
+    inside.change(f"put {uplink.addresses[0]} on the ENI", changes, tolerate=[errno.EEXIST])
+
+
+def _bury(namespace: PodNamespace, allocation: Allocation) -> bool:
+    """Undoes `_attach`, short of deleting the links. False if none is in this namespace."""
+    inside = kernel.snapshot(namespace.netlink)
+    indexes = [link.ifindex for link in links_of(inside.links.values(), allocation).values()]
+    # Even a link that is down keeps its addresses from every other link on the ENI.
+    changes = [own.delete() for own in inside.addresses if own.ifindex in indexes]
+    changes += [requests.set_link(False, index=index, group=GRAVEYARD) for index in indexes]
+    for rule in inside.rules:
+        if rule.priority == STEERED and rule.source.network_address in allocation.addresses:
+            changes.append(rule.delete())
+    namespace.netlink.change(f"take {allocation} off its ENI", changes, tolerate=_GONE)
+    for address in allocation.vpc_addresses if changes else ():
+        steering.remove(namespace, allocation.sandbox.ifname, address.version)
+    return bool(indexes)
