@@ -86,6 +86,12 @@ class Tenancy:
     def ipamctl(self, *words):
         return self.node.run(sys.executable, "-c", _IPAMCTL, *map(str, words))
 
+    def findings(self):
+        """Those of doctor's check of policy alone, since a whole run waits out what might pass."""
+        done = self.node.run(sys.executable, "-c", _DOCTOR)
+        assert done.returncode == 0, done.stderr
+        return done.stdout.strip()
+
     def trace(self, *words):
         done = self.ipamctl("trace", *words, "-o", "json")
         assert done.stdout, done.stderr
@@ -93,3 +99,8 @@ class Tenancy:
 
 
 _IPAMCTL = "from ipamd.ctl.main import main; main()"
+_DOCTOR = """
+from ipamd.ctl.doctor.examination import CHECKS
+from ipamd.ctl.facts import Facts
+print(*(each.cause for each in CHECKS["policy"](Facts.of_this_node()) if not isinstance(each, str)))
+"""

@@ -186,6 +186,7 @@ def test_rules_outlast_the_daemon_and_the_api_server_and_go_with_the_feature(ten
 
     node.stop()
     assert "nftables table" in space.ipamctl("uninstall", "--force", "--dry-run").stdout
+    assert space.findings() == ""
     member.start(IPAMD_NETWORK_POLICY="false")
     assert space.table() == ""
     assert space.reaches("peer", db)
@@ -205,6 +206,10 @@ def test_strict_mode_closes_a_pod_that_no_policy_selects_even_on_a_new_veth(tena
     eventually(lambda: lab.connect(pod.target, "peer", PEER_ADDRESS6, timeout=0.5))
     assert not lab.connect(pod.target, "peer", PEER_ADDRESS, timeout=0.5)
     assert not space.reaches("peer", pod)
+
+    space.node.stop()
+    space.node.sh("nft flush ruleset")
+    assert "so every pod is open" in space.findings()
 
 
 def test_a_pod_that_came_while_policies_could_not_be_watched_does_not_start(tenancy):
