@@ -146,7 +146,7 @@ def test_a_new_pods_first_act_is_judged_and_the_kubelet_still_reaches_it(matrix)
     )
     # One second is too short for TCP to send its first packet again.
     allowed, denied = (
-        f"nc -w 1 {matrix.addresses[pod][4]} 8000 -e true 2>&-" for pod in ("xa", "ya")
+        f"nc -w 1 {matrix.addresses[pod][4]} 8000 -e true 2>/dev/null" for pod in ("xa", "ya")
     )
     script = f"{denied} && echo open & {allowed} && echo reached; wait; exec httpd -f -p 8000"
     labels = {"matrix": "new", "pod": "b"}
