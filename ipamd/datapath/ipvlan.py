@@ -214,12 +214,12 @@ def _with_ipvlan(pair: Ends, pod: WiredPod) -> Ends:
 def _attach(host: Netlink, namespace: PodNamespace, allocation: Allocation, uplink: Uplink) -> None:
     inside, first = namespace.netlink, uplink.addresses[0]
     name = naming.ipvlan_name(allocation, first)
-    if inside.ifindex(name):
+    if kernel.has_link(inside, name):
         veth.empty_graveyard(inside)  # a link that was just cut off may still hold the name
-    if inside.ifindex(name):
-        raise veth.name_taken(name)
+        if kernel.has_link(inside, name):
+            raise veth.name_taken(name)
     # The kernel refuses a name that the host has, although the link is not for the host.
-    made = naming.spare_name("new", allocation.sandbox) if host.ifindex(name) else name
+    made = naming.spare_name("new", allocation.sandbox) if kernel.has_link(host, name) else name
     creation = requests.add_ipvlan(
         name=made, parent=uplink.parent.ifindex, netns=namespace.file, mtu=allocation.mtu
     )

@@ -323,6 +323,16 @@ def snapshot(netlink: Netlink, families: Collection[int] = BOTH) -> Snapshot:
     )
 
 
+def has_link(netlink: Netlink, name: str) -> bool:
+    try:
+        netlink.get(f"look up {name}", requests.find_link(name=name))
+    except KernelError as error:
+        if error.errno != errno.ENODEV:
+            raise
+        return False
+    return True
+
+
 def namespace_ids(netlink: Netlink) -> list[int]:
     """By which this namespace knows others: any to which one of its links has led."""
     return [number(attributes(b, 4)[_NETNSA_NSID]) for b in netlink.dump(_RTM_GETNSID, bytes(4))]

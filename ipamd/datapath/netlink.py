@@ -81,7 +81,7 @@ class Netlink:
         self.socket.close()
 
     def ifindex(self, name: str) -> int:
-        """0 if there is no such link."""
+        """0 if there is no such link, but only after the kernel has run modprobe to find one."""
         try:
             answer = fcntl.ioctl(self.socket, _SIOCGIFINDEX, _IFREQ.pack(name.encode(), 0))
         except OSError:

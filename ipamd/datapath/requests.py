@@ -99,6 +99,11 @@ def set_link(
 
 
 @stencilled
+def find_link(*, name: str) -> bytes:
+    return _encode(ifinfmsg, rtnl.RTM_GETLINK, 0, {}, IFLA_IFNAME=name)
+
+
+@stencilled
 def delete_links(*, group: int, nsid: int | None = None) -> bytes:
     """`nsid` is what the socket's namespace calls another, in which they are."""
     return _encode(ifinfmsg, rtnl.RTM_DELLINK, 0, {}, IFLA_GROUP=group, IFLA_IF_NETNSID=nsid)

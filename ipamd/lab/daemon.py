@@ -53,7 +53,7 @@ class Daemon:
                     f"the daemon of {name} is not serving after {_START_SECONDS} s",
                     f"it last said:\n{self._last_words()}",
                 )
-            time.sleep(0.02)
+            time.sleep(0.02 * environment.PATIENCE)
         raise Problem(
             f"the daemon of {name} exited with status {process.returncode}",
             f"it said:\n{self._last_words()}",

@@ -42,7 +42,7 @@ def start(folder: StateFolder, with_cgroups: bool) -> None:
             with suppress(control.NotRunning):
                 control.supervisor_pid(folder)
                 return
-            time.sleep(0.01)
+            time.sleep(0.01 * environment.PATIENCE)
         problem = _refusal(folder)
         folder.clear()
         raise problem

@@ -10,7 +10,6 @@ import secrets
 import socket
 import subprocess
 import sys
-import time
 import traceback
 from functools import cache, partial
 from ipaddress import ip_address
@@ -90,7 +89,9 @@ class Site:
 
     def __init__(self):
         self.lab = Lab.up(LabSpec(nodes=0, ec2_latency="none"))
-        self.node, self.other = (LabNode(self.lab, demo.INSTANCE_TYPE, SETTINGS) for _ in range(2))
+        self.node, self.other = (
+            LabNode(self.lab, demo.INSTANCE_TYPE, SETTINGS | {"MAX_ENI": enis}) for enis in "32"
+        )
         self.node.sh("modprobe -a ip_vs dummy")
         for node in (self.node, self.other):
             node.sh(HOST)
@@ -110,10 +111,6 @@ class Site:
 
     def json(self, *words):
         return json.loads(self.ipamctl(*words, "-o", "json")[1])
-
-    def findings(self, *words):
-        found = self.json("doctor", *words)["findings"]
-        return [(each["subject"], each["cause"]) for each in found]
 
     def pod_add(self, name, **options):
         self.node.add(name, **options)
@@ -303,14 +300,15 @@ def trace_and_pods_tell_which_link_a_pod_takes(s):
 @scenario
 def check_and_doctor_find_damage_in_a_pod_and_doctor_mends_it(s):
     assert s.c.check().status == 0
-    assert s.findings() == []
     s.a.sh("ip link delete eth0")
     assert s.remote.sees(s.a) == s.a.at[4]  # by the veth
     s.c.sh("nft flush chain ip routed-eni-eth0 arrive; ip route delete 10.0.0.0/16")
     s.d.sh("ip link set eth0 down; ip link set eth0 name other")
     assert "no ipvlan link eth0" in s.a.check().text
     assert "10.0.0.0/16 via" in s.c.check().text
-    mended = [(each["subject"], each["cause"]) for each in s.json("doctor", "--fix")["fixed"]]
+    examined = s.json("doctor", "--fix")
+    assert examined["findings"] == []
+    mended = [(each["subject"], each["cause"]) for each in examined["fixed"]]
     for pod, word in (s.a, "no ipvlan link"), (s.c, "nftables"), (s.d, "down or renamed"):
         assert any(who.endswith(pod.name) and word in cause for who, cause in mended), mended
         assert pod.check().status == 0, pod.check().text
@@ -482,9 +480,7 @@ def outcome(function):
 
 if __name__ == "__main__":
     for each in SCENARIOS:
-        began = time.monotonic()
         print(json.dumps([each.__name__, outcome(each)]), flush=True)
-        print(f"{each.__name__}: {time.monotonic() - began:.0f} s", file=sys.stderr)
         if not site.cache_info().currsize:
             break
     os._exit(0)  # the lab ends with the guest

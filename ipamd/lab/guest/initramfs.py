@@ -30,9 +30,19 @@ mount -t devpts devpts /new/dev/pts
 mount -t tmpfs tmpfs /new/dev/shm
 mount -t tmpfs -o mode=755 tmpfs /new/run
 mount -o bind /machine/{modules} /new/lib/modules/{release}
-echo {modprobe} >/new/proc/sys/kernel/modprobe
+mkdir -p /new/run/guest/asked
+/busybox cp /busybox /modprobe /new/run/guest
+echo /run/guest/modprobe >/new/proc/sys/kernel/modprobe
 /busybox ip link set lo up
 exec /busybox switch_root /new {python} -IS {init}
+"""
+# The kernel asks again and again for modules that do not exist, and modprobe is slow to say so.
+_MODPROBE = """#!/run/guest/busybox sh
+case $3 in netdev-*) exit 1 ;; esac
+asked="/run/guest/asked/$3"
+[ -e "$asked" ] || {{ {modprobe} "$@"; echo $? >"$asked"; }}
+read -r status <"$asked"
+exit "${{status:-0}}"
 """
 
 
@@ -45,8 +55,12 @@ def build(image: Image) -> bytes:
         "python": Path(sys.executable).resolve(),
         "init": Path(__file__).resolve().with_name("init.py"),
     }
-    script = _SCRIPT.format_map({name: shlex.quote(str(word)) for name, word in words.items()})
-    files = {"init": script.encode(), "busybox": Path(program("busybox")).read_bytes()}
+    quoted = {name: shlex.quote(str(word)) for name, word in words.items()}
+    files = {
+        "init": _SCRIPT.format_map(quoted).encode(),
+        "modprobe": _MODPROBE.format_map(quoted).encode(),
+        "busybox": Path(program("busybox")).read_bytes(),
+    }
     for number, module in enumerate(image.files_to_load(*_MODULES)):
         content = module.read_bytes()
         files[f"{number:02}.ko"] = lzma.decompress(content) if module.suffix == ".xz" else content
