@@ -97,6 +97,7 @@ class Site:
             node.sh(HOST)
             node.start()
         self.layout = demo.start_pods(self.lab)
+        self.other.stop()  # even its reading of iptables would take much of the emulator's time
         self.a, self.b, self.spare, self.c, self.d = (
             Pod(self.node, f"web-{n}") for n in range(1, 6)
         )
