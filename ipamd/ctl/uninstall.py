@@ -59,7 +59,7 @@ def uninstall(facts: Facts, force: bool, dry_run: bool) -> dict[str, Any]:
             steps += _kernel(facts)
             state[:0] = [*STATE_FOLDER.glob(f"{checkpoint.FILE_NAME}*"), Path(grpc.SOCKET_PATH)]
         # Last, so that a run which fails midway leaves the next one what it needs.
-        steps += _files(Path(spool.FOLDER), *state)
+        steps += _files(Path(spool.FOLDER), STATE_FOLDER / "botocore", *state)
         enis = [eni.id for eni in facts.node.enis if not eni.is_primary] if in_charge else []
         if not dry_run:
             for step in steps:
