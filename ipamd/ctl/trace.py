@@ -55,6 +55,7 @@ def trace(facts: Facts, pod_name: str, to: str, port: str | None = None) -> Trac
         "pool": home and home.pool,
         "destination": destination,
         "destination_is": _place(facts, destination),
+        "by_ipvlan": found.by_ipvlan,
         "out": _leg(facts, found.out),
         "eni": found.eni and found.eni.id,
         "source": found.source,
@@ -75,6 +76,8 @@ def lines(found: Trace) -> Iterator[str]:
         f"({found['destination_is']})",
         rest="  ",
     )
+    if found["by_ipvlan"]:
+        yield "It leaves by ipvlan: the pod's own routes choose, and not the host's."
     for title, leg in (("Out", found["out"]), ("Back", found["back"])):
         if leg is None:
             continue
