@@ -1,6 +1,7 @@
 """Scenarios that need ipvlan or IPVS. They run in order, in one lab, under `ipamctl lab guest`.
 
 Each start of a daemon or of ipamctl takes the emulator half a minute, so they share what they can.
+Those marked `thorough` would add minutes, and run only if ROUTED_ENI_THOROUGH is set.
 """
 
 import contextlib
@@ -59,6 +60,10 @@ eventually = partial(nodes.eventually, seconds=120, every=0.3)
 def scenario(function):
     SCENARIOS.append(function)
     return function
+
+
+def thorough(function):
+    return scenario(function) if os.environ.get("ROUTED_ENI_THOROUGH") else function
 
 
 class Pod:
@@ -317,7 +322,7 @@ def check_and_doctor_find_damage_in_a_pod_and_doctor_mends_it(s):
             assert s.remote.sees(pod) == pod.at[4]
 
 
-@scenario
+@thorough
 def pods_follow_a_bounced_eni_a_deleted_veth_and_a_new_cidr(s):
     link = s.node.link_of(s.node.enis()[1])
     s.node.sh(f"ip link set {link} down; ip link set {link} mtu 1500; ip link delete {s.b.veth}")
@@ -330,7 +335,7 @@ def pods_follow_a_bounced_eni_a_deleted_veth_and_a_new_cidr(s):
     eventually(lambda: "100.64.0.0/16 via 10.0.0.1 dev eth0" in s.c.sh("ip route"))
 
 
-@scenario
+@thorough
 def del_frees_the_address_on_the_eni_whatever_became_of_the_namespace(s):
     s.node.sh("ip link add eth0 type dummy")  # the name that the pod's link is to have
     kept, unnamed = Sandbox(s.node, "kept"), Sandbox(s.node, "unnamed")
@@ -353,7 +358,7 @@ def del_frees_the_address_on_the_eni_whatever_became_of_the_namespace(s):
     s.node.sh("ip link delete eth0")
 
 
-@scenario
+@thorough
 def a_failed_add_leaves_nothing(s):
     sandbox = Sandbox(s.node)
     eventually(lambda: len(s.node.veths()) == 5)
@@ -376,7 +381,7 @@ def a_failed_add_leaves_nothing(s):
     s.node.sh("ip netns delete squat")
 
 
-@scenario
+@thorough
 def a_pods_second_interface_works_from_another_eni(s):
     env = {"CNI_CONTAINERID": "second", "CNI_NETNS": f"/run/netns/{s.a.name}", "CNI_IFNAME": "net1"}
     address = eventually(lambda: (a := s.node.cni("ADD", **env)).status == 0 and a).addresses[0]
@@ -430,7 +435,7 @@ def services_by_ipvs_work_for_veth_pods(s):
     s.services_work("IPVS", [s.c], [s.far])
 
 
-@scenario
+@thorough
 def ipv6_only_pods_have_ipvlan_and_egress_beside_the_older_pods(s):
     s.node.restart(ENABLE_IPv4="false")
     s.node.delete("far")
@@ -444,7 +449,7 @@ def ipv6_only_pods_have_ipvlan_and_egress_beside_the_older_pods(s):
     assert six.check().status == s.c.check().status == s.near.check().status == 0
 
 
-@scenario
+@thorough
 def network_policy_is_refused_while_ipvlan_pods_run(s):
     from ipamd import config
     from ipamd.agent import startup
@@ -461,7 +466,7 @@ def network_policy_is_refused_while_ipvlan_pods_run(s):
     assert "would bypass it: 'default/six', 'default/web-1'" in refusal
 
 
-@scenario
+@thorough
 def uninstall_takes_pods_off_their_enis(s):
     assert s.node.stop() == 0
     assert "the ipvlan link of default/six" in s.json("uninstall", "--force")["removed"]
