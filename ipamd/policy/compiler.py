@@ -5,7 +5,6 @@ address joins or leaves follows from who was there and who is now.
 """
 
 from collections import Counter
-from collections.abc import Iterator
 from functools import cache
 
 from ipamd.policy import chains
@@ -171,16 +170,14 @@ class Compiler:
         if isinstance(group, Blocks):
             change.ranges |= {each: group.ranges(family) for family, each in group.sets.items()}
             return
-        for address, key in self._members(group):
-            change.added[group.sets[family_of(address)]].append(key)
-
-    def _members(self, group: Group) -> Iterator[tuple[Packed, bytes]]:
-        directory = self._directory
+        directory, endpoints = self._directory, self._directory.endpoints
+        keys: dict[int, list[bytes]] = {family: [] for family in group.sets}
         for name, addresses in directory.by_namespace.items():
             if selectors := group.selectors(directory.namespace(name)):
                 for address in addresses:
-                    for key in group.keys(address, directory.endpoints[address], selectors):
-                        yield address, key
+                    if found := group.keys(address, endpoints[address], selectors):
+                        keys[family_of(address)] += found
+        change.added |= {group.sets[family]: found for family, found in keys.items() if found}
 
 
 def _same_pod(old: Endpoint | None, new: Endpoint | None) -> bool:
