@@ -23,7 +23,7 @@ from scripts.benchmarks.fleet.simulation import (
 )
 
 _SHORT_SCALE = 0.04
-_MOST_PROCESSES = 4  # each takes about a gigabyte
+_MOST_PROCESSES = 4  # each takes about 600 MiB
 
 
 def run(options: Options) -> list[Figure]:
