@@ -15,8 +15,8 @@ _LASTING_SECONDS = 300.0
 _RETEST_SECONDS = 1.0
 # A shortage is put to the test less and less often after that many, since all its nodes are asking.
 _QUICK_RETESTS, _SLOWEST_RETEST_SECONDS = 6, 30.0
-# For this long after a change was throttled, the account's rate counts as scarce.
-_CONGESTION_SECONDS = 120.0
+# For this long after a call was throttled, the account's rate counts as scarce.
+_CONGESTION_SECONDS = 240.0
 # A node that could do with an assign tries for an ENI only this often: others have no choice.
 _DETOUR_SECONDS = 60.0
 
@@ -82,7 +82,7 @@ class Setbacks:
     def refused(self, step: Step, error: Ec2Error, now: float, jitter: float) -> None:
         last = self.refusals.get(topic(step))
         self.refusals[topic(step)] = _after(last, error, now, jitter)
-        if error.code == THROTTLED and isinstance(step, GROWTH):
+        if error.code == THROTTLED and isinstance(step, (Look, *GROWTH)):
             self.calm_at = now + _CONGESTION_SECONDS * (0.5 + jitter)
 
     def throttles(self, key: Topic) -> bool:

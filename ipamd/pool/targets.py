@@ -127,7 +127,8 @@ def shortfall(tally: Tally, demand: Demand, limits: Limits, targets: Targets) ->
 def by_demand(demand: Demand, limits: Limits, targets: Targets) -> int:
     """The spare addresses that sizing by demand aims for."""
     most = 2 * PREFIX_SIZE if targets.prefixes else limits.slots
-    return targets.reserve(limits) + min(demand.recent, most)
+    reserve = targets.reserve(limits)
+    return min(reserve + demand.recent, min(reserve, _LEAST_RESERVE) + most)
 
 
 class Arrivals:
