@@ -101,3 +101,12 @@ groups:
         annotations:
           summary: "ipamd on {{ $labels.instance }} keeps failing at {{ $labels.fn }}"
           runbook_url: docs/troubleshooting.md#the-daemon-reports-errors
+
+      - alert: RoutedEniPolicyStale
+        expr: ipamd_policy_current == 0
+        for: 5m
+        labels:
+          severity: warning
+        annotations:
+          summary: "NetworkPolicy on {{ $labels.instance }} no longer follows the cluster"
+          runbook_url: docs/troubleshooting.md#networkpolicy-is-stale

@@ -95,6 +95,13 @@ CASES = {
         },
         {"instance": "bad", "kind": "rule"},
     ),
+    "RoutedEniPolicyStale": (
+        {
+            'ipamd_policy_current{instance="bad"}': ZERO,
+            'ipamd_policy_current{instance="restarting"}': "1x57 0 0 0",
+        },
+        {"instance": "bad"},
+    ),
     "RoutedEniDaemonErrors": (
         {
             'awscni_ipamd_error_count{instance="bad",fn="store"}': RISING,

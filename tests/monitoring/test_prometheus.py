@@ -76,7 +76,8 @@ def test_every_query_of_the_dashboard_has_data_and_the_alerts_see_a_real_node(no
     assert not pending() & {"RoutedEniDaemonDown", "RoutedEniSubnetNearlyFull"}
 
     names = set(re.findall(r"\b(?:awscni|ipamd)_\w+", (FOLDER / "alerts.yaml").read_text()))
-    assert names <= set(api(node, "label/__name__/values"))
+    # This node enforces no NetworkPolicy. The tests of that read the gauge.
+    assert names - set(api(node, "label/__name__/values")) == {"ipamd_policy_current"}
     nodes = DASHBOARD["templating"]["list"][1]["query"]
     metric, label = re.fullmatch(r"label_values\((\w+), (\w+)\)", nodes).groups()
     assert api(node, f"label/{label}/values", **{"match[]": metric}) == [f"{node.address}:61678"]
