@@ -304,14 +304,22 @@ def trace_and_pods_tell_which_link_a_pod_takes(s):
 
 
 @scenario
-def check_and_doctor_find_damage_in_a_pod_and_doctor_mends_it(s):
+def check_and_doctor_pass_sound_pods_and_check_finds_a_missing_route(s):
     assert s.c.check().status == 0
+    assert s.json("doctor")["findings"] == []
+    route = s.c.sh("ip route show 10.0.0.0/16")
+    s.c.sh("ip route delete 10.0.0.0/16")
+    assert "10.0.0.0/16 via" in s.c.check().text
+    s.c.sh(f"ip route add {route}")
+
+
+@thorough
+def doctor_finds_damage_in_pods_and_mends_it(s):
     s.a.sh("ip link delete eth0")
     assert s.remote.sees(s.a) == s.a.at[4]  # by the veth
     s.c.sh("nft flush chain ip routed-eni-eth0 arrive; ip route delete 10.0.0.0/16")
     s.d.sh("ip link set eth0 down; ip link set eth0 name other")
     assert "no ipvlan link eth0" in s.a.check().text
-    assert "10.0.0.0/16 via" in s.c.check().text
     examined = s.json("doctor", "--fix")
     assert examined["findings"] == []
     mended = [(each["subject"], each["cause"]) for each in examined["fixed"]]
