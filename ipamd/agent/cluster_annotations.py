@@ -26,8 +26,9 @@ _REFUSED_SECONDS = 60.0
 class Annotator:
     """An allocation names its pod, and a replacement has the same name.
 
-    So a sandbox counts as a pod's only if the kubelet reports its address, or if it was made after
-    that pod appeared and no forerunner's ADD could still have been to come.
+    So a sandbox counts as a pod's only if the runtime gave that pod's UID, if the kubelet reports
+    its address, or if it was made after that pod appeared and no forerunner's ADD could still have
+    been to come.
     """
 
     def __init__(self, client: Client, ledger: Ledger, own_pods: Watch[PodState]) -> None:
@@ -79,7 +80,8 @@ class Annotator:
         own = [
             allocation
             for allocation in namesakes
-            if state.address in map(str, allocation.vpc_addresses)
+            if allocation.pod_uid == state.uid
+            or state.address in map(str, allocation.vpc_addresses)
             or allocation.allocated_ns > appeared
         ]
         if own:

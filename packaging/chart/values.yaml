@@ -12,7 +12,7 @@ env: {}
 extraEnv: []
 # When replacing an aws-node DaemonSet, keep the settings that it has and that env does not name.
 inheritEnv: true
-# Enforce Kubernetes NetworkPolicy. It sets IPAMD_NETWORK_POLICY, and grants what that needs.
+# Enforce Kubernetes NetworkPolicy. It sets IPAMD_NETWORK_POLICY and ANNOTATE_POD_IP, with their rights.
 networkPolicy: false
 # Replace an aws-node even though its aws-eks-nodeagent enforces NetworkPolicy, which then ends.
 dropNetworkPolicy: false

@@ -79,9 +79,13 @@ def test_a_right_comes_only_with_the_setting_that_needs_it(setting, more):
 def test_one_value_turns_network_policy_on_and_grants_what_it_needs(value):
     rendered = render("--set", f"{value}=true")
     assert {"name": "IPAMD_NETWORK_POLICY", "value": "true"} in container(rendered)["env"]
-    assert rights(rendered) - rights(render()) == {
+    assert {"name": "ANNOTATE_POD_IP", "value": "true"} in container(rendered)["env"]
+    watching = {
         f"{verb} {kind}" for verb in ("list", "watch") for kind in ("namespaces", "networkpolicies")
     }
+    assert rights(rendered) - rights(render()) == watching | {"patch pods"}
+    unannotated = render("--set", f"{value}=true", "--set", "env.ANNOTATE_POD_IP=false")
+    assert rights(unannotated) - rights(render()) == watching
 
 
 def test_the_daemon_is_not_privileged():

@@ -90,6 +90,12 @@ expands only what is above it.
   {{- $_ := set $entries .name . }}
   {{- $all = append $all . }}
 {{- end }}
+{{- /* With NetworkPolicy, other nodes must learn a pod's address before its first packet comes. */}}
+{{- $chosen := or (hasKey $entries "ANNOTATE_POD_IP") (hasKey (.Values.env | default dict) "ANNOTATE_POD_IP") }}
+{{- if and (include "routed-eni.isTrue" (get $entries "IPAMD_NETWORK_POLICY" | default dict)) (not $chosen) }}
+  {{- $_ := set $entries "ANNOTATE_POD_IP" (dict "name" "ANNOTATE_POD_IP" "value" "true") }}
+  {{- $all = append $all (get $entries "ANNOTATE_POD_IP") }}
+{{- end }}
 {{- $ordered := list }}
 {{- range $all }}
   {{- with get $entries .name }}{{ $ordered = append $ordered . }}{{ end }}
