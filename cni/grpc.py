@@ -33,8 +33,13 @@ def call(
             connection.settimeout(timeout)
             connection.connect(path)
         return _exchange(connection, b"" if opened else opening(method), body, deadline)
+    except BrokenPipeError:
+        if not opened:
+            raise
     finally:
         connection.close()
+    # The server that `opened` reached has gone since, and another may have taken its place.
+    return call(path, method, request, max(deadline - monotonic(), 1e-6))
 
 
 def is_serving(path: str = SOCKET_PATH, timeout: float = 2) -> bool:

@@ -2,8 +2,9 @@
 
 import json
 import shutil
+import subprocess
 
-from tests.nodes import PLUGIN, Sandbox
+from tests.nodes import PLUGIN, Sandbox, eventually
 
 
 def private_folder(node):
@@ -61,3 +62,13 @@ def test_a_damaged_copy_of_ec2s_model_is_made_again(launch):
     node.restart()
     assert {path: path.read_bytes() for path in copies} == copies
     assert len(node.add(*"abcdefgh")) == 8
+
+
+def test_a_call_that_was_opened_before_a_restart_reaches_the_new_daemon(launch):
+    node = launch()
+    pipes = dict.fromkeys(("stdin", "stdout"), subprocess.PIPE)
+    plugin = node.lab.popen(node.name, [PLUGIN], env={"CNI_COMMAND": "STATUS"}, **pipes)
+    eventually(lambda: "ipamd.sock" in node.sh("ss -xH state established"))
+    node.restart()
+    stdout, _ = plugin.communicate(b'{"cniVersion": "1.1.0", "name": "aws-cni", "type": "aws-cni"}')
+    assert (plugin.returncode, stdout) == (0, b"")
