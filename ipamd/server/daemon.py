@@ -36,6 +36,7 @@ def run(settings: Settings, given: dict[str, str]) -> None:
         files.replace(STATE_FOLDER / "settings.json", json.dumps(given).encode(), 0o600)
     loop = asyncio.new_event_loop()
     loop.set_default_executor(ThreadPoolExecutor(_THREADS))
+    loop.call_later(frugality.STARTING_SECONDS, frugality.collect_as_usual)
     serving = loop.create_task(_serve(settings))
     for stop in (signal.SIGTERM, signal.SIGINT):
         loop.add_signal_handler(stop, serving.cancel)

@@ -9,6 +9,8 @@ _M_ARENA_MAX = -8
 # Start-up makes objects that stay, so looking among them for garbage only takes time.
 _STARTING_GC_THRESHOLD = 1_000_000
 _GC_THRESHOLD = 700  # CPython's own
+# A start that takes longer is waiting for EC2 or metadata, and each failed call leaves garbage.
+STARTING_SECONDS = 10.0
 
 
 def before_imports() -> None:
@@ -23,10 +25,14 @@ def after_imports() -> None:
     gc.freeze()  # so that no collection need pause an ADD to scan what stays
 
 
+def collect_as_usual() -> None:
+    gc.set_threshold(_GC_THRESHOLD)
+
+
 def after_start() -> None:
     gc.collect()
     gc.freeze()
-    gc.set_threshold(_GC_THRESHOLD)
+    collect_as_usual()
     if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
         trim(0)
 
