@@ -8,6 +8,7 @@ import gzip
 import hashlib
 import json
 import os
+import shutil
 from collections.abc import Collection
 from pathlib import Path
 from typing import Any
@@ -16,6 +17,9 @@ import botocore
 from botocore.loaders import JSONFileLoader
 
 from ipamd import __version__
+
+# The database shares the file system, and no ADD works once that is full.
+_ROOM_TO_LEAVE = 1 << 20
 
 
 class SlimLoader(JSONFileLoader):  # type: ignore[misc]
@@ -48,7 +52,8 @@ class SlimLoader(JSONFileLoader):  # type: ignore[misc]
                 for other in self._cache.iterdir():
                     if not other.name.startswith(self._edition):
                         other.unlink()
-                (self._cache / name).write_text(text)
+                if shutil.disk_usage(self._cache).free >= len(text) + _ROOM_TO_LEAVE:
+                    (self._cache / name).write_text(text)
 
     def _slimmed(self, data: dict[str, Any]) -> dict[str, Any]:
         for partition in data.get("partitions", ()):

@@ -107,6 +107,7 @@ class Database:
                 self.stored = self._open()
 
     def put(self, allocation: Allocation) -> None:
+        self._migrate()
         with self._explained():
             self._connection.execute(_PUT, _row(allocation))
 
@@ -129,6 +130,7 @@ class Database:
         cooling: Mapping[Address, float],
         kept: Mapping[Address, Pod],
     ) -> None:
+        self._migrate()
         with self._transaction() as connection:
             connection.execute("DELETE FROM allocations")
             connection.execute("DELETE FROM cooling")
@@ -157,10 +159,15 @@ class Database:
         connection.execute("PRAGMA wal_autocheckpoint = 100")  # /var/run is memory
         if new:
             connection.executescript(_FIRST_SCHEMA)
-        stored = Stored() if new else read(connection)
-        for version in range(_version(connection), SCHEMA_VERSION):
-            connection.executescript(_MIGRATIONS[version])
-        return stored
+        self._version = _version(connection)
+        return Stored() if new else read(connection)
+
+    def _migrate(self) -> None:
+        """Left to the first write that needs it, so that a full folder does not stop the start."""
+        while self._version < SCHEMA_VERSION:
+            with self._explained(), self._connection:
+                self._connection.executescript(_MIGRATIONS[self._version])
+            self._version += 1
 
     @contextlib.contextmanager
     def _transaction(self) -> Iterator[sqlite3.Connection]:

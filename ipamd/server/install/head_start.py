@@ -11,7 +11,7 @@ from types import CodeType
 from cni import courier, grpc
 from ipamd.server.install import zipapp
 
-_GETPATH = "getpath.marshal"
+GETPATH = "getpath.marshal"
 _FILE_NAME = "<frozen getpath>"
 # How marshal begins a module's code: no arguments, a stack size, no flags, and then bytes.
 _MODULE = re.compile(rb"[c\xe3]\0{12}[^\0]\0{7}[s\xf3]")
@@ -27,7 +27,7 @@ def changes(contents: Mapping[str, bytes], on_host: Path) -> dict[str, bytes]:
         "socket_path": grpc.SOCKET_PATH,
         "opening": grpc.opening(courier.METHOD),
         "magic": importlib.util.MAGIC_NUMBER,
-        "getpath": str(on_host / _GETPATH),
+        "getpath": str(on_host / GETPATH),
     }
     source = (zipapp.SOURCE / "head_start.py").read_text() + f"start(globals(), **{arguments!r})"
     script = marshal.dumps(
@@ -36,7 +36,7 @@ def changes(contents: Mapping[str, bytes], on_host: Path) -> dict[str, bytes]:
     for name, image in contents.items():
         if (span := _getpath_in(image)) and len(script) <= len(span):
             patched = image[: span.start] + script + image[span.start + len(script) :]
-            return {name: patched, _GETPATH: image[span.start : span.stop]}
+            return {name: patched, GETPATH: image[span.start : span.stop]}
     return {}
 
 

@@ -63,15 +63,18 @@ def install(bin_folder: Path, on_host: Path) -> Private:
     if not _is_whole(private.here):
         draft = private.here.with_name(f".{name}")
         shutil.rmtree(draft, ignore_errors=True)
-        contents = _contents(executable, private.on_host)
-        _write(draft, contents)
-        if _starts_with(draft, head_start.changes(contents, draft)):
-            _write(draft, contents | head_start.changes(contents, private.on_host))
-        else:
-            log.warning("the plugin gets no head start with %s, so an ADD takes longer", executable)
-            _write(draft, contents)
-        shutil.rmtree(private.here, ignore_errors=True)
-        draft.rename(private.here)
+        try:
+            _build(draft, executable, private.on_host)
+            shutil.rmtree(private.here, ignore_errors=True)
+            draft.rename(private.here)
+        finally:
+            shutil.rmtree(draft, ignore_errors=True)  # or a disk that it has filled would stay full
+    if not (private.here / head_start.GETPATH).exists():
+        log.warning(
+            "the plugin gets no head start with %s, so an ADD takes longer; to try again, "
+            "delete %s and restart ipamd",
+            *(executable, private.on_host / _MANIFEST),
+        )
     os.utime(private.here)
     return private
 
@@ -101,6 +104,15 @@ def _is_whole(folder: Path) -> bool:
         return False
 
 
+def _build(draft: Path, executable: Path, on_host: Path) -> None:
+    contents = _contents(executable, on_host)
+    _write(draft, contents)
+    if _starts_with(draft, head_start.changes(contents, draft), on_host):
+        contents |= head_start.changes(contents, on_host)
+    (draft / head_start.GETPATH).unlink(missing_ok=True)
+    _write(draft, contents)
+
+
 def _write(folder: Path, contents: dict[str, bytes]) -> None:
     manifest = json.dumps({name: len(data) for name, data in contents.items()}).encode()
     for name, data in (contents | {_MANIFEST: manifest}).items():
@@ -109,7 +121,7 @@ def _write(folder: Path, contents: dict[str, bytes]) -> None:
         (folder / name).chmod(0o755 if data.startswith(elf.MAGIC) else 0o644)
 
 
-def _starts_with(draft: Path, changes: dict[str, bytes]) -> bool:
+def _starts_with(draft: Path, changes: dict[str, bytes], on_host: Path) -> bool:
     """Whether the plugin answers VERSION, which takes both the head start and the usual one."""
     if not changes:
         return False
@@ -117,7 +129,7 @@ def _starts_with(draft: Path, changes: dict[str, bytes]) -> bool:
     # Its own ELF header names the loader by the host's path.
     loader = [draft / _LOADER, "--library-path", draft] if (draft / _LOADER).exists() else []
     with tempfile.NamedTemporaryFile(dir=draft) as plugin:
-        Path(plugin.name).write_bytes(zipapp.build(Path("python")))
+        Path(plugin.name).write_bytes(zipapp.build(on_host / "python"))
         command = [*loader, draft / "python", "-ISc", zipapp.COMMAND, plugin.name]
         try:
             done = subprocess.run(
