@@ -48,10 +48,13 @@ def restart(lab: Lab, options: Options) -> list[Figure]:
     lab.daemon_stop(node.name)
     samples = nodes.stopwatch(lab, node, "restarts", rounds, environment)
     first_add, imports = median(samples["restart"]), median(samples["imports"])
+    frugal = median(samples["frugal"])
     return [
         Figure(f"from a restart to the first ADD, at {pods} pods", first_add, "s"),
         Figure("importing the daemon's libraries", imports, "s"),
         Figure("the restart against the imports", first_add / imports, "x", 1.5),
+        Figure("importing them as the daemon does", frugal, "s"),
+        Figure("the restart against the imports as the daemon does them", first_add / frugal, "x"),
     ]
 
 
