@@ -4,7 +4,7 @@ A node keeps one of these for every such object in the cluster, so addresses are
 """
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from ipaddress import IPv4Network, IPv6Network
 from typing import Literal, NamedTuple
 
@@ -76,13 +76,16 @@ class Allowance(NamedTuple):
     ports: tuple[Port, ...] | None  # None for every port of every protocol
 
 
-class Policy(NamedTuple):
+@dataclass(frozen=True, slots=True, weakref_slot=True)
+class Policy:
+    """Hashed by its name alone, since it may list thousands of CIDRs."""
+
     namespace: str
     name: str
-    pods: Selector
+    pods: Selector = field(hash=False)
     # None if the policy says nothing of that direction.
-    ingress: tuple[Allowance, ...] | None
-    egress: tuple[Allowance, ...] | None
+    ingress: tuple[Allowance, ...] | None = field(hash=False)
+    egress: tuple[Allowance, ...] | None = field(hash=False)
 
     def allowances(self, direction: Direction) -> tuple[Allowance, ...] | None:
         return self.ingress if direction == "ingress" else self.egress

@@ -71,6 +71,9 @@ class NamedPort(Group):
 class Blocks(Group):
     def __init__(self, direction: Direction, blocks: tuple[Block, ...]) -> None:
         super().__init__(named_for("cidrs", (direction, blocks)), PEER[direction], kind="ranges")
+        # The kernel finds a set by walking a list of them all, so none is made in vain.
+        used = {block.cidr.version for block in blocks}
+        self.sets = {family: each for family, each in self.sets.items() if family in used}
         self._blocks = blocks
 
     def ranges(self, family: int) -> list[tuple[Packed, Packed]]:

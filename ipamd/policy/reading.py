@@ -142,7 +142,11 @@ def _block(block: Json) -> list[Block]:
 
 
 def _network(text: str) -> IPv4Network | IPv6Network:
-    return ip_network(_LEADING_ZEROS.sub("", text), strict=False)
+    """To Kubernetes, ::ffff:10.0.0.0/104 is 10.0.0.0/8."""
+    network = ip_network(_LEADING_ZEROS.sub("", text), strict=False)
+    if isinstance(network, IPv6Network) and (mapped := network.network_address.ipv4_mapped):
+        return IPv4Network((mapped, network.prefixlen - 96))
+    return network
 
 
 def _addresses(texts: Iterable[str]) -> tuple[Packed, ...]:

@@ -1,13 +1,17 @@
 """The compiled rules against a naive evaluator, on random clusters that keep changing."""
 
+import weakref
 from collections import Counter
 from ipaddress import ip_address
 from random import Random
 
 import pytest
 
+from ipamd.model import Pod, Sandbox
+from ipamd.policy import reading
 from ipamd.policy.api import PROTOCOLS
 from ipamd.policy.compiler import Compiler
+from ipamd.policy.directory import Directory, Resident
 from ipamd.policy.explanation import Connection, explain
 from tests.policy import naive
 from tests.policy.clusters import NODE, RandomCluster
@@ -63,3 +67,34 @@ def test_an_explanation_names_the_policies_that_the_naive_evaluator_finds():
                 assert found == expected, (where, asked)
                 named += bool(expected[1])
     assert named > 300
+
+
+def node_with_a_pod():
+    directory, address = Directory(), ip_address("10.0.0.1").packed
+    directory.put_sandbox(Sandbox("c", "eth0"), Resident(Pod("x", "p"), "u", (address,), ("v",)))
+    return directory, Compiler(directory)
+
+
+def rule_for_each(addresses):
+    rules = [{"to": [{"ipBlock": {"cidr": f"{a}/32"}}], "ports": [{"port": 1}]} for a in addresses]
+    spec = {"policyTypes": ["Egress"], "egress": rules}
+    return reading.policy({"metadata": {"namespace": "x", "name": "a"}, "spec": spec})
+
+
+def test_a_policy_that_is_rewritten_leaves_nothing_of_its_revisions_in_memory():
+    (directory, compiler), policy, networks = node_with_a_pod(), None, []
+    for number in range(3):
+        directory.put_policy(policy, policy := rule_for_each([f"192.0.2.{number}"]))
+        networks.append(weakref.ref(policy.egress[0].blocks[0].cidr))
+        assert compiler.advance().new_sets
+    assert [each() is not None for each in networks] == [False, False, True]
+
+
+def test_a_rule_for_each_cidr_makes_one_lookup_of_them_all():
+    (directory, compiler), table = node_with_a_pod(), Table()
+    directory.put_policy(None, rule_for_each(f"192.0.2.{n}" for n in range(0, 200, 2)))
+    table.apply(change := compiler.advance())
+    assert len(change.new_sets) == 1
+    assert [len(chain.rules) for chain in change.new_chains] == [1, 1, 1]
+    passing = [n for n in range(256) if table.passes("10.0.0.1", f"192.0.2.{n}", "TCP", 1)]
+    assert passing == list(range(0, 200, 2))

@@ -94,7 +94,7 @@ def test_what_cannot_be_understood_allows_nothing():
     assert [selects(peer.pods, {"k": ""}) for peer in allowance.peers] == [False]
 
 
-@pytest.mark.parametrize("text", ["10.0.100.7/24", "010.000.100.00/024"])
+@pytest.mark.parametrize("text", ["10.0.100.7/24", "010.000.100.00/024", "::ffff:10.0.100.0/120"])
 def test_a_cidr_is_read_as_leniently_as_the_api_server_takes_it(text):
     [allowance] = policy(ingress=[{"from": [{"ipBlock": {"cidr": text}}]}]).ingress
     assert [str(block.cidr) for block in allowance.blocks] == ["10.0.100.0/24"]
