@@ -7,7 +7,7 @@ policies, pods and namespaces have all been listed.
 import asyncio
 import logging
 import math
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from ipaddress import ip_address
 from typing import Any
@@ -28,12 +28,14 @@ from ipamd.policy.api import DIRECTIONS, PROTOCOLS, Labels, Workload
 from ipamd.policy.compiler import Compiler
 from ipamd.policy.directory import Directory, Resident
 from ipamd.policy.explanation import Connection, explain
+from ipamd.policy.ruleset import Change
 
 log = logging.getLogger(__name__)
 
 # The kubelet may hear of a pod a moment before we do, and a new daemon has yet to list.
 _PATIENCE_SECONDS = 10.0
 _RETRY_SECONDS = 2.0
+_MANY_ELEMENTS = 1000
 
 
 class Enforcer:
@@ -196,11 +198,11 @@ class Enforcer:
         doubt, self._doubt_table = self._doubt_table, False
         if self._compiler and (not doubt or self._table.has_all_rules()):
             try:
-                return self._table.apply(self._compiler.advance())
+                return self._send(self._table.apply, self._compiler.advance())
             except KernelError as error:
                 log.debug("%s", error.cause)
         self._compiler = Compiler(self._directory)
-        self._table.replace(self._compiler.advance())
+        self._send(self._table.replace, self._compiler.advance())
         if self._in_force.is_set():
             metrics.REPAIRS.labels("policy").inc()
             log.warning("repaired the nftables table of NetworkPolicy")
@@ -209,6 +211,15 @@ class Enforcer:
             log.info("enforcing NetworkPolicy (%s); the cluster has %d", mode, count)
             self._in_force.set()
         return None
+
+    def _send(self, send: Callable[[Change], None], change: Change) -> None:
+        if change.elements < _MANY_ELEMENTS:
+            send(change)
+            return
+        with self._monitor.deaf():
+            send(change)
+        self._doubt_table = True
+        self._changed.ring()
 
     def _note_sandbox(self, allocation: Allocation) -> None:
         # The veth gets its spare name, while it carries traffic, if a namesake of its pod comes.

@@ -4,15 +4,22 @@ import ctypes
 import errno
 import socket
 import struct
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import NamedTuple
 
-from pyroute2.netlink import NETLINK_NETFILTER
+from pyroute2.netlink import (
+    NETLINK_ADD_MEMBERSHIP,
+    NETLINK_DROP_MEMBERSHIP,
+    NETLINK_NETFILTER,
+    SOL_NETLINK,
+)
 
 from ipamd.datapath import nft_messages
 from ipamd.datapath.netlink import messages
 from ipamd.datapath.nftables import POLICY_TABLE
 
-_NFTABLES_GROUP = 1 << 6
+_NFTABLES_GROUP = 7
 _SO_ATTACH_FILTER = 26
 _LOAD_WORD, _JUMP_IF_EQUAL, _RETURN = 0x20, 0x15, 0x06
 _SENDER_OFFSET = 12
@@ -30,7 +37,7 @@ class TableMonitor:
         self._socket.setblocking(False)
         self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 1 << 20)
         self._ignore(own_port)
-        self._socket.bind((0, _NFTABLES_GROUP))
+        self._socket.bind((0, 1 << _NFTABLES_GROUP - 1))
 
     def fileno(self) -> int:
         return self._socket.fileno()
@@ -51,8 +58,21 @@ class TableMonitor:
                 seen = any(_is_ours(message.body) for message in messages(data))
         return Meddling(seen, possible)
 
+    @contextmanager
+    def deaf(self) -> Iterator[None]:
+        """For a large change of our own. What others do meanwhile goes unnoticed too.
+
+        If anyone listens, the kernel takes 8 KiB for the notice of each element, and holds them
+        all until the transaction ends. Only then does our filter throw them away.
+        """
+        self._socket.setsockopt(SOL_NETLINK, NETLINK_DROP_MEMBERSHIP, _NFTABLES_GROUP)
+        try:
+            yield
+        finally:
+            self._socket.setsockopt(SOL_NETLINK, NETLINK_ADD_MEMBERSHIP, _NFTABLES_GROUP)
+
     def _ignore(self, port: int) -> None:
-        """In the kernel, or one large change of our own would overflow the socket."""
+        """In the kernel, or our own changes would overflow the socket."""
         program = (
             (_LOAD_WORD, 0, 0, _SENDER_OFFSET),
             (_JUMP_IF_EQUAL, 0, 1, socket.htonl(port)),

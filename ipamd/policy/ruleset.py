@@ -82,5 +82,10 @@ class Change:
     old_chains: list[Chain] = field(default_factory=list)  # each before those that it jumps to
     old_sets: list[Set] = field(default_factory=list)
 
+    @property
+    def elements(self) -> int:
+        kinds = self.removed, self.added, self.ranges, self.mapped
+        return sum(len(keys) for kind in kinds for keys in kind.values())
+
     def __bool__(self) -> bool:
         return any(vars(self).values())

@@ -180,6 +180,10 @@ def test_rules_outlast_the_daemon_and_the_api_server_and_go_with_the_feature(ten
     assert not space.reaches("peer", db)
     assert node.metric("ipamd_policy_drops", reason="ingress") >= 4
 
+    # The daemon does not listen to the kernel during a change so large, and must do so again.
+    many = [{"ipBlock": {"cidr": f"240.0.{n // 100}.{n % 100 * 2}/32"}} for n in range(1500)]
+    space.policy("many", ingress=[{"from": many}, *FROM_FRIENDS])
+    eventually(lambda: space.lists("240.0.14.198"))
     node.sh("nft flush ruleset")
     eventually(lambda: node.metric("ipamd_repairs", kind="policy") == 1)
     assert not space.reaches("peer", db)

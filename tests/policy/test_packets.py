@@ -195,3 +195,16 @@ def test_what_others_do_to_the_table_is_noticed_and_can_be_undone(wire, table, c
     enforce(table)
     assert not wire.crosses(*connection)
     assert not any(monitor.read())
+
+
+@on_a_node
+def test_a_deaf_monitor_asks_the_kernel_for_no_notices_and_then_hears_again(wire, table):
+    monitor = TableMonitor(table.port)
+    enforce(table)
+    with monitor.deaf():
+        nft("flush", "ruleset")
+    assert not any(monitor.read())
+    assert not table.has_all_rules()
+    enforce(table)
+    nft("flush", "ruleset")
+    assert monitor.read().seen
