@@ -340,7 +340,7 @@ class Settings(BaseModel):
     pod_eni: kinds.Off = unsupported("ENABLE_POD_ENI", "trunk ENIs")
     multi_nic: kinds.Off = unsupported("ENABLE_MULTI_NIC", "several network cards")
     network_policy: bool = switch(
-        "IPAMD_NETWORK_POLICY", False, "Enforce Kubernetes NetworkPolicy for the node's pods."
+        "IPAMD_NETWORK_POLICY", False, "Enforce [NetworkPolicy](policy.md) for the node's pods."
     )
     enforcing_mode: Annotated[Literal["standard", "strict"], kinds.Lower] = setting(
         "NETWORK_POLICY_ENFORCING_MODE",
@@ -350,7 +350,7 @@ class Settings(BaseModel):
         "until one allows its traffic (strict).",
     )
     datapath: Annotated[Datapath, kinds.Lower] = setting(
-        "IPAMD_DATAPATH", "veth", "veth or ipvlan", "How a new pod is wired."
+        "IPAMD_DATAPATH", "veth", "veth or ipvlan", "How a new pod is [wired](datapaths.md)."
     )
 
     @property

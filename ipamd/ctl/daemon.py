@@ -20,14 +20,14 @@ FOLDER = Path(grpc.SOCKET_PATH).parent
 SETTINGS = FOLDER / "settings.json"
 
 
-def report() -> Report:
+def report(socket: str = grpc.SOCKET_PATH, timeout: float = 5) -> Report:
     try:
-        reply = grpc.call(grpc.SOCKET_PATH, b"/routedeni.v1.Ipamd/Report", b"", timeout=5)
+        reply = grpc.call(socket, b"/routedeni.v1.Ipamd/Report", b"", timeout)
     except PermissionError:
-        raise Problem(f"{grpc.SOCKET_PATH} is not open to this user", "run this as root") from None
+        raise Problem(f"{socket} is not open to this user", "run this as root") from None
     except OSError as error:
         raise Problem(
-            f"ipamd does not answer at {grpc.SOCKET_PATH} ({error.strerror or error})",
+            f"ipamd does not answer at {socket} ({error.strerror or error})",
             "`ipamctl doctor` checks the node without it"
             if FOLDER.is_dir()
             else "run this on a node or in its aws-node pod, and read the daemon's log",

@@ -1,6 +1,6 @@
 """Requests to the API server, with the current credentials. A lasting failure is logged once.
 
-The usual clients each add 10 MiB or more to the daemon; docs/kubernetes.md has the figures.
+The usual clients each add 10 MiB or more to the daemon; docs/performance.md has the figures.
 """
 
 import asyncio

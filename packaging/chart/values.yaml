@@ -23,7 +23,7 @@ serviceAccount:
   # Such as eks.amazonaws.com/role-arn. Those of an account that exists already are kept.
   annotations: {}
 
-# docs/install.md has the measurements. A CPU limit would stall ADDs in a burst.
+# docs/performance.md has the measurements. A CPU limit would stall ADDs in a burst.
 resources:
   requests:
     cpu: 25m

@@ -27,7 +27,9 @@ def _default(name: str) -> str:
     value = config.FIELDS[name].default
     if value in (None, "", (), {}, frozenset()):
         return ""
-    return f"`{value:#x}`" if name.endswith("CONNMARK") else f"`{str(value).lower()}`"
+    if isinstance(value, bool):
+        return f"`{str(value).lower()}`"
+    return f"`{value:#x}`" if name.endswith("CONNMARK") else f"`{value}`"
 
 
 def files() -> dict[Path, str]:
