@@ -12,6 +12,7 @@ from contextlib import contextmanager, suppress
 from ipaddress import ip_address
 from typing import Any
 
+from cni import spool
 from ipamd import metrics
 from ipamd.agent.bell import Bell, now
 from ipamd.agent.cluster_departures import Departures
@@ -86,7 +87,8 @@ class Enforcer:
             )
         self._allocations = allocations
         for allocation in allocations.values():
-            if allocation.datapath != "veth":
+            deleted = spool.holds(allocation.sandbox.container_id, allocation.sandbox.ifname)
+            if allocation.datapath != "veth" and not deleted:
                 raise Problem(
                     f"IPAMD_NETWORK_POLICY is 'true', and {allocation} is wired with "
                     f"{allocation.datapath}, whose traffic would bypass NetworkPolicy",

@@ -33,6 +33,21 @@ def tenancy(join):
         each.remove()
 
 
+def test_an_ipvlan_pod_that_was_deleted_while_the_daemon_was_away_does_not_stop_it(tenancy):
+    """Deleting them is the remedy that the refusal names. Only the guest could really wire one."""
+    space = tenancy()
+    old = space.start("old")
+    space.node.stop()
+    assert old.call("DEL") == (0, None)
+    old.vanish()
+    eventually(lambda: not space.node.veths())
+    space.node.sh("""python3 -c "import sqlite3
+with sqlite3.connect('/run/aws-node/ipamd.db') as stored:
+    stored.execute('UPDATE allocations SET datapath = ?', ['ipvlan'])" """)
+    space.member.start(watching=False)
+    assert space.node.report()["pods"] == []
+
+
 def test_a_new_pod_is_closed_to_strangers_and_open_to_friends_from_its_first_packet(tenancy):
     space = tenancy(ENABLE_IPv6="true")
     space.policy("db", having(role="db"), ingress=FROM_FRIENDS)
