@@ -8,13 +8,13 @@ import subprocess
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
-from ipaddress import IPv4Network, IPv6Network, ip_address, ip_interface
+from ipaddress import ip_address, ip_interface
 from typing import NamedTuple
 
 from prometheus_client.parser import text_string_to_metric_families
 
-from cni import grpc
 from ipamd.lab.client import INTERNET_ADDRESS, INTERNET_ADDRESS6, PEER_ADDRESS, PEER_ADDRESS6
+from scripts.benchmarks import nodes
 
 PLUGIN = "/opt/cni/bin/aws-cni"
 PEER = {4: PEER_ADDRESS, 6: PEER_ADDRESS6}
@@ -124,10 +124,7 @@ class LabNode:
         return self.lab.daemon_log(self.name)
 
     def report(self):
-        path = str(self.path(grpc.SOCKET_PATH.removeprefix("/var")))
-        return json.loads(
-            grpc.decode(grpc.call(path, b"/routedeni.v1.Ipamd/Report", b"", 10))[1][1]
-        )
+        return nodes.report(self.lab, self.name)
 
     def get(self, port, path):
         """The HTTP status and body."""
@@ -300,30 +297,27 @@ class LabNode:
 
     def enis(self):
         """Those attached, in the order of their device numbers."""
-        found = self._describe("attachment.instance-id")
+        found = nodes.enis(self.lab, "attachment.instance-id", self.instance_id)
         return sorted(found, key=lambda eni: eni["Attachment"]["DeviceIndex"])
 
     def tagged_enis(self):
-        return self._describe("tag:node.k8s.amazonaws.com/instance_id")
+        return nodes.enis(self.lab, "tag:node.k8s.amazonaws.com/instance_id", self.instance_id)
 
     def held(self):
         """The device number of each address that EC2 has assigned for pods."""
         return {
             address: eni["Attachment"]["DeviceIndex"]
             for eni in self.enis()
-            for block in (
-                *(a["PrivateIpAddress"] for a in eni["PrivateIpAddresses"] if not a["Primary"]),
-                *(prefix["Ipv4Prefix"] for prefix in eni.get("Ipv4Prefixes", ())),
-            )
-            for address in IPv4Network(block)
+            for block in nodes.blocks(eni)
+            for address in block
         }
 
     def prefixes6(self):
         """The device number of each IPv6 prefix that EC2 has assigned."""
         return {
-            IPv6Network(prefix["Ipv6Prefix"]): eni["Attachment"]["DeviceIndex"]
+            prefix: eni["Attachment"]["DeviceIndex"]
             for eni in self.enis()
-            for prefix in eni.get("Ipv6Prefixes", ())
+            for prefix in nodes.prefixes6(eni)
         }
 
     def calls(self, action=""):
@@ -371,7 +365,3 @@ class LabNode:
             )
 
         eventually(settled, seconds, every=0.2)
-
-    def _describe(self, name):
-        filters = [{"Name": name, "Values": [self.instance_id]}]
-        return self.lab.ec2("DescribeNetworkInterfaces", Filters=filters)["NetworkInterfaces"]

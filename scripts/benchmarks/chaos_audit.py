@@ -11,6 +11,7 @@ from typing import Any, Self
 
 from cni import grpc
 from ipamd.lab.client import Lab, Node
+from ipamd.lab.mounts import DAEMON_SOCKET
 from ipamd.lab.spec import Address
 from ipamd.model import INSTANCE_TAG
 from scripts.benchmarks import nodes
@@ -180,7 +181,7 @@ class Audit:
         return [
             f"the daemon of {node.name} has not come back"
             for node in self._terms
-            if not grpc.is_serving(str(self._lab.path(node.name, "/run/aws-node/ipamd.sock")))
+            if not grpc.is_serving(str(self._lab.path(node.name, DAEMON_SOCKET)))
         ]
 
     def _ip(self, node: Node, *words: str) -> Any:

@@ -1,4 +1,4 @@
-"""Reading a lab node from outside its daemon: from the kernel, and from the lab's EC2."""
+"""Reading a lab node: from the lab's EC2, from the kernel, and from its daemon's report."""
 
 import json
 import os
@@ -6,9 +6,10 @@ import sys
 from ipaddress import IPv4Address, IPv4Network, IPv6Network
 from typing import Any
 
-from cni import grpc
+from ipamd.ctl import daemon
 from ipamd.errors import Problem
 from ipamd.lab.client import Lab, Node
+from ipamd.lab.mounts import DAEMON_SOCKET
 from ipamd.lab.spec import Address
 
 Block = IPv4Network | IPv6Network
@@ -50,11 +51,13 @@ def calls(lab: Lab, node: Node) -> list[str]:
     return [call["action"] for call in lab.call_log() if call["instance"] == node.instance_id]
 
 
+def report(lab: Lab, name: str) -> daemon.Report:
+    return daemon.report(str(lab.path(name, DAEMON_SOCKET)), timeout=30)
+
+
 def at_rest(lab: Lab, node: Node) -> bool:
-    path = str(lab.path(node.name, "/run/aws-node/ipamd.sock"))
-    reply = grpc.call(path, b"/routedeni.v1.Ipamd/Report", b"", 30)
-    report = json.loads(grpc.decode(reply)[1][1])
-    return not report["pool"]["under_way"] and all(eni["state"] == "up" for eni in report["enis"])
+    found = report(lab, node.name)
+    return not found["pool"]["under_way"] and all(eni["state"] == "up" for eni in found["enis"])
 
 
 def resident_mib(lab: Lab, node: Node) -> float:
