@@ -1,5 +1,7 @@
 """The failures that people get to read. Each says what went wrong and what to do about it."""
 
+from collections.abc import Sequence
+
 # EC2's codes for a call that is over the account's rate, and for a subnet that has run out.
 THROTTLED = "RequestLimitExceeded"
 SHORTAGES = ("InsufficientFreeAddressesInSubnet", "InsufficientCidrBlocks")
@@ -56,3 +58,9 @@ class Ec2Error(Problem):
         self.code = code
         self.transient = transient
         self.uncertain = uncertain
+
+
+def some(items: Sequence[object], most: int = 3, between: str = ", ") -> str:
+    """For a message: the first few, and how many more there are."""
+    more = f", and {len(items) - most} more" if len(items) > most else ""
+    return between.join(map(str, items[:most])) + more

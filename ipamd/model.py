@@ -132,10 +132,6 @@ class Eni:
         return any(address in block for block in blocks)
 
     @property
-    def prefix6(self) -> IPv6Network | None:
-        return min(self.prefixes6, default=None)
-
-    @property
     def device(self) -> int:
         if self.attachment is None:
             raise ValueError(f"{self.id} is not attached")

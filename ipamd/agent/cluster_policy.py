@@ -20,7 +20,7 @@ from ipamd.config import Settings
 from ipamd.datapath import naming
 from ipamd.datapath.nft_monitor import TableMonitor
 from ipamd.datapath.policy_table import PolicyTable
-from ipamd.errors import KernelError, NoAddress, Problem
+from ipamd.errors import KernelError, NoAddress, Problem, some
 from ipamd.kube import policies
 from ipamd.kube.client import Client
 from ipamd.kube.watch import Watch
@@ -86,15 +86,18 @@ class Enforcer:
                 len(foreign),
             )
         self._allocations = allocations
+        if bypassing := sorted(
+            repr(str(allocation))
+            for sandbox, allocation in allocations.items()
+            if allocation.datapath != "veth"
+            and not spool.holds(sandbox.container_id, sandbox.ifname)
+        ):
+            raise Problem(
+                "IPAMD_NETWORK_POLICY is 'true', and pods that were wired with ipvlan would "
+                f"bypass it: {some(bypassing)}",
+                "delete those pods first, or leave it false until they have been replaced",
+            )
         for allocation in allocations.values():
-            deleted = spool.holds(allocation.sandbox.container_id, allocation.sandbox.ifname)
-            if allocation.datapath != "veth" and not deleted:
-                raise Problem(
-                    f"IPAMD_NETWORK_POLICY is 'true', and {allocation} is wired with "
-                    f"{allocation.datapath}, whose traffic would bypass NetworkPolicy",
-                    "run with IPAMD_DATAPATH=veth until every such pod has been replaced, "
-                    "and turn it on then",
-                )
             self._note_sandbox(allocation)
 
     async def run(self) -> None:

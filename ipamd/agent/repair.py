@@ -15,7 +15,7 @@ from ipamd.datapath.drift import Drift
 from ipamd.datapath.family import BOTH
 from ipamd.datapath.kernel import Link, Snapshot
 from ipamd.datapath.monitor import Monitor
-from ipamd.errors import KernelError
+from ipamd.errors import KernelError, some
 
 log = logging.getLogger(__name__)
 
@@ -197,5 +197,4 @@ def _count(mended: list[Drift]) -> None:
     for difference in mended:
         metrics.REPAIRS.labels(difference.kind).inc()
     if mended:
-        more = f", and {len(mended) - 3} more" if len(mended) > 3 else ""
-        log.warning("repaired %s%s", "; ".join(map(str, mended[:3])), more)
+        log.warning("repaired %s", some(mended, between="; "))

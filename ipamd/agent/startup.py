@@ -7,7 +7,6 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import TypeVar
 
-from cni import spool
 from ipamd.agent.bell import now
 from ipamd.agent.errands import Errands
 from ipamd.agent.recovery import Recovered, recover
@@ -153,8 +152,6 @@ def take_over_pods(settings: Settings, host: Netlink, stored: Stored, folder: Pa
         _check_ipvlan(settings)
     found = kernel.snapshot(host)
     recovered = recover(found, stored.allocations, checkpoint.read(folder), settings.veth_prefix)
-    if settings.network_policy:
-        _refuse_to_bypass_policy(recovered)
     for pod in recovered.half_made:
         wirer(pod).cut(host, pod)
     for pod in recovered.unlabelled:
@@ -164,29 +161,8 @@ def take_over_pods(settings: Settings, host: Netlink, stored: Stored, folder: Pa
 
 
 def _check_ipvlan(settings: Settings) -> None:
-    if settings.bandwidth:
-        raise SettingsError(
-            "IPAMD_DATAPATH is 'ipvlan', whose traffic the bandwidth plugin cannot shape",
-            "it must be veth with ENABLE_BANDWIDTH_PLUGIN",
-        )
     if lacking := ipvlan.lacking(settings.families):
         raise SettingsError(
             f"IPAMD_DATAPATH is 'ipvlan', and this kernel has no {lacking}",
             "set it to veth, or install the kernel's modules for that",
-        )
-
-
-def _refuse_to_bypass_policy(recovered: Recovered) -> None:
-    names = sorted(
-        str(allocation)
-        for allocation in (pod.allocation for pod in recovered.pods)
-        if allocation.datapath == "ipvlan"
-        if not spool.holds(allocation.sandbox.container_id, allocation.sandbox.ifname)
-    )
-    if names:
-        more = f", and {len(names) - 3} more" if len(names) > 3 else ""
-        raise SettingsError(
-            "IPAMD_NETWORK_POLICY is 'true', and pods that were wired with ipvlan would bypass it: "
-            f"{', '.join(map(repr, names[:3]))}{more}",
-            "delete those pods first, or leave it false until they have been replaced",
         )

@@ -395,6 +395,11 @@ class Settings(BaseModel):
                 "IPAMD_DATAPATH is 'ipvlan', whose traffic would bypass NetworkPolicy",
                 "it must be veth with IPAMD_NETWORK_POLICY",
             )
+        if self.bandwidth and self.datapath == "ipvlan":
+            raise SettingsError(
+                "IPAMD_DATAPATH is 'ipvlan', whose traffic the bandwidth plugin cannot shape",
+                "it must be veth with ENABLE_BANDWIDTH_PLUGIN",
+            )
         chosen = bool(self.subnet_tags or self.security_groups)
         if self.custom_networking and chosen:
             raise SettingsError(

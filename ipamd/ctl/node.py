@@ -3,42 +3,23 @@
 The others import their modules when they run, so that `status` stays quick.
 """
 
-import json
-import sys
-import time
 from collections.abc import Iterable, Iterator
-from itertools import groupby
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
-from ipamd.ctl import daemon
+from ipamd.ctl import daemon, picture
 from ipamd.ctl.output import (
-    WIDTH,
     Format,
     Output,
-    coloured,
     plain,
     print_json,
     print_table,
     table,
-    wrapped,
 )
-from ipamd.errors import Problem
 
 app = typer.Typer()
-
-_MARKS = {
-    "used": ("#", "green"),
-    "warm": ("o", "cyan"),
-    "cooling": ("~", "yellow"),
-    "leaving": ("x", "red"),
-    "empty": (".", "bright_black"),
-}
-_PODS_SHOWN = 5
-# These tick by themselves, which is no change to a watcher.
-_CLOCKS = ("seconds", "seconds_ago", "seconds_left", "subnet_free_seconds_ago")
 
 
 @app.command(epilog="Example: ipamctl status --watch")
@@ -48,11 +29,11 @@ def status(
 ) -> None:
     """Show the ENIs and their slots, the room left, waiting pods and the last EC2 error."""
     if watch:
-        _watch(output)
+        picture.watch(output)
     elif output is Format.JSON:
         print_json(daemon.report())
     else:
-        print("\n".join(_picture(daemon.report())))
+        print("\n".join(picture.lines(daemon.report())))
 
 
 @app.command(epilog="Example: ipamctl enis -o json")
@@ -80,7 +61,8 @@ def pods(output: Output = Format.TEXT) -> None:
 def pod_lines(found: list[dict[str, Any]]) -> Iterator[str]:
     """What only some pods have goes below their rows, where it widens no column."""
     heading, *rows = table(
-        ("ADDRESS", "ENI", "POD"), *((pod["address"], pod["eni"], _name(pod)) for pod in found)
+        ("ADDRESS", "ENI", "POD"),
+        *((pod["address"], pod["eni"], picture.pod_name(pod)) for pod in found),
     )
     yield heading
     for pod, row in zip(found, rows, strict=True):
@@ -160,102 +142,3 @@ def _show(output: Format, document: object, lines: Iterable[str]) -> None:
         print_json(document)
     else:
         print("\n".join(lines))
-
-
-def _name(pod: dict[str, Any]) -> str:
-    if pod["name"] is None:
-        return f"(sandbox {pod['container_id'][:12]})"
-    return f"{pod['namespace']}/{pod['name']}"
-
-
-def _watch(output: Format) -> None:
-    """On a terminal the picture is redrawn. A pipe gets each new one, or a line of JSON."""
-    shown = None
-    redraw = output is Format.TEXT and sys.stdout.isatty()
-    while True:
-        try:
-            report = daemon.report()
-            text = json.dumps(report) if output is Format.JSON else "\n".join(_picture(report))
-        except Problem as problem:  # a restart is just what one may be watching for
-            report = {"error": str(problem)}
-            text = json.dumps(report) if output is Format.JSON else "\n".join(wrapped(str(problem)))
-        state = text if redraw else _timeless(report)
-        if state != shown:
-            if output is Format.TEXT:
-                print("\033[H\033[J" if redraw else "\n" if shown else "", end="")
-            print(text, flush=True)
-            shown = state
-        time.sleep(1)
-
-
-def _timeless(value: object) -> object:
-    if isinstance(value, dict):
-        return {key: _timeless(item) for key, item in value.items() if key not in _CLOCKS}
-    return list(map(_timeless, value)) if isinstance(value, list) else value
-
-
-def _picture(report: daemon.Report) -> Iterator[str]:
-    node, pool = report["node"], report["pool"]
-    state = coloured("ready", "green") if report["ready"] else coloured("not ready", "red")
-    yield f"{node['instance_id']}  {node['instance_type']}  {node['zone']}  {state}"
-    yield ""
-    for eni in report["enis"]:
-        yield from _slots(eni, pool)
-    shown = {address["state"] for eni in report["enis"] for address in eni["addresses"]}
-    legend = [state for state in _MARKS if state != "leaving" or state in shown]
-    yield " " * 26 + "  ".join(f"{coloured(*_MARKS[state])} {state}" for state in legend)
-    yield ""
-    yield from wrapped(
-        f"{pool['used']} used, {pool['warm']} warm, {pool['cooling']} cooling; "
-        f"sized {'by ' * (pool['sizing'] != 'by demand')}{pool['sizing']}",
-        "Pool     ",
-    )
-    stranded = [f"{_name(pod)} ({pod['address']})" for pod in report["pods"] if not pod["eni"]]
-    room = max(pool["capacity"] - pool["used"], 0)
-    yield from wrapped(
-        f"room for {room} more pod{'s' * (room != 1)}, of {pool['capacity']}; "
-        f"{pool['enis']} of {pool['max_enis']} ENIs attached",
-        "Node     ",
-    )
-    subnet = f"{node['subnet_id']} ({node['subnet_cidr']})"
-    if node["subnet_free"] is not None:
-        subnet += f": {node['subnet_free']} free, {_age(node['subnet_free_seconds_ago'])} ago"
-    yield from wrapped(subnet, "Subnet   ")
-    waiting = [f"{w['pod']} ({w['seconds']:.0f} s)" for w in report["waiting"]]
-    yield from wrapped(_some(waiting) or "no pod", "Waiting  ")
-    if stranded:
-        text = f"{_some(stranded)}: on no ENI of this node; see `ipamctl doctor`"
-        yield from (coloured(line, "red") for line in wrapped(text, "Stranded "))
-    error = report["last_ec2_error"]
-    text = error and f"{_age(error['seconds_ago'])} ago, {error['cause']}; {error['remedy']}"
-    yield from wrapped(text or "no error", "EC2      ")
-
-
-def _some(pods: list[str]) -> str:
-    more = f", and {len(pods) - _PODS_SHOWN} more" if len(pods) > _PODS_SHOWN else ""
-    return ", ".join(pods[:_PODS_SHOWN]) + more
-
-
-def _age(seconds: float) -> str:
-    for unit, length in (("d", 86400), ("h", 3600), ("min", 60)):
-        if seconds >= 2 * length:
-            return f"{seconds // length:.0f} {unit}"
-    return f"{seconds:.0f} s"
-
-
-def _slots(eni: dict[str, Any], pool: dict[str, Any]) -> Iterator[str]:
-    label = f"{eni['device']:>2}  {eni['id']:<21} "
-    states = sorted((address["state"] for address in eni["addresses"]), key=list(_MARKS).index)
-    if eni["state"] in ("up", "no link"):
-        filled = len(states) - 15 * len(eni["prefixes"])  # a prefix takes one slot
-        states += ["empty"] * (pool["slots_per_eni"] - filled)
-    width = WIDTH - len(label)
-    rows = [states[start : start + width] for start in range(0, len(states), width)]
-    lines = [
-        "".join(coloured(_MARKS[s][0] * len(list(run)), _MARKS[s][1]) for s, run in groupby(row))
-        for row in rows
-    ]
-    if eni["state"] != "up" or not lines:
-        lines.insert(0, f"({eni['state']})")
-    for number, line in enumerate(lines):
-        yield (" " * len(label) if number else label) + line

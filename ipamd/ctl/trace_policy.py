@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from cni import grpc
 from ipamd.ctl.facts import Facts
 from ipamd.ctl.output import wrapped
-from ipamd.errors import Problem
+from ipamd.errors import Problem, some
 from ipamd.model import Address
 from ipamd.policy.api import LAST_PORT
 
@@ -80,9 +80,7 @@ def _sentence(ruling: Ruling) -> str:
     way = "egress from" if ruling["direction"] == "egress" else "ingress to"
     what = f"{way} {ruling['pod']}{'' if ruling['local'] else ' (on another node)'}"
     policies = ruling["policies"]
-    names = ", ".join(policies[:_POLICIES_NAMED])
-    if len(policies) > _POLICIES_NAMED:
-        names += f" and {len(policies) - _POLICIES_NAMED} more"
+    names = some(policies, _POLICIES_NAMED)
     if not ruling["isolated"]:
         return f"{what} is open: no policy selects the pod"
     if ruling["allowed"]:

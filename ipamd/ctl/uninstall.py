@@ -15,12 +15,10 @@ from ipamd.ctl.facts import Facts
 from ipamd.ctl.output import plain, wrapped
 from ipamd.datapath import iptables, ipvlan, nftables, removal
 from ipamd.datapath.family import BOTH
-from ipamd.errors import Problem
+from ipamd.errors import Problem, some
 from ipamd.server import install
 from ipamd.server.install import interpreter
 from ipamd.store import checkpoint, database
-
-_PODS_NAMED = 3
 
 
 class _Step(NamedTuple):
@@ -58,6 +56,9 @@ def uninstall(facts: Facts, force: bool, dry_run: bool) -> dict[str, Any]:
         if in_charge:
             steps += _kernel(facts)
             state[:0] = [*STATE_FOLDER.glob(f"{checkpoint.FILE_NAME}*"), Path(grpc.SOCKET_PATH)]
+        if nftables.has_policy_table():  # no other plugin would ever remove it
+            what = f"the nftables table {nftables.POLICY_TABLE}"
+            steps.append(_Step(what, nftables.remove_policy_table))
         # Last, so that a run which fails midway leaves the next one what it needs.
         steps += _files(Path(spool.FOLDER), STATE_FOLDER / "botocore", *state)
         enis = [eni.id for eni in facts.node.enis if not eni.is_primary] if in_charge else []
@@ -103,9 +104,8 @@ def lines(result: dict[str, Any]) -> Iterator[str]:
 
 def _refuse_under_pods(facts: Facts) -> None:
     if names := [plain(pod.allocation) for pod in facts.sandboxes]:
-        more = f", and {len(names) - _PODS_NAMED} more" if len(names) > _PODS_NAMED else ""
         raise Problem(
-            f"pods still use this node's network: {', '.join(names[:_PODS_NAMED])}{more}",
+            f"pods still use this node's network: {some(names)}",
             "drain the node and delete them, or cut them off with --force",
         )
 
@@ -120,8 +120,6 @@ def _kernel(facts: Facts) -> Iterator[_Step]:
     for change in iptables.compare({family: {} for family in BOTH}):
         what = f"our rules in {change.mode}: {', '.join(map(str, change.chains))}"
         yield _Step(what, partial(iptables.apply, change))
-    if nftables.has_policy_table():
-        yield _Step(f"the nftables table {nftables.POLICY_TABLE}", nftables.remove_policy_table)
 
 
 def _files(*paths: Path) -> Iterator[_Step]:

@@ -15,9 +15,8 @@ from pyroute2.netlink import (
     SOL_NETLINK,
 )
 
-from ipamd.datapath import nft_messages
 from ipamd.datapath.netlink import messages
-from ipamd.datapath.nftables import POLICY_TABLE
+from ipamd.datapath.nftables import POLICY, POLICY_TABLE
 
 _NFTABLES_GROUP = 7
 _SO_ATTACH_FILTER = 26
@@ -86,5 +85,5 @@ class TableMonitor:
 
 def _is_ours(body: bytes) -> bool:
     """Between a notice's family and its table stands the ruleset's generation."""
-    ours = nft_messages.IN_TABLE
+    ours = POLICY.start
     return body[0] == ours[0] and body[4 : len(ours)] == ours[4:]

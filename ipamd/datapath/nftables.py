@@ -1,20 +1,15 @@
 """Whole nftables tables: ours for NetworkPolicy, and that of amazon-vpc-cni-k8s for its marks."""
 
-import socket
-import struct
 from contextlib import closing
 
 from pyroute2.netlink import NETLINK_NETFILTER
-from pyroute2.netlink.nfnetlink import NFNL_SUBSYS_NFTABLES
-from pyroute2.netlink.nfnetlink.nftsocket import NFT_MSG_DELTABLE, NFT_MSG_GETTABLE, nft_table_msg
 
-from ipamd.datapath.netlink import HEADER, Netlink, request
+from ipamd.datapath.netlink import Netlink
+from ipamd.datapath.nftcode import GET_TABLE, INET, Table, transaction
 from ipamd.errors import KernelError
 
 POLICY_TABLE = "routed-eni-policy"
-SUBSYSTEM: int = NFNL_SUBSYS_NFTABLES
-INET = 1
-BEGIN, END = (request(kind, struct.pack("!BBH", 0, 0, SUBSYSTEM)) for kind in (16, 17))
+POLICY = Table(INET, POLICY_TABLE)
 
 _PREDECESSORS_TABLE = "aws-cni"
 
@@ -23,16 +18,15 @@ def remove_predecessors_table() -> bool:
     """Call it once our own rules stand. Left there, it would go on using the old settings."""
     removed = False
     with closing(Netlink(NETLINK_NETFILTER)) as netlink:
-        for family in (socket.AF_INET, INET):
-            deletion = _about(NFT_MSG_DELTABLE, family, _PREDECESSORS_TABLE)
-            removed |= not netlink.attempt([BEGIN, deletion, END])
+        for family in (4, INET):
+            removed |= not netlink.attempt(transaction(Table(family, _PREDECESSORS_TABLE).delete()))
     return removed
 
 
 def has_policy_table() -> bool:
     with closing(Netlink(NETLINK_NETFILTER)) as netlink:
         try:
-            netlink.get("find a table", _about(NFT_MSG_GETTABLE, INET, POLICY_TABLE))
+            netlink.get("find a table", POLICY.message(GET_TABLE, 0))
         except KernelError:  # also from a kernel without nftables
             return False
     return True
@@ -43,13 +37,5 @@ def remove_policy_table() -> bool:
     if not has_policy_table():
         return False
     with closing(Netlink(NETLINK_NETFILTER)) as netlink:
-        deletion = _about(NFT_MSG_DELTABLE, INET, POLICY_TABLE)
-        netlink.change(f"delete the nftables table {POLICY_TABLE}", [BEGIN, deletion, END])
+        netlink.change(f"delete the nftables table {POLICY_TABLE}", transaction(POLICY.delete()))
     return True
-
-
-def _about(kind: int, family: int, table: str) -> bytes:
-    message = nft_table_msg()
-    message.update(nfgen_family=family, attrs=[("NFTA_TABLE_NAME", table)])
-    message.encode()
-    return request(SUBSYSTEM << 8 | kind, bytes(message.data)[HEADER.size :])

@@ -1,7 +1,8 @@
 """nftables as netlink messages, for rules that an ADD must make without running `nft`.
 
-A rule is a run of expressions, each of which loads, tests or stores register 1. The numbers are
-those of linux/netfilter/nf_tables.h. pyroute2 has no class for several of these expressions.
+A rule is a run of expressions, each of which loads, tests or stores the first register. The numbers
+are those of linux/netfilter/nf_tables.h. pyroute2 has no class for several of these expressions,
+and takes far longer over the elements of a large set.
 """
 
 import struct
@@ -13,21 +14,30 @@ from pyroute2.netlink import NLM_F_APPEND, NLM_F_CREATE, NLM_F_EXCL
 from ipamd.datapath.family import AF, Ip
 from ipamd.datapath.netlink import Netlink, attributes, request
 
-PREROUTING, OUTPUT = 0, 3
-MARK, IN_LINK, OUT_LINK, PROTOCOL = 3, 4, 5, 16  # of a packet
+INET = 1  # the family of a table for both IPv4 and IPv6
+PREROUTING, INPUT, OUTPUT, POSTROUTING = 0, 1, 3, 4
+MARK, IN_LINK, OUT_LINK, IN_LINK_NAME, FAMILY, PROTOCOL = 3, 4, 5, 6, 15, 16  # of a packet
 STATE, DIRECTION = 0, 1  # of a connection, which has a MARK too
 INVALID, ESTABLISHED, RELATED, NEW, UNTRACKED = 1, 2, 4, 8, 64
 NETWORK_HEADER, TRANSPORT_HEADER = 1, 2
+FIRST_REGISTER = 8  # of those that hold 32 bits each
+JUMP = -3
+
+NEW_TABLE, GET_TABLE, DELETE_TABLE, NEW_CHAIN, GET_CHAIN, DELETE_CHAIN = range(6)
+NEW_RULE, GET_RULE, DELETE_RULE, NEW_SET, GET_SET, DELETE_SET = range(6, 12)
+NEW_ELEMENTS, DELETE_ELEMENTS, NEW_OBJECT, GET_OBJECT = 12, 14, 18, 19
+
+Attribute = tuple[int, int | str | bytes]
 
 _SUBSYSTEM = 10
 _BATCH_BEGIN, _BATCH_END = 16, 17
-_NEW_TABLE, _DELETE_TABLE, _NEW_CHAIN, _NEW_RULE, _GET_RULE, _NEW_SET = 0, 2, 3, 6, 7, 9
-_RULE_TABLE, _RULE_COMMENT = 1, 7
+_RULE_COMMENT, _COMMENT_BYTES = 7, 127
 _MANGLE_PRIORITY = -150
 _DROP, _ACCEPT, _GOTO = 0, 1, -4
+_AT_MOST, _AT_LEAST = 3, 5
 
 
-def _fields(*fields: tuple[int, int | str | bytes]) -> bytes:
+def encode(*fields: Attribute) -> bytes:
     encoded = b""
     for kind, value in fields:
         if isinstance(value, int):
@@ -38,12 +48,12 @@ def _fields(*fields: tuple[int, int | str | bytes]) -> bytes:
     return encoded
 
 
-def _expression(name: str, *fields: tuple[int, int | str | bytes]) -> bytes:
-    return _fields((1, _fields((1, name), (2, _fields(*fields)))))
+def expression(name: str, *fields: Attribute) -> bytes:
+    return encode((1, encode((1, name), (2, encode(*fields)))))
 
 
-def _data(value: bytes) -> bytes:
-    return _fields((1, value))
+def data(value: bytes) -> bytes:
+    return encode((1, value))
 
 
 def word(value: int) -> bytes:
@@ -51,36 +61,41 @@ def word(value: int) -> bytes:
     return value.to_bytes(4, sys.byteorder)
 
 
-def packet(key: int) -> bytes:
-    return _expression("meta", (1, 1), (2, key))
+def packet(key: int, register: int = FIRST_REGISTER) -> bytes:
+    return expression("meta", (1, register), (2, key))
 
 
 def connection(key: int) -> bytes:
-    return _expression("ct", (1, 1), (2, key))
+    return expression("ct", (1, 1), (2, key))
 
 
-def header(base: int, offset: int, size: int) -> bytes:
-    return _expression("payload", (1, 1), (2, base), (3, offset), (4, size))
+def header(base: int, offset: int, size: int, register: int = FIRST_REGISTER) -> bytes:
+    return expression("payload", (1, register), (2, base), (3, offset), (4, size))
 
 
 def link_back() -> bytes:
     """The link on which the packet arrived if the route to its source leads there, or else 0."""
-    return _expression("fib", (1, 1), (2, 1), (3, 1 | 8))
+    return expression("fib", (1, 1), (2, 1), (3, 1 | 8))
 
 
 def equals(value: bytes) -> bytes:
-    return _expression("cmp", (1, 1), (2, 0), (3, _data(value)))
+    return expression("cmp", (1, 1), (2, 0), (3, data(value)))
 
 
 def differs(value: bytes) -> bytes:
-    return _expression("cmp", (1, 1), (2, 1), (3, _data(value)))
+    return expression("cmp", (1, 1), (2, 1), (3, data(value)))
+
+
+def between(first: bytes, last: bytes) -> bytes:
+    if first == last:
+        return equals(first)
+    bounds = ((_AT_LEAST, first), (_AT_MOST, last))
+    return b"".join(expression("cmp", (1, 1), (2, how), (3, data(end))) for how, end in bounds)
 
 
 def masked(mask: bytes, flip: bytes = b"") -> bytes:
     flip = flip or bytes(len(mask))
-    return _expression(
-        "bitwise", (1, 1), (2, 1), (3, len(mask)), (4, _data(mask)), (5, _data(flip))
-    )
+    return expression("bitwise", (1, 1), (2, 1), (3, len(mask)), (4, data(mask)), (5, data(flip)))
 
 
 def has_any(bits: int) -> bytes:
@@ -88,11 +103,11 @@ def has_any(bits: int) -> bytes:
 
 
 def mark_packet(bit: int) -> bytes:
-    return packet(MARK) + _with(bit) + _expression("meta", (2, MARK), (3, 1))
+    return packet(MARK) + _with(bit) + expression("meta", (2, MARK), (3, 1))
 
 
 def mark_connection(bit: int) -> bytes:
-    return connection(MARK) + _with(bit) + _expression("ct", (2, MARK), (4, 1))
+    return connection(MARK) + _with(bit) + expression("ct", (2, MARK), (4, 1))
 
 
 def _with(bit: int) -> bytes:
@@ -100,77 +115,95 @@ def _with(bit: int) -> bytes:
 
 
 def is_in(name: str) -> bytes:
-    return _expression("lookup", (1, name), (2, 1))
+    return expression("lookup", (1, name), (2, 1))
 
 
 def keep_in(name: str) -> bytes:
     """Adds the register to a set, or starts its time there anew."""
-    return _expression("dynset", (1, name), (3, 1), (4, 1))
+    return expression("dynset", (1, name), (3, 1), (4, 1))
 
 
 def copy_to(gateway: Ip, ifindex: int) -> bytes:
     return (
-        _expression("immediate", (1, 1), (2, _data(gateway.packed)))
-        + _expression("immediate", (1, 2), (2, _data(word(ifindex))))
-        + _expression("dup", (1, 1), (2, 2))
+        expression("immediate", (1, 1), (2, data(gateway.packed)))
+        + expression("immediate", (1, 2), (2, data(word(ifindex))))
+        + expression("dup", (1, 1), (2, 2))
     )
 
 
-def _verdict(*fields: tuple[int, int | str]) -> bytes:
-    return _expression("immediate", (1, 0), (2, _fields((2, _fields(*fields)))))
+def verdict(code: int, chain: str = "") -> bytes:
+    """As data, for a map or for a rule."""
+    return encode((2, encode((1, code), (2, chain)) if chain else encode((1, code))))
+
+
+def _then(code: int, chain: str = "") -> bytes:
+    return expression("immediate", (1, 0), (2, verdict(code, chain)))
 
 
 def goto(chain: str) -> bytes:
-    return _verdict((1, _GOTO), (2, chain))
+    return _then(_GOTO, chain)
 
 
-ACCEPT, DROP = _verdict((1, _ACCEPT)), _verdict((1, _DROP))
+def jump(chain: str) -> bytes:
+    return _then(JUMP, chain)
+
+
+ACCEPT, DROP = _then(_ACCEPT), _then(_DROP)
 
 
 class Table:
-    """Gives the messages that make and delete one table."""
+    """Gives the messages about one table."""
 
     def __init__(self, family: int, name: str) -> None:
-        self._start = bytes([AF[family], 0, 0, 0]) + _fields((1, name))
-        self._name = name
+        """`family` is 4, 6 or INET."""
+        # Every message begins with this, which names its table.
+        self.start = bytes([AF.get(family, family), 0, 0, 0]) + encode((1, name))
 
-    def create(self) -> bytes:
-        return self._message(_NEW_TABLE, NLM_F_CREATE | NLM_F_EXCL)
+    def create(self, exclusively: bool = True) -> bytes:
+        return self.message(NEW_TABLE, NLM_F_CREATE | NLM_F_EXCL * exclusively, (2, 0))
 
     def delete(self) -> bytes:
-        return self._message(_DELETE_TABLE, 0)
+        return self.message(DELETE_TABLE, 0)
 
-    def chain(self, name: str, hook: int | None) -> bytes:
+    def chain(self, name: str, hook: int | None = None, priority: int = _MANGLE_PRIORITY) -> bytes:
         """At OUTPUT, a packet whose mark it changes is routed again."""
         if hook is None:
-            return self._message(_NEW_CHAIN, NLM_F_CREATE, (3, name))
-        place = _fields((1, hook), (2, _MANGLE_PRIORITY))
+            return self.message(NEW_CHAIN, NLM_F_CREATE, (3, name))
+        place = encode((1, hook), (2, priority))
         kind = "route" if hook == OUTPUT else "filter"
-        return self._message(_NEW_CHAIN, NLM_F_CREATE, (3, name), (4, place), (7, kind))
+        return self.message(NEW_CHAIN, NLM_F_CREATE, (3, name), (4, place), (5, _ACCEPT), (7, kind))
 
     def ports(self, name: str, seconds: int) -> bytes:
         """A set that rules fill, and whose members expire."""
-        shape = (3, 0x10 | 0x20), (4, 13), (5, 2), (9, _fields((1, 65536))), (10, 1)
+        shape = (3, 0x10 | 0x20), (4, 13), (5, 2), (9, encode((1, 65536))), (10, 1)
         timeout = (seconds * 1000).to_bytes(8)
-        return self._message(_NEW_SET, NLM_F_CREATE, (2, name), *shape, (11, timeout))
+        return self.message(NEW_SET, NLM_F_CREATE, (2, name), *shape, (11, timeout))
 
     def rule(self, chain: str, comment: str, expressions: bytes) -> bytes:
-        note = bytes([0, len(comment) + 1]) + comment.encode() + b"\0"
-        fields = (2, chain), (4, expressions), (_RULE_COMMENT, note)
-        return self._message(_NEW_RULE, NLM_F_CREATE | NLM_F_APPEND, *fields)
+        text = comment.encode()[:_COMMENT_BYTES] + b"\0"
+        note = [(_RULE_COMMENT, bytes([0, len(text)]) + text)] if comment else []
+        flags = NLM_F_CREATE | NLM_F_APPEND
+        return self.message(NEW_RULE, flags, (2, chain), (4, expressions), *note)
 
     def comments(self, netfilter: Netlink) -> Iterator[str]:
         """Of the rules that the kernel has in it."""
-        for body in netfilter.dump(_SUBSYSTEM << 8 | _GET_RULE, self._start[:4]):
-            found = attributes(body, 4)
-            if found[_RULE_TABLE] == self._name.encode() + b"\0":
-                yield found.get(_RULE_COMMENT, b"")[2:-1].decode(errors="replace")
+        for body in self.dump(netfilter, GET_RULE):
+            yield attributes(body, 4).get(_RULE_COMMENT, b"")[2:-1].decode(errors="replace")
 
-    def _message(self, kind: int, flags: int, *fields: tuple[int, int | str | bytes]) -> bytes:
-        return request(_SUBSYSTEM << 8 | kind, self._start + _fields(*fields), flags)
+    def dump(self, netfilter: Netlink, kind: int) -> list[bytes]:
+        """The kernel does not filter every kind of dump by table."""
+        bodies = netfilter.dump(_SUBSYSTEM << 8 | kind, self.start)
+        return [
+            body
+            for body in bodies
+            if body[0] == self.start[0] and body.startswith(self.start[4:], 4)
+        ]
+
+    def message(self, kind: int, flags: int, *fields: Attribute) -> bytes:
+        return request(_SUBSYSTEM << 8 | kind, self.start + encode(*fields), flags)
 
 
 def transaction(*messages: bytes) -> list[bytes]:
-    """The kernel takes all of them or none. They must fit in one of `Netlink`'s batches."""
+    """The kernel takes all of them or none. They must be sent in one piece."""
     subsystem = bytes([0, 0, 0, _SUBSYSTEM])
     return [request(_BATCH_BEGIN, subsystem), *messages, request(_BATCH_END, subsystem)]

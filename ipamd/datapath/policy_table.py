@@ -13,9 +13,11 @@ from collections.abc import Iterable, Iterator
 
 from pyroute2.netlink import NETLINK_NETFILTER
 
-from ipamd.datapath import nft_messages as nft
 from ipamd.datapath import nftables
+from ipamd.datapath import nftcode as nft
+from ipamd.datapath import policy_messages as parts
 from ipamd.datapath.netlink import Netlink, attributes, messages
+from ipamd.datapath.nftables import POLICY
 from ipamd.errors import KernelError
 from ipamd.policy import ruleset
 from ipamd.policy.api import Direction
@@ -57,20 +59,22 @@ class PolicyTable:
 
     def replace(self, whole: Change) -> None:
         """The hooks stay if they can: a packet could slip between new ones and old ones."""
-        fixed = [nft.rule(name, rule) for name, rules in _fixed_rules().items() for rule in rules]
+        fixed = [
+            POLICY.rule(name, "", rule) for name, rules in _fixed_rules().items() for rule in rules
+        ]
         content = [
-            *(nft.counter(name) for name in COUNTERS),
-            *(nft.base_chain(name, *hook) for name, hook in _HOOKS.items()),
-            *map(nft.new_set, ruleset.FIXED),
+            *(parts.counter(name) for name in COUNTERS),
+            *(POLICY.chain(name, *hook) for name, hook in _HOOKS.items()),
+            *map(parts.new_set, ruleset.FIXED),
             *fixed,
             *_encode(whole),
         ]
         try:
-            self._commit([nft.table(), *self._emptying(), *content])
+            self._commit([POLICY.create(exclusively=False), *self._emptying(), *content])
         except KernelError:
             if not nftables.has_policy_table():
                 raise
-            self._commit([nft.delete_table(), nft.table(), *content])
+            self._commit([POLICY.delete(), POLICY.create(exclusively=False), *content])
         self._rules = len(fixed) + _growth(whole)
 
     def has_all_rules(self) -> bool:
@@ -82,22 +86,20 @@ class PolicyTable:
         return {name: int.from_bytes(found[name][2], "big") for name in COUNTERS if name in found}
 
     def _emptying(self) -> Iterator[bytes]:
-        yield nft.delete_all_rules()
+        yield parts.delete_all_rules()
         if nftables.has_policy_table():
             for found in self._dump(nft.GET_SET):
-                yield nft.delete_set(_name(found[2]))
+                yield parts.delete_set(_name(found[2]))
             for found in self._dump(nft.GET_CHAIN):
                 if _name(found[3]) not in _HOOKS:
-                    yield nft.delete_chain(_name(found[3]))
+                    yield parts.delete_chain(_name(found[3]))
 
     def _dump(self, kind: int) -> list[dict[int, bytes]]:
-        bodies = self._netlink.dump(nftables.SUBSYSTEM << 8 | kind, nft.IN_TABLE)
-        found = (attributes(body, 4) for body in bodies)
-        return [each for each in found if _name(each[1]) == nftables.POLICY_TABLE]
+        return [attributes(body, 4) for body in POLICY.dump(self._netlink, kind)]
 
     def _commit(self, requests: Iterable[bytes]) -> None:
         """A transaction must be one datagram. The kernel answers only if it refuses."""
-        batch = b"".join([nftables.BEGIN, *requests, nftables.END])
+        batch = b"".join(nft.transaction(*requests))
         own, number = self._netlink.socket, 0
         try:
             if len(batch) > self._room:
@@ -131,52 +133,52 @@ class PolicyTable:
 def _fixed_rules() -> dict[str, list[bytes]]:
     return {
         "sources": [
-            nft.within(ruleset.VETHS, negated=True) + nft.ACCEPT,
-            *(nft.within(each) + nft.ACCEPT for each in ruleset.OWN_SOURCES.values()),
-            nft.FROM_LINK_LOCAL + nft.NEIGHBOUR_DISCOVERY + nft.ACCEPT,
+            parts.within(ruleset.VETHS, negated=True) + nft.ACCEPT,
+            *(parts.within(each) + nft.ACCEPT for each in ruleset.OWN_SOURCES.values()),
+            parts.FROM_LINK_LOCAL + parts.NEIGHBOUR_DISCOVERY + nft.ACCEPT,
             # Every pod's kernel sends a few of these unasked, so they are not counted.
-            nft.FROM_LINK_LOCAL + nft.DROP,
-            nft.FROM_UNSPECIFIED + nft.DROP,
-            nft.count("forged") + nft.DROP,
+            parts.FROM_LINK_LOCAL + nft.DROP,
+            parts.FROM_UNSPECIFIED + nft.DROP,
+            parts.count("forged") + nft.DROP,
         ],
-        "to-node": _judging("egress", nft.NEIGHBOUR_DISCOVERY),
+        "to-node": _judging("egress", parts.NEIGHBOUR_DISCOVERY),
         "egress": _judging("egress"),
-        "ingress": _judging("ingress", nft.FROM_THE_NODE, nft.FROM_LINK_LOCAL),
+        "ingress": _judging("ingress", parts.FROM_THE_NODE, parts.FROM_LINK_LOCAL),
     }
 
 
 def _judging(direction: Direction, *exempt: bytes) -> list[bytes]:
-    passing = (nft.KNOWN_CONNECTION, *exempt, *map(nft.within, ruleset.HAIRPINS.values()))
-    drop = nft.count(direction) + nft.DROP
+    passing = (parts.KNOWN_CONNECTION, *exempt, *map(parts.within, ruleset.HAIRPINS.values()))
+    drop = parts.count(direction) + nft.DROP
     return [
         *(condition + nft.ACCEPT for condition in passing),
-        *map(nft.within, ruleset.CHAIN_OF[direction].values()),
-        *(nft.within(each) + drop for each in ruleset.ISOLATED[direction].values()),
+        *map(parts.within, ruleset.CHAIN_OF[direction].values()),
+        *(parts.within(each) + drop for each in ruleset.ISOLATED[direction].values()),
     ]
 
 
 def _encode(change: Change) -> Iterator[bytes]:
-    yield from map(nft.new_set, change.new_sets)
+    yield from map(parts.new_set, change.new_sets)
     for chain in change.new_chains:
-        yield nft.chain(chain.name)
+        yield POLICY.chain(chain.name)
         for rule in chain.rules:
-            yield nft.rule(chain.name, _expressions(rule), rule.comment)
+            yield POLICY.rule(chain.name, rule.comment, _expressions(rule))
     for kind, keys in ((nft.DELETE_ELEMENTS, change.removed), (nft.NEW_ELEMENTS, change.added)):
         for which, found in keys.items():
-            yield from nft.keys(kind, which, found)
+            yield from parts.keys(kind, which, found)
     for which, ranges in change.ranges.items():
-        yield from nft.ranges(which, ranges)
+        yield from parts.ranges(which, ranges)
     for which, chains in change.mapped.items():
-        yield from nft.jumps(which, chains.items())
-    yield from (nft.delete_chain(chain.name) for chain in change.old_chains)
-    yield from (nft.delete_set(which.name) for which in change.old_sets)
+        yield from parts.jumps(which, chains.items())
+    yield from (parts.delete_chain(chain.name) for chain in change.old_chains)
+    yield from (parts.delete_set(which.name) for which in change.old_sets)
 
 
 def _expressions(rule: Rule) -> bytes:
     return (
-        (nft.protocol(rule.protocol) if rule.protocol else b"")
-        + (nft.ports(*rule.ports) if rule.ports else b"")
-        + (nft.within(rule.within) if rule.within else b"")
+        (parts.protocol(rule.protocol) if rule.protocol else b"")
+        + (parts.ports(*rule.ports) if rule.ports else b"")
+        + (parts.within(rule.within) if rule.within else b"")
         + (nft.jump(rule.jump) if rule.jump else nft.ACCEPT)
     )
 

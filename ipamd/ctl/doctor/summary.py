@@ -7,6 +7,7 @@ from typing import Any
 from ipamd.ctl.doctor.examination import Outcome
 from ipamd.ctl.doctor.finding import Finding
 from ipamd.ctl.output import coloured, wrapped
+from ipamd.errors import some
 
 _COLOURS = {"ok": "green", "fixed": "cyan", "skipped": "yellow", "failed": "red"}
 _PODS_SHOWN = 5
@@ -43,8 +44,7 @@ def lines(outcomes: dict[str, Outcome]) -> Iterator[str]:
         for finding in same:
             yield from wrapped(finding.cause, "  Cause   ")
         if pods:
-            more = f", and {len(pods) - _PODS_SHOWN} more" if len(pods) > _PODS_SHOWN else ""
-            yield from wrapped(", ".join(pods[:_PODS_SHOWN]) + more, "  Pods    ")
+            yield from wrapped(some(pods, _PODS_SHOWN), "  Pods    ")
         yield from wrapped(remedy, "  Remedy  ")
     yield ""
     fixable = sum(finding.fix is not None for finding in findings)
