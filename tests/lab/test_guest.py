@@ -39,12 +39,11 @@ def test_a_program_runs_here_under_another_kernel_and_changes_no_file(tmp_path):
     assert (folder / "file").read_text() == "the machine's\n"
 
 
-def test_signals_reach_the_program_and_sigkill_leaves_nothing(tmp_path):
-    script = "trap 'echo caught' TERM; echo ready; while :; do sleep 0.2; done"
+def test_a_closed_stdin_is_empty_signals_pass_and_sigkill_leaves_nothing(tmp_path):
+    script = "trap 'echo caught' TERM; cat; echo ready; while :; do sleep 0.2; done"
     with subprocess.Popen(
-        [*GUEST, "sh", "-c", script],
+        ["sh", "-c", 'exec "$@" <&-', "sh", *GUEST, "sh", "-c", script],
         env=os.environ | {"TMPDIR": str(tmp_path)},
-        stdin=subprocess.DEVNULL,
         stdout=subprocess.PIPE,
     ) as guest:
         try:

@@ -39,6 +39,10 @@ _FORWARDED = (
 def run(argv: Sequence[str]) -> int:
     """Pass this process's streams and signals to the program, and return as a shell would."""
     emulator = environment.check_guest(platform.machine())
+    # Otherwise a socket would take the number of a stream that the caller has closed.
+    while (spare := os.open(os.devnull, os.O_RDWR)) <= init.STDERR:
+        pass
+    os.close(spare)
     control, given = socket.socketpair(), socket.socketpair()
     log = os.memfd_create("console")
     qemu = _boot(emulator, image.fetch(), control[1], given[1], log)
