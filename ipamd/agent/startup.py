@@ -152,6 +152,10 @@ def take_over_pods(settings: Settings, host: Netlink, stored: Stored, folder: Pa
         _check_ipvlan(settings)
     found = kernel.snapshot(host)
     recovered = recover(found, stored.allocations, checkpoint.read(folder), settings.veth_prefix)
+    if stored.node is None:  # the database may have been lost
+        known = {pod.allocation.sandbox for pod in (*recovered.pods, *recovered.half_made)}
+        for stray in ipvlan.remove_strays(host, found, known):
+            log.warning("took %s off its ENI, since its veth and its record are gone", stray)
     for pod in recovered.half_made:
         wirer(pod).cut(host, pod)
     for pod in recovered.unlabelled:

@@ -32,6 +32,11 @@ class PodLinks(NamedTuple):
         return 1000 + 2 * self.veth + (mark == BY_ENI)
 
 
+def mtu(allocation: Allocation, uplink: Uplink) -> int:
+    """The kernel allows more than the ENI's, and no router is there to refuse what is too long."""
+    return min(allocation.mtu, uplink.settings.eni_mtu)
+
+
 def sysctls(allocation: Allocation, uplink: Uplink) -> list[Sysctl]:
     name = naming.ipvlan_name(allocation, uplink.addresses[0])
     items = [declared.loose(name), declared.loose(naming.pod_end(allocation))]

@@ -6,7 +6,7 @@ link, or lacks a route by it, still has all its traffic.
 
 import contextlib
 import errno
-from collections.abc import Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator
 from dataclasses import replace
 
 from ipamd.datapath import (
@@ -27,7 +27,7 @@ from ipamd.datapath.namespace import PodNamespace, scratch
 from ipamd.datapath.netlink import Netlink
 from ipamd.datapath.veth import GRAVEYARD, Ends
 from ipamd.errors import BadNamespace, KernelError
-from ipamd.model import V4_EGRESS, V6_EGRESS, Allocation
+from ipamd.model import V4_EGRESS, V6_EGRESS, Allocation, Sandbox
 
 _GONE = (errno.ENODEV, errno.ENOENT, errno.ESRCH, errno.EADDRNOTAVAIL)
 _NAMESPACE_GONE = (*_GONE, errno.EINVAL)
@@ -90,6 +90,19 @@ def detach(host: Netlink, allocation: Allocation) -> None:
             deletions = [requests.delete_link(index=link.ifindex, nsid=nsid) for link in links]
             host.change(f"take {allocation} off its ENI", deletions, tolerate=_NAMESPACE_GONE)
             return
+
+
+def remove_strays(host: Netlink, found: Snapshot, known: Container[Sandbox]) -> list[Allocation]:
+    """Deletes the links of other sandboxes, which would keep their addresses from new pods."""
+    strays = []
+    for nsid in kernel.namespace_ids(host):
+        for link in kernel.links_in(host, nsid):
+            named, parent = naming.from_alias(link.alias, ""), found.links.get(link.peer)
+            if named and named.sandbox not in known and parent and parent.mac == link.mac:
+                deletion = requests.delete_link(index=link.ifindex, nsid=nsid)
+                host.change(f"take {named} off its ENI", [deletion], tolerate=_NAMESPACE_GONE)
+                strays.append(named)
+    return strays
 
 
 def empty_graveyard(host: Netlink) -> None:
@@ -175,8 +188,8 @@ def _faults_of(
         return
     if not link.up or link.name != name:
         yield f"{name} is down or renamed"
-    if link.mtu != allocation.mtu:
-        yield f"{name} has MTU {link.mtu}, not {allocation.mtu}"
+    if link.mtu != (mtu := declared_ipvlan.mtu(allocation, uplink)):
+        yield f"{name} has MTU {link.mtu}, not {mtu}"
     links = PodLinks(pair, link.ifindex)
     neighbours = kernel.neighbours(namespace.netlink, pod.families)
     present = {*inside.addresses, *inside.routes, *inside.rules, *neighbours}
@@ -220,9 +233,8 @@ def _attach(host: Netlink, namespace: PodNamespace, allocation: Allocation, upli
             raise veth.name_taken(name)
     # The kernel refuses a name that the host has, although the link is not for the host.
     made = naming.spare_name("new", allocation.sandbox) if kernel.has_link(host, name) else name
-    creation = requests.add_ipvlan(
-        name=made, parent=uplink.parent.ifindex, netns=namespace.file, mtu=allocation.mtu
-    )
+    parent, mtu = uplink.parent.ifindex, declared_ipvlan.mtu(allocation, uplink)
+    creation = requests.add_ipvlan(name=made, parent=parent, netns=namespace.file, mtu=mtu)
     host.change(f"create an ipvlan link on {uplink.eni.id}", [creation])
     ifindex = inside.ifindex(made)
     # Before it has an address, so that `detach` finds any link that holds one.
@@ -243,7 +255,7 @@ def _configure(
             sysctl.write(*setting)
     for address in uplink.addresses:
         steering.install(namespace, allocation.sandbox.ifname, address, links)
-    changes = [requests.set_link(True, index=ifindex, mtu=allocation.mtu)]
+    changes = [requests.set_link(True, index=ifindex, mtu=declared_ipvlan.mtu(allocation, uplink))]
     changes += [item.add() for item in declared_ipvlan.inside_pod(allocation, uplink, links)]
     inside.change(f"put {uplink.addresses[0]} on the ENI", changes, tolerate=[errno.EEXIST])
 

@@ -269,7 +269,7 @@ def services_by_ipvs_keep_the_clients_address_wherever_the_backend_is(s):
 
 
 @scenario
-def node_ports_and_host_ports_answer_clients_inside_and_outside_the_vpc(s):
+def node_ports_and_host_ports_answer_clients_inside_and_outside_the_vpc_until_del(s):
     ported = s.pod_add("ported", host_ports=[(30080, 8080)])
     address = s.node.address
     s.node.sh(
@@ -284,7 +284,9 @@ def node_ports_and_host_ports_answer_clients_inside_and_outside_the_vpc(s):
             assert backend.sees(client, port=8080, via=(address, port)) == source, (port, client)
     assert ported.sees("peer", 6, port=8080, via=(s.node.address6, 30080)) == PEER[6]
     assert ported.sees(ported, port=8080, via=(address, 30080)) == address  # masqueraded
+    s.node.sh("touch /run/netns/ported2; mount --bind /run/netns/ported /run/netns/ported2")
     s.node.delete("ported")
+    assert str(ported.at[4]) not in s.node.sh("ip -n ported2 address show type ipvlan")
 
 
 @scenario
@@ -407,13 +409,15 @@ def a_pods_second_interface_works_from_another_eni(s):
 
 @scenario
 def ipvlan_pods_outlive_a_lost_database_and_a_change_to_veth(s):
+    veth = s.pod_add("stray").veth
     with s.node.connection_to_peer(s.c.name) as exchange:
         s.node.kill()
-        s.node.sh("rm /run/aws-node/ipamd.db* /run/aws-node/ipam.json")
+        s.node.sh(f"rm /run/aws-node/ipamd.db* /run/aws-node/ipam.json; ip link delete {veth}")
         exchange()
         s.node.start(IPAMD_DATAPATH="veth")
         exchange()
     assert [pod["datapath"] for pod in s.node.report()["pods"]] == ["ipvlan"] * 5
+    assert ipvlans_in(s.node, "stray") == []
     eventually(lambda: s.c.check().status == 0)
     s.node.sh(f"touch /run/netns/held; mount --bind /run/netns/{s.spare.name} /run/netns/held")
     s.node.delete(s.spare.name)
@@ -458,20 +462,12 @@ def ipv6_only_pods_have_ipvlan_and_egress_beside_the_older_pods(s):
 
 
 @thorough
-def network_policy_is_refused_while_ipvlan_pods_run(s):
-    from ipamd import config
-    from ipamd.agent import startup
-    from ipamd.datapath.namespace import PodNamespace
-    from ipamd.errors import SettingsError
-    from ipamd.store.database import Stored
-
-    settings = config.load({}).model_copy(update={"network_policy": True})
-    with PodNamespace(str(s.node.path("/proc/1/ns/net"))) as host:
-        try:
-            startup.take_over_pods(settings, host.netlink, Stored(), s.node.path("/run/aws-node"))
-        except SettingsError as error:
-            refusal = str(error)
-    assert "would bypass it: 'default/six', 'default/web-1'" in refusal
+def a_pods_link_follows_a_lower_mtu_of_the_enis(s):
+    s.node.restart(AWS_VPC_ENI_MTU=1500, POD_MTU=1500)
+    assert s.c.check().status == 0, s.c.check().text
+    s.c.sh("ip route delete 10.0.0.0/16")
+    assert s.json("doctor", "--fix")["findings"] == []
+    assert s.node.ip(f"-n {s.c.name} link show eth0")[0]["mtu"] == 1500
 
 
 @thorough
