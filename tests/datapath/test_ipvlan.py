@@ -7,11 +7,21 @@ from pathlib import Path
 
 import pytest
 
+from ipamd import config
 from ipamd.errors import Problem
 from tests.datapath.in_guest import SCENARIOS
+from tests.nodes import Sandbox, eventually
 
 ROOT = Path(__file__).parents[2]
 GUEST = [str(Path(sys.executable).with_name("ipamctl")), "lab", "guest", "--"]
+DATABASE = "/run/aws-node/ipamd.db"
+# Nothing listens there, on the node's own loopback.
+KUBECONFIG = """
+current-context: it
+contexts: [{name: it, context: {cluster: it, user: it}}]
+clusters: [{name: it, cluster: {server: "https://127.0.0.1:1"}}]
+users: [{name: it, user: {token: none}}]
+"""
 
 
 @pytest.fixture(scope="module")
@@ -59,3 +69,35 @@ def test_ipvlan_is_refused_with_the_bandwidth_plugin(launch):
     node = launch(start=False, IPAMD_DATAPATH="ipvlan", ENABLE_BANDWIDTH_PLUGIN="true")
     with pytest.raises(Problem, match="the bandwidth plugin cannot shape"):
         node.start()
+
+
+def test_network_policy_is_refused_until_every_ipvlan_pod_is_deleted(launch):
+    """The pods are veth ones with an ipvlan pod's records, so that any kernel will do."""
+    node = launch()
+    pods = [Sandbox(node, name) for name in ("a", "b", "c")]
+    assert [pod.call("ADD").status for pod in pods] == [0, 0, 0]
+    veths = {pod["name"]: pod["veth"] for pod in node.report()["pods"]}
+    node.stop()
+    update = "UPDATE allocations SET datapath = 'ipvlan'"
+    program = f"import sqlite3; sqlite3.connect('{DATABASE}').executescript({update!r})"
+    node.run(sys.executable, "-c", program).check_returncode()
+    alias = node.ip(f"link show {veths['a']}")[0]["ifalias"].replace("/1 ", "/1+ipvlan ", 1)
+    node.sh(f"ip link set {veths['a']} alias '{alias}'")
+    node.sh(f"ip link delete {veths['b']}; ip link delete {veths['c']}")
+    pods[2].vanish()
+    node.path("/run/kubeconfig").write_text(KUBECONFIG)
+    policy = {
+        "IPAMD_NETWORK_POLICY": "true",
+        "IPAMD_KUBECONFIG": "/run/kubeconfig",
+        "MY_NODE_NAME": node.name,
+    }
+    with pytest.raises(Problem, match=r"would bypass it: 'default/a', 'default/b'; delete"):
+        node.start(**policy)
+    assert [pod.call("DEL").status for pod in pods] == [0, 0, 0]
+    node.start(wait=False, **policy)
+    eventually(lambda: node.log().count("freed ") == 3)
+
+
+def test_ipvlan_is_refused_with_network_policy():
+    with pytest.raises(Problem, match="would bypass NetworkPolicy"):
+        config.load({"IPAMD_DATAPATH": "ipvlan", "IPAMD_NETWORK_POLICY": "true"})
