@@ -86,7 +86,7 @@ def detach(host: Netlink, allocation: Allocation) -> None:
             return
     # From outside, a link can only be deleted, which takes the kernel much longer.
     for nsid in kernel.namespace_ids(host):
-        if links := links_of(kernel.links_in(host, nsid), allocation).values():
+        if links := links_of(kernel.ipvlans_in(host, nsid), allocation).values():
             deletions = [requests.delete_link(index=link.ifindex, nsid=nsid) for link in links]
             host.change(f"take {allocation} off its ENI", deletions, tolerate=_NAMESPACE_GONE)
             return
@@ -96,7 +96,7 @@ def remove_strays(host: Netlink, found: Snapshot, known: Container[Sandbox]) -> 
     """Deletes the links of other sandboxes, which would keep their addresses from new pods."""
     strays = []
     for nsid in kernel.namespace_ids(host):
-        for link in kernel.links_in(host, nsid):
+        for link in kernel.ipvlans_in(host, nsid):
             named, parent = naming.from_alias(link.alias, ""), found.links.get(link.peer)
             if named and named.sandbox not in known and parent and parent.mac == link.mac:
                 deletion = requests.delete_link(index=link.ifindex, nsid=nsid)

@@ -23,6 +23,7 @@ LOCAL_TABLE = 255
 _LINK = struct.Struct("=BxHiII")
 _IFLA_ADDRESS, _IFLA_IFNAME, _IFLA_MTU, _IFLA_LINK, _IFLA_IFALIAS, _IFLA_GROUP = 1, 3, 4, 5, 20, 27
 _IFLA_TARGET_NETNSID, _RTM_GETNSID, _NETNSA_NSID = 46, 90, 1
+_IFLA_LINKINFO, _IFLA_INFO_KIND = 18, 1
 _IFA_ADDRESS, _IFA_LOCAL = 1, 2
 _RTM_F_CLONED = 0x200
 _NDA_DST, _NDA_LLADDR = 1, 2
@@ -334,18 +335,27 @@ def has_link(netlink: Netlink, name: str) -> bool:
 
 
 def namespace_ids(netlink: Netlink) -> list[int]:
-    """By which this namespace knows others: any to which one of its links has led."""
+    """By which this namespace knows others: any to which one of its links has led.
+
+    It is among them itself, once it has looked into one whose links lead back here.
+    """
     return [number(attributes(b, 4)[_NETNSA_NSID]) for b in netlink.dump(_RTM_GETNSID, bytes(4))]
 
 
-def links_in(netlink: Netlink, nsid: int) -> list[Link]:
+def ipvlans_in(netlink: Netlink, nsid: int) -> list[Link]:
     target = struct.pack("=HHi", 8, _IFLA_TARGET_NETNSID, nsid)
     try:
-        return list(map(Link.parse, netlink.dump(rtnl.RTM_GETLINK, bytes(_LINK.size) + target)))
+        bodies = netlink.dump(rtnl.RTM_GETLINK, bytes(_LINK.size) + target)
     except KernelError as error:
         if error.errno != errno.EINVAL:  # the namespace has just gone
             raise
         return []
+    details = ((body, attributes(body, _LINK.size).get(_IFLA_LINKINFO, b"")) for body in bodies)
+    return [
+        Link.parse(body)
+        for body, info in details
+        if attributes(info, 0).get(_IFLA_INFO_KIND) == b"ipvlan\0"
+    ]
 
 
 def neighbours(netlink: Netlink, families: Collection[int]) -> frozenset[Neighbour]:
