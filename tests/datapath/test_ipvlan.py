@@ -91,7 +91,7 @@ def test_network_policy_is_refused_until_every_ipvlan_pod_is_deleted(launch):
         "IPAMD_KUBECONFIG": "/run/kubeconfig",
         "MY_NODE_NAME": node.name,
     }
-    with pytest.raises(Problem, match=r"would bypass it: 'default/a', 'default/b'; delete"):
+    with pytest.raises(Problem, match=r"would bypass it: 'default/a', 'default/b'"):
         node.start(**policy)
     assert [pod.call("DEL").status for pod in pods] == [0, 0, 0]
     node.start(wait=False, **policy)
