@@ -117,5 +117,5 @@ def test_the_daemon_refuses_to_enforce_beside_a_pod_on_ipvlan():
     client = Client(Access(Server("127.0.0.1", 1), Stored()))  # never called
     enforcer = Enforcer(config.load({"IPAMD_NETWORK_POLICY": "true"}), client)
     running = Allocation(SANDBOX, IPv4Address(AT), "", Pod("x", "web"), datapath="ipvlan")
-    with pytest.raises(Problem, match="ipvlan would bypass it: .x/web.; delete those pods"):
+    with pytest.raises(Problem, match=r"ipvlan would bypass it: .x/web.; delete those pods"):
         enforcer.adopt({SANDBOX: running}, ())
