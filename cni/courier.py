@@ -7,9 +7,8 @@ in `offline`, which is imported only then.
 import _socket
 import posix
 import sys
-from time import monotonic
 
-from cni.grpc import SOCKET_PATH, call, decode, encode
+from cni.grpc import SOCKET_PATH, call, decode, encode, monotonic
 
 METHOD = b"/routedeni.v1.Ipamd/Cni"
 _STDIN_LIMIT = 4 << 20

@@ -5,7 +5,7 @@ is compiled into the interpreter or close to it. It knows nothing of CNI.
 """
 
 import _socket
-from time import monotonic
+import posix
 
 SOCKET_PATH = "/var/run/aws-node/ipamd.sock"
 
@@ -16,6 +16,11 @@ _INITIAL_WINDOW_SIZE = b"\x00\x04"
 _DEFAULT_WINDOW = 65535
 _WIDE_WINDOW = (1 << 30).to_bytes(4)
 _MAX_FRAME = 16384
+
+
+def monotonic() -> float:
+    """Good to 10 ms. Importing `time` would have the C library read the time zone."""
+    return posix.times().elapsed
 
 
 def call(

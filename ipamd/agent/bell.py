@@ -3,6 +3,10 @@
 import asyncio
 import math
 
+# Seconds by which what follows a call is put off. The plugin may be on the daemon's core, and a
+# pod is waiting for it to end.
+AFTER_REPLY = 0.005
+
 
 class Bell:
     """A ring is remembered until it is heard. For one listener."""

@@ -4,7 +4,7 @@ import asyncio
 import logging
 
 from ipamd import metrics
-from ipamd.agent.bell import Bell, now
+from ipamd.agent.bell import AFTER_REPLY, Bell, now
 from ipamd.agent.ledger import Ledger
 from ipamd.agent.sandboxes import Sandboxes
 from ipamd.agent.wiring import Wiring
@@ -115,7 +115,7 @@ class Repair:
         self._nat_applied = wanted
 
     async def watch_routing(self) -> None:
-        asyncio.get_running_loop().add_reader(self._monitor.fileno(), self._read_notices)
+        self._listen()
         retry_at = float("inf")
         while True:
             await self._routing_changed.wait(retry_at)
@@ -168,7 +168,18 @@ class Repair:
         self._ever_linked = (self._ever_linked | pool.linked) & pool.inventory.enis.keys()
         self._ledger.changed()
 
+    def _listen(self) -> None:
+        """Most notices are of our own ADDs and DELs, so they are read a moment later."""
+        loop, monitor = asyncio.get_running_loop(), self._monitor.fileno()
+
+        def put_off() -> None:
+            loop.remove_reader(monitor)
+            loop.call_later(AFTER_REPLY, self._read_notices)
+
+        loop.add_reader(monitor, put_off)
+
     def _read_notices(self) -> None:
+        self._listen()
         notices = self._monitor.read(self._eni_links)
         # Even if it is now as it was: one that went down and came up again has lost its routes.
         # But the kernel also tells of an unchanged ENI whenever an ipvlan link comes or goes.

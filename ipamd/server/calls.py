@@ -9,6 +9,7 @@ from cni import spec
 from cni.spec import Call, CniError
 from ipamd import metrics
 from ipamd.agent.agent import Agent
+from ipamd.agent.bell import AFTER_REPLY
 from ipamd.agent.sandboxes import AddRequest
 from ipamd.errors import BadNamespace, KernelError, NoAddress, Problem, StoreError
 from ipamd.model import Allocation, Pod, Sandbox
@@ -136,9 +137,8 @@ class Calls:
     def _note(self, call: Call, allocation: Allocation, began: float) -> None:
         seconds = time.perf_counter() - began
         eni = self._agent.ledger.book.eni_of(allocation.address)
-        # After the reply, which the pod is waiting for.
-        asyncio.get_running_loop().call_soon(
-            _log, call.command, allocation, eni.id if eni else "no ENI", seconds
+        asyncio.get_running_loop().call_later(
+            AFTER_REPLY, _log, call.command, allocation, eni.id if eni else "no ENI", seconds
         )
 
 

@@ -21,7 +21,8 @@ _GUARD_SECONDS = 5.0
 _OPTIONS = (
     # Room for the largest stdin, and for the largest environment that the kernel passes on.
     ("grpc.max_receive_message_length", 2 * STDIN_LIMIT),
-    # A connection lasts for one call, so there is no bandwidth worth probing.
+    # A connection lasts for one call, so what it takes to set one up counts in every ADD.
+    ("grpc.keepalive_time_ms", 2**31 - 1),
     ("grpc.http2.bdp_probe", 0),
     ("grpc.enable_channelz", 0),
 )

@@ -3,10 +3,12 @@
 import json
 import signal
 
+import grpc as grpcio
 import pytest
 
 from cni import grpc
 from ipamd.errors import Problem
+from ipamd.server.stubs import ipamd_pb2, ipamd_pb2_grpc
 from tests.nodes import Sandbox, eventually
 
 DATABASE = "/run/aws-node/ipamd.db"
@@ -215,3 +217,12 @@ def test_it_stops_when_its_folder_is_emptied_so_that_it_can_be_started_afresh(la
     eventually(lambda: not node.lab.daemon_running(node.name))
     node.start()
     assert addresses(node) == before
+
+
+def test_a_stock_grpc_client_may_compress_and_is_refused_past_the_size_limit(launch):
+    with grpcio.insecure_channel(f"unix:{launch().path('/run/aws-node/ipamd.sock')}") as channel:
+        call = ipamd_pb2_grpc.IpamdStub(channel).Cni
+        version = ipamd_pb2.CniRequest(environment=[b"CNI_COMMAND=VERSION"], stdin=b" " * 999)
+        assert b"supportedVersions" in call(version, compression=grpcio.Compression.Gzip).stdout
+        with pytest.raises(grpcio.RpcError, match="RESOURCE_EXHAUSTED"):
+            call(ipamd_pb2.CniRequest(stdin=bytes(9 << 20)))
