@@ -12,6 +12,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 from ipamd import __version__
 from ipamd.agent.agent import Agent
+from ipamd.agent.bell import AFTER_REPLY
 from ipamd.config import STATE_FOLDER, Settings
 from ipamd.datapath import veth
 from ipamd.errors import Problem, StoreError
@@ -109,6 +110,7 @@ async def _become_ready(agent: Agent, rpc: Rpc, plugins: list[str]) -> None:
 async def _stop(agent: Agent, rpc: Rpc) -> None:
     """ADDs that are waiting lose their connection, and their plugins ask the next daemon."""
     await rpc.stop()
+    await asyncio.sleep(AFTER_REPLY)  # the last call is yet to be logged
     await agent.reconciler.drain(_DRAIN_SECONDS)
     agent.checkpointer.write()
     veth.empty_graveyard(agent.wiring.host)
