@@ -1,6 +1,5 @@
 """The kernel's notices of changes to links, addresses, routes, rules and forwarding sysctls."""
 
-import errno
 import socket
 from collections.abc import Collection
 from dataclasses import dataclass, field
@@ -10,7 +9,7 @@ from pyroute2.netlink import rtnl
 from ipamd.datapath.declared import POD_GATEWAY, POD_GATEWAY6
 from ipamd.datapath.family import is_single
 from ipamd.datapath.kernel import LOCAL_TABLE, Address, Link, Route, is_configured, number
-from ipamd.datapath.netlink import attributes, messages
+from ipamd.datapath.netlink import attributes, messages, pending
 
 _RTMGRP_IPV6_RULE, _RTMGRP_IPV4_NETCONF, _RTMGRP_IPV6_NETCONF = 1 << 18, 1 << 23, 1 << 24
 _GROUPS = {
@@ -53,14 +52,8 @@ class Monitor:
 
     def read(self, eni_links: Collection[int]) -> Notices:
         notices = Notices()
-        for _ in range(4096):  # bounded, so that a storm of notices cannot starve ADDs
-            try:
-                data = self._socket.recv(65536)
-            except BlockingIOError:
-                break
-            except OSError as error:
-                if error.errno != errno.ENOBUFS:
-                    raise
+        for data in pending(self._socket, 4096):
+            if data is None:
                 notices.routing = True
                 continue
             for kind, _, _, port, body in messages(data):

@@ -50,6 +50,22 @@ def messages(data: bytes) -> Iterator[Message]:
         at += (size + 3) & ~3
 
 
+def pending(listener: socket.socket, most: int) -> Iterator[bytes | None]:
+    """What waits on a non-blocking socket, with None where the kernel has dropped notices.
+
+    `most` bounds the reads, so that a storm of notices cannot starve ADDs.
+    """
+    for _ in range(most):
+        try:
+            yield listener.recv(65536)
+        except BlockingIOError:
+            return
+        except OSError as error:
+            if error.errno != errno.ENOBUFS:
+                raise
+            yield None
+
+
 def attributes(body: bytes, at: int = 0) -> dict[int, bytes]:
     found = {}
     while at < len(body):

@@ -1,7 +1,6 @@
 """The kernel's notices of what others do to our nftables table."""
 
 import ctypes
-import errno
 import socket
 import struct
 from collections.abc import Iterator
@@ -15,7 +14,7 @@ from pyroute2.netlink import (
     SOL_NETLINK,
 )
 
-from ipamd.datapath.netlink import messages
+from ipamd.datapath.netlink import messages, pending
 from ipamd.datapath.nftables import POLICY, POLICY_TABLE
 
 _NFTABLES_GROUP = 7
@@ -43,14 +42,8 @@ class TableMonitor:
 
     def read(self) -> Meddling:
         seen = possible = False
-        for _ in range(1024):  # bounded, so that a storm of notices cannot starve ADDs
-            try:
-                data = self._socket.recv(65536)
-            except BlockingIOError:
-                break
-            except OSError as error:
-                if error.errno != errno.ENOBUFS:
-                    raise
+        for data in pending(self._socket, 1024):
+            if data is None:
                 possible = True
                 continue
             if not seen and _NAME in data:
