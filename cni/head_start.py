@@ -22,7 +22,7 @@ def start(
     socket_path: str,
     opening: bytes,
     magic: bytes,
-    getpath: str,
+    frozen: str,
 ) -> None:
     """`given` are the globals that CPython gives `getpath`, and the rest is the installer's.
 
@@ -37,9 +37,20 @@ def start(
         pyc = _read(config["argv"][1], 16384).partition(b"__main__.pyc")[2]
         if pyc.startswith(magic):  # else an upgrade has just replaced the zipapp
             courier: dict[str, Any] = {"__name__": "courier"}
-            _run(pyc[16:], courier)
+            exec(_code(pyc[16:]), courier)
             vars(sys)["unanswered_call"] = courier["hand_over"](opened)
-    _run(_read(getpath, 1 << 16), given)
+    _go_on(given, frozen)
+
+
+def _go_on(given: "dict[str, Any]", frozen: str) -> None:
+    """The installer has moved the other frozen modules to that folder too."""
+    import _imp
+
+    def code_of(name: str) -> "Any":
+        return _code(_read(f"{frozen}/{name}"))
+
+    vars(_imp)["get_frozen_object"] = code_of
+    exec(code_of("getpath"), given)
 
 
 def _load_socket(path: str) -> None:
@@ -66,17 +77,17 @@ def _open_call(path: str, opening: bytes) -> "socket | None":
     return connection
 
 
-def _read(path: str, size: int) -> bytes:
+def _read(path: str, size: int = 0) -> bytes:
     import posix
 
     file = posix.open(path, posix.O_RDONLY)
     try:
-        return posix.read(file, size)
+        return posix.read(file, size or posix.fstat(file).st_size)
     finally:
         posix.close(file)
 
 
-def _run(marshalled: bytes, names: "dict[str, Any]") -> None:
+def _code(marshalled: bytes) -> "Any":
     import marshal
 
-    exec(marshal.loads(marshalled), names)
+    return marshal.loads(marshalled)

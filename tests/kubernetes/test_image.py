@@ -34,7 +34,7 @@ def test_each_plugin_runs_on_a_host_with_no_python_and_no_libc(cluster, plugin):
 
 
 def test_the_plugin_gets_its_head_start_from_inside_a_container(cluster):
-    assert list(cluster.lab.path("node-1", "/opt/cni/bin/aws-cni.d").glob("*/getpath.marshal"))
+    assert list(cluster.lab.path("node-1", "/opt/cni/bin/aws-cni.d").glob("*/frozen/getpath"))
 
 
 def test_the_plugin_wires_a_pod_from_such_a_host(cluster):

@@ -9,9 +9,10 @@ from pathlib import Path
 from types import CodeType
 
 from cni import courier, grpc
-from ipamd.server.install import zipapp
+from ipamd.server.install import frozen, zipapp
 
-GETPATH = "getpath.marshal"
+# The code that is no longer in the interpreter, marshalled.
+FROZEN = "frozen"
 _FILE_NAME = "<frozen getpath>"
 # How marshal begins a module's code: no arguments, a stack size, no flags, and then bytes.
 _MODULE = re.compile(rb"[c\xe3]\0{12}[^\0]\0{7}[s\xf3]")
@@ -27,7 +28,7 @@ def changes(contents: Mapping[str, bytes], on_host: Path) -> dict[str, bytes]:
         "socket_path": grpc.SOCKET_PATH,
         "opening": grpc.opening(courier.METHOD),
         "magic": importlib.util.MAGIC_NUMBER,
-        "getpath": str(on_host / GETPATH),
+        "frozen": str(on_host / FROZEN),
     }
     source = (zipapp.SOURCE / "head_start.py").read_text() + f"start(globals(), **{arguments!r})"
     script = marshal.dumps(
@@ -35,8 +36,10 @@ def changes(contents: Mapping[str, bytes], on_host: Path) -> dict[str, bytes]:
     )
     for name, image in contents.items():
         if (span := _getpath_in(image)) and len(script) <= len(span):
-            patched = image[: span.start] + script + image[span.start + len(script) :]
-            return {name: patched, GETPATH: image[span.start : span.stop]}
+            patched, modules = frozen.taken_out(image)
+            patched = patched[: span.start] + script + patched[span.start + len(script) :]
+            modules["getpath"] = image[span.start : span.stop]
+            return {name: patched} | {f"{FROZEN}/{name}": code for name, code in modules.items()}
     return {}
 
 

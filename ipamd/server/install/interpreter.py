@@ -69,7 +69,7 @@ def install(bin_folder: Path, on_host: Path) -> Private:
             draft.rename(private.here)
         finally:
             shutil.rmtree(draft, ignore_errors=True)  # or a disk that it has filled would stay full
-    if not (private.here / head_start.GETPATH).exists():
+    if not (private.here / head_start.FROZEN).exists():
         log.warning(
             "the plugin gets no head start with %s, so an ADD takes longer; to try again, "
             "delete %s and restart ipamd",
@@ -107,15 +107,18 @@ def _is_whole(folder: Path) -> bool:
 def _build(draft: Path, executable: Path, on_host: Path) -> None:
     contents = _contents(executable, on_host)
     _write(draft, contents)
-    if _starts_with(draft, head_start.changes(contents, draft), on_host):
+    trial = head_start.changes(contents, draft)
+    if _starts_with(draft, trial, on_host):
         contents |= head_start.changes(contents, on_host)
-    (draft / head_start.GETPATH).unlink(missing_ok=True)
-    _write(draft, contents)
+    else:
+        shutil.rmtree(draft / head_start.FROZEN, ignore_errors=True)
+    _write(draft, {name: data for name, data in contents.items() if name in trial})
+    sizes = {name: len(data) for name, data in contents.items()}
+    (draft / _MANIFEST).write_text(json.dumps(sizes))
 
 
 def _write(folder: Path, contents: dict[str, bytes]) -> None:
-    manifest = json.dumps({name: len(data) for name, data in contents.items()}).encode()
-    for name, data in (contents | {_MANIFEST: manifest}).items():
+    for name, data in contents.items():
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         (folder / name).write_bytes(data)
         (folder / name).chmod(0o755 if data.startswith(elf.MAGIC) else 0o644)
