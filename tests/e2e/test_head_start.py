@@ -3,8 +3,30 @@
 import json
 import shutil
 import subprocess
+import sys
 
 from tests.nodes import PLUGIN, Sandbox, eventually
+
+# All that there is to each frozen module's code. The import system's own is not in a file.
+FROZEN_CODE = """
+import _imp
+def shown(value):
+    if isinstance(value, type(shown.__code__)):
+        names = value.co_names, value.co_varnames, value.co_cellvars, value.co_freevars
+        return shown((value.co_qualname, value.co_code, names, value.co_consts))
+    if isinstance(value, frozenset):
+        return sorted(map(repr, value))
+    return [shown(item) for item in value] if isinstance(value, tuple) else value
+for name in _imp._frozen_module_names():
+    code = get_frozen_object(name) if name == "_frozen_importlib" else _imp.get_frozen_object(name)
+    print(name, ascii(shown(code)))
+"""
+BUILT_IN = "import _imp; get_frozen_object = _imp.create_builtin(_imp.__spec__).get_frozen_object"
+INSTALL = """
+from pathlib import Path
+from ipamd.server.install import interpreter
+interpreter.install(Path("/opt/cni/bin"), Path("/opt/cni/bin"))
+"""
 
 
 def private_folder(node):
@@ -18,6 +40,42 @@ def test_an_add_needs_nothing_of_the_rest_of_the_start(launch):
     sandbox = Sandbox(node)
     assert node.reachable(sandbox.name, sandbox.call("ADD").address)
     assert node.sh(f"CNI_COMMAND=VERSION {PLUGIN} </dev/null 2>&1 || true").count("encodings")
+
+
+def private_python(node):
+    return f"/opt/cni/bin/aws-cni.d/{private_folder(node).name}/python"
+
+
+def test_the_plugins_interpreter_has_every_frozen_module_as_the_original_has_it(launch):
+    node = launch()
+    ours, original = (
+        node.run(python, "-ISc", BUILT_IN + FROZEN_CODE)
+        for python in (private_python(node), sys.executable)
+    )
+    assert (ours.returncode, original.returncode) == (0, 0), ours.stderr + original.stderr
+    assert {"_frozen_importlib", "zipimport", "os"} < set(ours.stdout.split())
+    assert ours.stdout == original.stdout
+
+
+def test_a_start_finds_no_names_to_intern_in_the_frozen_modules(launch):
+    node = launch()
+    modules = ("_frozen_importlib_external", "zipimport", "os")
+    program = f"{BUILT_IN}; print(any(get_frozen_object(name).co_names for name in {modules}))"
+    # Later versions make a frozen module's objects only when it is imported.
+    expected = sys.version_info >= (3, 13)
+    assert node.run(private_python(node), "-ISc", program).stdout == f"{expected}\n"
+
+
+def test_a_head_start_that_fails_its_trial_is_left_out_with_a_warning(launch):
+    node = launch(start=False)
+    # This installer sees only some of the frozen modules, so its head start lacks the others.
+    done = node.run(sys.executable, "-X", "frozen_modules=off", "-c", INSTALL)
+    assert "the plugin gets no head start" in done.stderr
+    node.start()
+    assert "the plugin gets no head start" in node.log()
+    assert not (private_folder(node) / "frozen").exists()
+    sandbox = Sandbox(node)
+    assert node.reachable(sandbox.name, sandbox.call("ADD").address)
 
 
 def test_the_zipapp_also_works_with_an_interpreter_that_has_no_head_start(launch):
