@@ -54,8 +54,8 @@ def ours() -> Contender:
 
 
 def bare() -> Contender:
-    """The plugin's own interpreter, with the plugin's flags, doing nothing."""
-    python = Path(PLUGIN).read_bytes()[2:].split()[0].decode()
+    """The interpreter that the plugin's was copied from, with the plugin's flags, doing nothing."""
+    python = vars(sys)["_base_executable"]
     return Contender([python, "-ISc", "pass"], b"")
 
 
