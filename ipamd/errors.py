@@ -36,6 +36,10 @@ class KernelError(Problem):
         self.errno = errno
 
 
+class AddressClaimed(KernelError):
+    """A link that is no sandbox's of ours holds a pod's address on its ENI."""
+
+
 class StoreError(Problem):
     """The state folder cannot be read or written."""
 

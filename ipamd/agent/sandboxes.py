@@ -22,7 +22,7 @@ from ipamd.agent.wiring import Wiring
 from ipamd.datapath import conntrack, veth
 from ipamd.datapath.kernel import Snapshot
 from ipamd.datapath.namespace import PodNamespace
-from ipamd.errors import BadNamespace, KernelError, NoAddress
+from ipamd.errors import AddressClaimed, BadNamespace, KernelError, NoAddress
 from ipamd.model import Allocation, Placement, Pod, Sandbox
 
 if TYPE_CHECKING:
@@ -86,6 +86,10 @@ class Sandboxes:
             try:
                 with self._policy.covering(allocation) if self._policy else nullcontext():
                     return Attached(allocation, self._wiring.wire(allocation, namespace))
+            except AddressClaimed:
+                # They cool, and not for this pod, so that its next ADD gets others.
+                self._ledger.release(replace(allocation, sticky_seconds=0))
+                raise
             except BaseException:
                 self._ledger.undo(allocation)
                 raise

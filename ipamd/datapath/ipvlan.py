@@ -26,7 +26,7 @@ from ipamd.datapath.kernel import MAIN_TABLE, Link, Snapshot
 from ipamd.datapath.namespace import PodNamespace, scratch
 from ipamd.datapath.netlink import Netlink
 from ipamd.datapath.veth import GRAVEYARD, Ends
-from ipamd.errors import BadNamespace, KernelError
+from ipamd.errors import AddressClaimed, BadNamespace, KernelError
 from ipamd.model import V4_EGRESS, V6_EGRESS, Allocation, Sandbox
 
 _GONE = (errno.ENODEV, errno.ENOENT, errno.ESRCH, errno.EADDRNOTAVAIL)
@@ -257,7 +257,17 @@ def _configure(
         steering.install(namespace, allocation.sandbox.ifname, address, links)
     changes = [requests.set_link(True, index=ifindex, mtu=declared_ipvlan.mtu(allocation, uplink))]
     changes += [item.add() for item in declared_ipvlan.inside_pod(allocation, uplink, links)]
-    inside.change(f"put {uplink.addresses[0]} on the ENI", changes, tolerate=[errno.EEXIST])
+    try:
+        inside.change(f"put {uplink.addresses[0]} on the ENI", changes, tolerate=[errno.EEXIST])
+    except KernelError as error:
+        if error.errno != errno.EADDRINUSE:
+            raise
+        raise AddressClaimed(
+            f"another ipvlan link on {uplink.eni.id} has {' or '.join(map(str, uplink.addresses))}",
+            "find the pod with CAP_NET_ADMIN that took it, with `ip -all netns exec ip address`, "
+            "and delete it; meanwhile a new ADD gets another address",
+            error.errno,
+        ) from None
 
 
 def _bury(namespace: PodNamespace, allocation: Allocation) -> bool:

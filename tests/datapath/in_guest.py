@@ -384,11 +384,34 @@ def a_failed_add_leaves_nothing(s):
         script += f"ip link add on-{link} link {link} netns squat type ipvlan mode l2\n"
         script += "".join(f"ip -n squat address add {a} dev on-{link}\n" for a in free)
     s.node.sh(script)
-    assert "on the ENI" in sandbox.call("ADD").text
+    assert "another ipvlan link" in sandbox.call("ADD").text
     left = s.node.sh(f"ip netns exec {sandbox.name} sh -c 'ip -o link; nft list ruleset; ip rule'")
     assert len(left.splitlines()) == 4, left  # lo, and the kernel's own three rules
     assert s.node.pod_state() == before
     s.node.sh("ip netns delete squat")
+
+
+@thorough
+def an_address_that_another_link_has_claimed_is_not_tried_twice(s):
+    s.node.restart(IP_COOLDOWN_PERIOD=20)
+    held = s.node.held()
+    # The last one of the fullest ENI is the first choice for as long as it is free.
+    [last] = {a for a in held if held[a] == held[s.c.at[4]]} - {s.c.at[4], s.d.at[4]}
+    link = s.node.link_of(s.node.enis()[held[last]])
+    s.node.sh(
+        f"ip netns add thief; ip link add stolen link {link} netns thief type ipvlan mode l2\n"
+        f"ip -n thief address add {last} dev stolen"
+    )
+    sandbox = Sandbox(s.node)
+    refusal = sandbox.call("ADD").text
+    assert f"has {last}" in refusal
+    assert "CAP_NET_ADMIN" in refusal
+    address = sandbox.call("ADD").addresses[0]
+    assert s.lab.connect("peer", sandbox.target, address) == PEER[4]
+    assert sandbox.call("DEL").status == 0
+    s.node.sh("ip netns delete thief")
+    s.node.restart(IP_COOLDOWN_PERIOD=0)
+    eventually(lambda: not any(eni["cooling"] for eni in s.node.report()["enis"]))
 
 
 @thorough
