@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from ipamd.agent import placement
-from ipamd.agent.bell import Bell, now
+from ipamd.agent.cluster_lookout import Lookout, Unseen
 from ipamd.agent.cluster_pools import choice_of, own_config, unreadable
 from ipamd.agent.placement import POOL_ANNOTATION
 from ipamd.config import Settings
@@ -14,22 +14,6 @@ from ipamd.kube.node import NodeState
 from ipamd.kube.pods import PodState
 from ipamd.kube.watch import Watch
 from ipamd.model import NODE_POOL, Placement, Pod
-
-# The kubelet may hear of a pod a moment before we do, and a new daemon has yet to list.
-_PATIENCE_SECONDS = 10.0
-
-
-class _Unseen(Problem):
-    """A watch has yet to bring something that decides the pod's pool."""
-
-    def __init__(self, pod: Pod, what: str, watch: Watch[Any]) -> None:
-        cause = f"the pool of {pod} is not known, since ipamd has not seen {what}"
-        if watch.failure:
-            super().__init__(f"{cause}: {watch.failure.cause}", watch.failure.remedy)
-        elif watch.synced:
-            super().__init__(cause, "check that it exists, and that the API server answers")
-        else:
-            super().__init__(cause, "see in ipamd's log whether it reaches the API server")
 
 
 class Placer:
@@ -47,9 +31,9 @@ class Placer:
         self._node = own_node
         self._namespaces = namespaces
         self._configs = configs
-        self._waiting: set[Bell] = set()
-        own_pods.on_news(self._wake)
-        self.on_rules(self._wake)
+        self._lookout = Lookout(settings)
+        own_pods.on_news(self._lookout.wake)
+        self.on_rules(self._lookout.wake)
 
     def on_rules(self, listener: Callable[[], None]) -> None:
         """Called when a pod that has not changed may belong in another pool."""
@@ -57,25 +41,16 @@ class Placer:
             watch.on_news(listener)
 
     async def place(self, pod: Pod, uid: str, annotations: Mapping[str, str] | None) -> Placement:
-        deadline = now() + min(_PATIENCE_SECONDS, self._settings.add_timeout)
-        while True:
-            try:
-                return self._decide(pod, self._annotations(pod, uid, annotations))
-            except _Unseen as unseen:
-                if now() >= deadline:
-                    raise NoAddress(unseen.cause, unseen.remedy) from None
-            self._waiting.add(bell := Bell())
-            try:
-                await bell.wait(deadline)
-            finally:
-                self._waiting.remove(bell)
+        return await self._lookout.until_seen(
+            lambda: self._decide(pod, self._annotations(pod, uid, annotations))
+        )
 
     def foresee(self, pod: Pod) -> str | None:
         """The pool that a scheduled pod will draw from, unless it would be refused."""
         state = self._pods.objects.get((pod.namespace, pod.name))
         try:
             return self._decide(pod, state.requests).pool if state else None
-        except (NoAddress, _Unseen):
+        except NoAddress:
             return None
 
     def _annotations(
@@ -87,7 +62,7 @@ class Placer:
         if state and state.answers_to(uid):
             return state.requests
         if self._settings.namespace_pools:
-            raise _Unseen(pod, "the pod", self._pods)
+            raise _unseen(pod, "the pod", self._pods)
         return {}
 
     def _decide(self, pod: Pod, annotations: Mapping[str, str]) -> Placement:
@@ -99,7 +74,7 @@ class Placer:
     def _pool(self, pod: Pod, by_pod: str) -> str:
         by_namespace = self._namespaces.objects.get(("", pod.namespace))
         if by_namespace is None:
-            raise _Unseen(pod, f"namespace {pod.namespace}", self._namespaces)
+            raise _unseen(pod, f"namespace {pod.namespace}", self._namespaces)
         if not (by_pod or by_namespace):
             return NODE_POOL
         asker = str(pod) if by_pod else f"namespace {pod.namespace}"
@@ -121,7 +96,7 @@ class Placer:
         if problem := unreadable(self._configs):
             raise NoAddress(f"{asks}, and {problem.cause}", problem.remedy)
         if not self._configs.synced:
-            raise _Unseen(pod, "the ENIConfigs", self._configs)
+            raise _unseen(pod, "the ENIConfigs", self._configs)
         if config := self._configs.objects.get(("", self._resolve(name))):
             return config
         raise NoAddress(
@@ -139,11 +114,11 @@ class Placer:
             return None
         if node := self._node.objects.get(("", self._settings.node_name)):
             return own_config(self._settings, node)
-        raise _Unseen(pod, f"Node {self._settings.node_name}", self._node)
+        raise _unseen(pod, f"Node {self._settings.node_name}", self._node)
 
-    def _wake(self) -> None:
-        for bell in self._waiting:
-            bell.ring()
+
+def _unseen(pod: Pod, what: str, watch: Watch[Any]) -> Unseen:
+    return Unseen(f"the pool of {pod} is not known", what, watch)
 
 
 def _check_namespace(pod: Pod, config: EniConfig) -> None:

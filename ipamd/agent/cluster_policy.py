@@ -16,11 +16,12 @@ from cni import spool
 from ipamd import metrics
 from ipamd.agent.bell import Bell, now
 from ipamd.agent.cluster_departures import Departures
+from ipamd.agent.cluster_lookout import Lookout, Unseen
 from ipamd.config import Settings
 from ipamd.datapath import naming
 from ipamd.datapath.nft_monitor import TableMonitor
 from ipamd.datapath.policy_table import PolicyTable
-from ipamd.errors import KernelError, NoAddress, Problem, some
+from ipamd.errors import KernelError, Problem, some
 from ipamd.kube import policies
 from ipamd.kube.client import Client
 from ipamd.kube.watch import Watch
@@ -33,8 +34,6 @@ from ipamd.policy.ruleset import Change
 
 log = logging.getLogger(__name__)
 
-# The kubelet may hear of a pod a moment before we do, and a new daemon has yet to list.
-_PATIENCE_SECONDS = 10.0
 _RETRY_SECONDS = 2.0
 _MANY_ELEMENTS = 1000
 
@@ -52,7 +51,7 @@ class Enforcer:
         self._failure: KernelError | None = None
         self._doubt_table = False
         self._changed = Bell()
-        self._waiting: set[Bell] = set()
+        self._lookout = Lookout(settings)
         self._in_force = asyncio.Event()
         # Pods that came while a policy or a namespace could have come unseen, by UID.
         self._early: set[str] = set()
@@ -121,21 +120,13 @@ class Enforcer:
 
     async def until_known(self, pod: Pod | None, uid: str) -> None:
         """Raises NoAddress. It suspends only while a watch lacks what decides the pod's rules."""
-        deadline = now() + min(_PATIENCE_SECONDS, self._settings.add_timeout)
-        while unseen := self.obstacle() or (pod and self._unseen(pod, uid)):
-            if now() >= deadline:
-                raise unseen
-            self._waiting.add(bell := Bell())
-            try:
-                await bell.wait(deadline)
-            finally:
-                self._waiting.remove(bell)
+        await self._lookout.until_seen(lambda: self._check_known(pod, uid))
 
-    def obstacle(self) -> NoAddress | None:
+    def obstacle(self) -> Unseen | None:
         """Why no pod can start."""
         for what, watch in self._watches.items():
             if not watch.synced:
-                return _unseen("no pod's NetworkPolicy is known", what, watch)
+                return Unseen("no pod's NetworkPolicy is known", what, watch)
         return None
 
     @contextmanager
@@ -234,16 +225,19 @@ class Enforcer:
         self._directory.put_sandbox(allocation.sandbox, resident)
         self._by_veth[allocation.veth] = allocation.sandbox
 
-    def _unseen(self, pod: Pod, uid: str) -> NoAddress | None:
+    def _check_known(self, pod: Pod | None, uid: str) -> None:
+        if obstacle := self.obstacle():
+            raise obstacle
+        if pod is None:
+            return
         unknown = f"the NetworkPolicy of {pod} is not known"
         if (found := self._directory.local_pod(pod, uid)) is None:
-            return _unseen(unknown, "that pod on this node", self._pods)
+            raise Unseen(unknown, "that pod on this node", self._pods)
         if not self._directory.knows_namespace(pod.namespace):
-            return _unseen(unknown, f"namespace {pod.namespace}", self._namespaces)
+            raise Unseen(unknown, f"namespace {pod.namespace}", self._namespaces)
         if found.uid in self._early:
             behind = self._namespaces if self._policies.live else self._policies
-            return _unseen(unknown, "the policies and namespaces since that pod came", behind)
-        return None
+            raise Unseen(unknown, "the policies and namespaces since that pod came", behind)
 
     def _note_pod(self, old: Workload | None, new: Workload | None) -> None:
         self._directory.put_pod(old, new)
@@ -263,8 +257,7 @@ class Enforcer:
             self._early.clear()
         if self._directory.before or self._directory.ruled_anew or not self._compiler:
             self._changed.ring()
-        for bell in self._waiting:
-            bell.ring()
+        self._lookout.wake()
 
     def _read_notices(self) -> None:
         meddling = self._monitor.read()
@@ -273,12 +266,3 @@ class Enforcer:
         self._doubt_table |= meddling.possible
         if any(meddling):
             self._changed.ring()
-
-
-def _unseen(consequence: str, what: str, watch: Watch[Any]) -> NoAddress:
-    cause = f"{consequence}, since ipamd has not seen {what}"
-    if watch.failure:
-        return NoAddress(f"{cause}: {watch.failure.cause}", watch.failure.remedy)
-    if watch.live:
-        return NoAddress(cause, "check that it exists, and that the API server answers")
-    return NoAddress(cause, "see in ipamd's log whether it reaches the API server")
