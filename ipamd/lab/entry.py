@@ -18,7 +18,7 @@ from ipamd.lab import environment, kernel
 Argv = Sequence[str | os.PathLike[str]]
 
 _NSENTER_OPTIONS = {"user": "user", "net": "net", "uts": "uts", "pid": "pid", "mnt": "mount"}
-_FORWARDED = {
+FORWARDED = {
     signal.SIGHUP,
     signal.SIGINT,
     signal.SIGQUIT,
@@ -113,7 +113,7 @@ def take_over(place: Place, argv: Sequence[str]) -> int:
     if not os.path.exists(argv[0]) and shutil.which(argv[0], path=env["PATH"]) is None:
         print(f"{argv[0]}: command not found", file=sys.stderr)
         return 127
-    awaited = {*_FORWARDED, signal.SIGCHLD}
+    awaited = {*FORWARDED, signal.SIGCHLD}
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, awaited)
     child = os.posix_spawn(

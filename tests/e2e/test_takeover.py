@@ -88,7 +88,7 @@ def entry(name, sandbox, address):
         "networkName": "aws-cni",
         "containerID": sandbox.env["CNI_CONTAINERID"],
         "ifName": "eth0",
-        "ipv4": str(address),
+        f"ipv{address.version}": str(address),
         "allocationTimestamp": 1766660000000000000,
         "metadata": {"k8sPodNamespace": "default", "k8sPodName": name, "interfacesCount": 1},
     }

@@ -7,6 +7,7 @@ import socket
 from ipaddress import ip_address
 
 from tests.ctl.on_node import doctor
+from tests.e2e.test_takeover import entry
 from tests.nodes import INTERNET, Sandbox, eventually
 
 CHECKPOINT = "/run/aws-node/ipam.json"
@@ -39,17 +40,6 @@ def wire(node, name, address, egress):
         iptables -t nat -A {chain} -j SNAT --to-source {node.address} --random-fully
         iptables -t nat -A POSTROUTING -s {egress} -j {chain}""")
     return sandbox
-
-
-def entry(name, sandbox, address):
-    return {
-        "networkName": "aws-cni",
-        "containerID": sandbox.env["CNI_CONTAINERID"],
-        "ifName": "eth0",
-        "ipv6": str(address),
-        "allocationTimestamp": 1766660000000000000,
-        "metadata": {"k8sPodNamespace": "default", "k8sPodName": name, "interfacesCount": 1},
-    }
 
 
 @contextlib.contextmanager

@@ -17,6 +17,7 @@ from pathlib import Path
 
 from ipamd.errors import Problem
 from ipamd.lab import environment
+from ipamd.lab.entry import FORWARDED
 from ipamd.lab.guest import image, init, initramfs
 
 _MEMORY_MIB = 3072
@@ -26,14 +27,6 @@ _BOARDS = {
     "aarch64": ("virt", "cortex-a72", "console=ttyAMA0"),
 }
 _KERNEL_OPTIONS = "quiet panic=-1 mitigations=off init_on_alloc=0 cryptomgr.notests apparmor=0"
-_FORWARDED = (
-    signal.SIGHUP,
-    signal.SIGINT,
-    signal.SIGQUIT,
-    signal.SIGTERM,
-    signal.SIGUSR1,
-    signal.SIGUSR2,
-)
 
 
 def run(argv: Sequence[str]) -> int:
@@ -116,7 +109,7 @@ def _attend(argv: Sequence[str], control: socket.socket, given: socket.socket) -
         for kind, content in init.frames(control.makefile("rb")):
             if kind == init.READY:
                 tell(init.ORDERS, _orders(argv))
-                for number in _FORWARDED:
+                for number in FORWARDED:
                     if signal.getsignal(number) != signal.SIG_IGN:
                         signal.signal(number, lambda which, _: tell(init.SIGNAL, bytes([which])))
                 threading.Thread(target=_pass_input, args=(given,), daemon=True).start()
