@@ -22,7 +22,7 @@ log = logging.getLogger(__name__)
 # Lets a flush finish before it is undone, and a hot-plugged link get its final name.
 _GATHER_SECONDS = 0.02
 _RETRY_SECONDS = 1.5
-# iptables tells nobody of changes, so it is read this often.
+# iptables tells nobody of changes, so it is looked at this often.
 _NAT_SECONDS = 20.0
 # Mending one thing can show the next: a link that was down has lost its routes.
 _PASSES = 3
@@ -127,10 +127,17 @@ class Repair:
             await asyncio.sleep(min(4 * (now() - began), 1))
 
     async def watch_nat(self) -> None:
+        last_read = None  # the rules' generation just before they were last brought into line
         while True:
             await self._nat_changed.wait(now() + _NAT_SECONDS)
+            generation = iptables.generation()
+            unchanged = generation is not None and generation == last_read
+            if unchanged and self._nat_wanted == self._nat_applied and not self._nat_leftovers:
+                continue
+            last_read = None
             try:
                 await self.converge_nat()
+                last_read = generation
             except KernelError as error:
                 metrics.ERRORS.labels("iptables").inc()
                 log.error("%s", error)

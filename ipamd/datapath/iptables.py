@@ -8,11 +8,15 @@ import shlex
 import shutil
 import subprocess
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import closing
 from pathlib import Path
 from typing import NamedTuple
 
-from ipamd.datapath import nat
+from pyroute2.netlink import NETLINK_NETFILTER
+
+from ipamd.datapath import nat, nftcode
 from ipamd.datapath.nat import Chain, Rules
+from ipamd.datapath.netlink import Netlink
 from ipamd.errors import KernelError
 
 _KUBELET_CHAINS = (Chain("mangle", "KUBE-IPTABLES-HINT"), Chain("mangle", "KUBE-KUBELET-CANARY"))
@@ -63,6 +67,17 @@ def converge(wanted: Mapping[int, Rules]) -> list[Change]:
     for change in changes:
         apply(change)
     return changes
+
+
+def generation() -> int | None:
+    """While it is the same, so are the rules. None if that cannot be told, as in legacy mode."""
+    if any(map(_legacy_tables, _PROGRAMS.values())):
+        return None
+    try:
+        with closing(Netlink(NETLINK_NETFILTER)) as netlink:
+            return nftcode.generation(netlink)
+    except (KernelError, OSError):  # a kernel without nftables
+        return None
 
 
 def run(command: list[str], stdin: str = "") -> subprocess.CompletedProcess[str]:

@@ -31,6 +31,7 @@ Attribute = tuple[int, int | str | bytes]
 
 _SUBSYSTEM = 10
 _BATCH_BEGIN, _BATCH_END = 16, 17
+_GET_GENERATION = 16
 _RULE_COMMENT, _COMMENT_BYTES = 7, 127
 _MANGLE_PRIORITY = -150
 _DROP, _ACCEPT, _GOTO = 0, 1, -4
@@ -201,6 +202,12 @@ class Table:
 
     def message(self, kind: int, flags: int, *fields: Attribute) -> bytes:
         return request(_SUBSYSTEM << 8 | kind, self.start + encode(*fields), flags)
+
+
+def generation(netlink: Netlink) -> int:
+    """Counts the transactions that have changed anything, in any table of the namespace."""
+    query = request(_SUBSYSTEM << 8 | _GET_GENERATION, bytes(4))
+    return int.from_bytes(attributes(netlink.get("give its rules' generation", query), 4)[1])
 
 
 def transaction(*messages: bytes) -> list[bytes]:

@@ -10,6 +10,11 @@ def state(node):
     return sorted(node.sh(STATE).splitlines())
 
 
+def faults_of_programs_run_by(node):
+    stat = node.path(f"/proc/{node.lab.daemon_pid(node.name)}/stat").read_text()
+    return int(stat.rpartition(")")[2].split()[8])
+
+
 def test_damage_to_routing_is_repaired_and_counted(launch):
     node = launch(WARM_ENI_TARGET=0)
     near, far = node.on_both_enis()
@@ -78,16 +83,26 @@ def test_what_is_not_ours_is_left_alone(launch):
 
 
 def test_a_firewall_reload_is_repaired_and_a_sound_table_is_never_rewritten(launch):
-    flushed, legacy, sound = launch(), launch(start=False), launch()
+    sound, legacy = launch(), launch(start=False)
     legacy.sh("iptables-legacy -t mangle -N KUBE-IPTABLES-HINT")
     legacy.start(AWS_VPC_K8S_CNI_EXCLUDE_SNAT_CIDRS="10.1.0.0/16")
+    flushed = launch()
     flushed.on_both_enis()
-    for _ in range(2):  # by the second repair, the other two have checked their tables too
+
+    def reload_and_wait():
         flushed.sh("for t in nat mangle filter; do iptables -t $t -F; iptables -t $t -X; done")
         assert flushed.seen_by_internet("far", 0.3) is None
         eventually(lambda: flushed.seen_by_internet("far", 0.3) == flushed.address, 45)
+
+    reload_and_wait()  # by then the other two, which started earlier, have checked their tables
+    assert legacy.metric("ipamd_repairs_total") == 0
+    legacy.sh("iptables-legacy -t nat -F")
+    faults = faults_of_programs_run_by(sound)
+    reload_and_wait()
     eventually(lambda: flushed.metric("ipamd_repairs_total", kind="iptables") >= 2)
-    assert legacy.metric("ipamd_repairs_total") == sound.metric("ipamd_repairs_total") == 0
+    eventually(lambda: legacy.metric("ipamd_repairs_total", kind="iptables"), 25)
+    assert sound.metric("ipamd_repairs_total") == 0
+    assert faults_of_programs_run_by(sound) == faults  # nothing had changed, so it ran none
 
 
 def test_a_chain_that_iptables_cannot_list_gets_our_rules_only_once(launch):
