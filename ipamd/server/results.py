@@ -10,6 +10,7 @@ from ipamd.datapath.declared import POD_GATEWAY, POD_GATEWAY6
 from ipamd.model import Address, Allocation, Sandbox
 
 _ANYWHERE = {4: "0.0.0.0/0", 6: "::/0"}
+_GATEWAYS = {4: str(POD_GATEWAY), 6: str(POD_GATEWAY6)}
 _LISTS = ("interfaces", "ips", "routes")
 # libcni sent the second name before it came into line with the specification.
 _VALID_KEYS = ("cni.dev/valid-attachments", "cni.dev/attachments")
@@ -27,9 +28,8 @@ def result(call: Call, previous: dict[str, Any], attached: Attached) -> dict[str
     if ends.beside:
         name, mac = ends.beside
         ours.append({"name": name, "mac": mac, "sandbox": call.netns, **mtu})
-    gateways = {4: str(POD_GATEWAY), 6: str(POD_GATEWAY6)}
     for address in allocation.vpc_addresses:
-        gateway = gateways[address.version]
+        gateway = _GATEWAYS[address.version]
         version = {"version": str(address.version)} if call.version < "1.0.0" else {}
         ip = {"address": _alone(address), "gateway": gateway, "interface": len(interfaces) + 1}
         ips = [*ips, version | ip]
