@@ -3,7 +3,7 @@
 import asyncio
 import logging
 from collections.abc import Coroutine, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
@@ -19,8 +19,7 @@ from ipamd.agent.report import report
 from ipamd.agent.sandboxes import Sandboxes
 from ipamd.agent.surveyor import Surveyor
 from ipamd.agent.wiring import Wiring
-from ipamd.aws.client import Client
-from ipamd.aws.ec2 import ACTIONS, FEATURE_ACTIONS, Ec2
+from ipamd.aws.ec2 import Ec2
 from ipamd.aws.metadata import Metadata
 from ipamd.config import Settings, has_kubernetes
 from ipamd.datapath import conntrack, nftables
@@ -62,23 +61,8 @@ class Agent:
         database = Database(folder)
         stored = database.stored
         metadata = Metadata(settings.metadata_endpoint)
-        instance = await startup.identify(metadata, stored.node)
-        record = stored.node if stored.node and stored.node.instance.id == instance.id else None
-        startup.check_ipv6(settings, instance)
-        peered = record.instance.peered_cidrs if record and settings.spare_peered_vpcs else ()
-        instance = replace(instance, peered_cidrs=peered)
-        client = Client(
-            ACTIONS + FEATURE_ACTIONS, instance.region, settings.ec2_endpoint, folder / "botocore"
-        )
-        ec2 = Ec2(
-            client,
-            instance,
-            settings.cluster_name,
-            settings.eni_tags,
-            lambda mac: Metadata(settings.metadata_endpoint).subnet(mac),
-        )
-        if not settings.metadata_only:
-            await asyncio.to_thread(client.prepare)
+        instance, record = await startup.identify(settings, metadata, stored.node)
+        ec2 = await startup.reach_ec2(settings, instance, folder)
         limits = await startup.learn_limits(settings, ec2, instance, record)
 
         host = Netlink()

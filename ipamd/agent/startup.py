@@ -4,13 +4,15 @@ import asyncio
 import logging
 import random
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 from typing import TypeVar
 
 from ipamd.agent.bell import now
 from ipamd.agent.errands import Errands
 from ipamd.agent.recovery import Recovered, recover
-from ipamd.aws.ec2 import Ec2
+from ipamd.aws.client import Client
+from ipamd.aws.ec2 import ACTIONS, FEATURE_ACTIONS, Ec2
 from ipamd.aws.metadata import Metadata
 from ipamd.config import Settings
 from ipamd.datapath import ipvlan, kernel, veth
@@ -36,7 +38,33 @@ _UNKNOWN_LIMITS = Limits(enis=0, addresses_per_eni=1, prefixes=True)
 _Result = TypeVar("_Result")
 
 
-async def identify(metadata: Metadata, record: NodeRecord | None) -> Instance:
+async def identify(
+    settings: Settings, metadata: Metadata, stored: NodeRecord | None
+) -> tuple[Instance, NodeRecord | None]:
+    """The instance, and the last daemon's record unless that is of another."""
+    instance = await _ask_metadata(metadata, stored)
+    record = stored if stored and stored.instance.id == instance.id else None
+    _check_ipv6(settings, instance)
+    peered = record.instance.peered_cidrs if record and settings.spare_peered_vpcs else ()
+    return replace(instance, peered_cidrs=peered), record
+
+
+async def reach_ec2(settings: Settings, instance: Instance, folder: Path) -> Ec2:
+    client = Client(
+        ACTIONS + FEATURE_ACTIONS, instance.region, settings.ec2_endpoint, folder / "botocore"
+    )
+    if not settings.metadata_only:
+        await asyncio.to_thread(client.prepare)
+    return Ec2(
+        client,
+        instance,
+        settings.cluster_name,
+        settings.eni_tags,
+        lambda mac: Metadata(settings.metadata_endpoint).subnet(mac),
+    )
+
+
+async def _ask_metadata(metadata: Metadata, record: NodeRecord | None) -> Instance:
     for failures in range(1, _METADATA_ATTEMPTS):
         try:
             return await asyncio.to_thread(metadata.instance)
@@ -73,7 +101,7 @@ def look_in_metadata(metadata: Metadata) -> Callable[[bool], list[Eni]]:
     return look
 
 
-def check_ipv6(settings: Settings, instance: Instance) -> None:
+def _check_ipv6(settings: Settings, instance: Instance) -> None:
     if settings.carries_ipv6 and instance.address6 is None:
         raise SettingsError(
             f"{'ENABLE_IPv6' if settings.ipv6 else 'ENABLE_V6_EGRESS'} is 'true'",
