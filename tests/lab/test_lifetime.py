@@ -2,6 +2,7 @@
 
 import json
 import os
+import shlex
 import signal
 import subprocess
 import sys
@@ -120,23 +121,39 @@ def test_a_daemon_that_refuses_to_start_is_quoted_and_nothing_is_left(cli, tmp_p
     assert list(tmp_path.iterdir()) == []
 
 
+def as_nobody(code, shown):
+    """Root's checkout and Python may be in a home that no other user can enter."""
+    python = Path(sys.executable).resolve()
+    if not all(each.stat().st_mode & 1 for each in python.parents):
+        python = f"/usr/bin/python{sysconfig.get_python_version()}"
+    os.chmod(shown, 0o755)
+    places = [f"{shown}/{number}" for number in range(len(code))]
+    for place in places:
+        os.mkdir(place)
+    steps = [
+        *(["mount", "--bind", *pair] for pair in zip(code, places, strict=True)),
+        ["exec", "setpriv", f"--reuid={NOBODY}", f"--regid={NOBODY}", "--clear-groups", python],
+    ]
+    script = "; ".join(shlex.join(map(str, step)) for step in steps) + ' "$@"'
+    return ["unshare", "--mount", "sh", "-ec", script, "sh"], places
+
+
 def test_an_ordinary_user_gets_a_lab_through_a_user_namespace():
-    python, identity = sys.executable, {}
-    if os.geteuid() == 0:
-        identity = {"user": NOBODY, "group": NOBODY, "extra_groups": []}
-        # Root's own Python may be in a folder that no other user can read.
-        if not all(each.stat().st_mode & 1 for each in Path(python).resolve().parents):
-            python = f"/usr/bin/python{sysconfig.get_python_version()}"
+    python = [sys.executable]
     code = [str(Path(ipamd.__file__).parents[1]), sysconfig.get_path("purelib")]
-    with tempfile.TemporaryDirectory(dir="/tmp") as home:
+    with (
+        tempfile.TemporaryDirectory(dir="/tmp") as home,
+        tempfile.TemporaryDirectory(dir="/tmp") as shown,
+    ):
         os.chmod(home, 0o1777)
+        if os.geteuid() == 0:
+            python, code = as_nobody(code, shown)
         done = subprocess.run(
-            [python, "-c", USE_A_LAB],
+            [*python, "-c", USE_A_LAB],
             env={"PATH": "/usr/bin:/bin", "PYTHONPATH": ":".join(code), "TMPDIR": home},
             cwd=home,
             capture_output=True,
             text=True,
-            **identity,
         )
         assert (done.returncode, done.stdout) == (0, "node-1\n"), done.stderr
         assert os.listdir(home) == []
