@@ -62,12 +62,13 @@ class Ledger:
         self.book.allocations[allocation.sandbox] = allocation
         self._try(lambda: self._database.put(allocation))
 
-    def release(self, allocation: Allocation) -> None:
+    def release(self, allocation: Allocation, least_cooldown: float = 0) -> None:
         book, at = self.book, now()
         keep_until = at + allocation.sticky_seconds if allocation.sticky_seconds else None
         # What was kept for the pod until now no longer is, and that is stored too.
         before = book.kept_for(allocation.pod) if keep_until and allocation.pod else []
-        book.release(allocation.sandbox, at + self.pool.targets.cooldown, keep_until)
+        cooldown = max(self.pool.targets.cooldown, least_cooldown)
+        book.release(allocation.sandbox, at + cooldown, keep_until)
         cooling = {address: book.cooling[address] for address in (*before, *allocation.addresses)}
         self._try(lambda: self._database.drop(allocation.address, cooling, book.kept))
 

@@ -30,6 +30,9 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
+# Longer than the kubelet takes to repeat an ADD.
+_CLAIMED_SECONDS = 30.0
+
 
 class AddRequest(NamedTuple):
     sandbox: Sandbox
@@ -88,7 +91,7 @@ class Sandboxes:
                     return Attached(allocation, self._wiring.wire(allocation, namespace))
             except AddressClaimed:
                 # They cool, and not for this pod, so that its next ADD gets others.
-                self._ledger.release(replace(allocation, sticky_seconds=0))
+                self._ledger.release(replace(allocation, sticky_seconds=0), _CLAIMED_SECONDS)
                 raise
             except BaseException:
                 self._ledger.undo(allocation)

@@ -389,11 +389,11 @@ def a_failed_add_leaves_nothing(s):
     assert len(left.splitlines()) == 4, left  # lo, and the kernel's own three rules
     assert s.node.pod_state() == before
     s.node.sh("ip netns delete squat")
+    eventually(lambda: not any(eni["cooling"] for eni in s.node.report()["enis"]))
 
 
-@thorough
+@scenario
 def an_address_that_another_link_has_claimed_is_not_tried_twice(s):
-    s.node.restart(IP_COOLDOWN_PERIOD=20)
     held = s.node.held()
     # The last one of the fullest ENI is the first choice for as long as it is free.
     [last] = {a for a in held if held[a] == held[s.c.at[4]]} - {s.c.at[4], s.d.at[4]}
@@ -410,8 +410,7 @@ def an_address_that_another_link_has_claimed_is_not_tried_twice(s):
     assert s.lab.connect("peer", sandbox.target, address) == PEER[4]
     assert sandbox.call("DEL").status == 0
     s.node.sh("ip netns delete thief")
-    s.node.restart(IP_COOLDOWN_PERIOD=0)
-    eventually(lambda: not any(eni["cooling"] for eni in s.node.report()["enis"]))
+    eventually(lambda: len(s.node.veths()) == 5)
 
 
 @thorough
