@@ -1,9 +1,12 @@
 """The plugin calls the daemon before its interpreter has finished starting."""
 
 import json
+import os
 import shutil
 import subprocess
 import sys
+
+import pytest
 
 from tests.nodes import PLUGIN, Sandbox, eventually
 
@@ -74,6 +77,7 @@ def test_a_head_start_that_fails_its_trial_is_left_out_with_a_warning(launch):
     node.start()
     assert "the plugin gets no head start" in node.log()
     assert not (private_folder(node) / "frozen").exists()
+    assert node.cni("VERSION").status == 0
     sandbox = Sandbox(node)
     assert node.reachable(sandbox.name, sandbox.call("ADD").address)
 
@@ -109,6 +113,24 @@ def test_a_restart_puts_back_a_plugin_that_was_changed(launch):
     node.path(PLUGIN).write_bytes(installed[::-1])
     node.restart()
     assert node.path(PLUGIN).read_bytes() == installed
+
+
+@pytest.mark.parametrize(
+    "damage", ["chmod -x python", "dd if=/dev/zero of=frozen/codecs bs=100 count=1 conv=notrunc"]
+)
+def test_a_restart_puts_back_an_interpreter_that_was_damaged_and_kept_its_size(launch, damage):
+    node = launch()
+    node.sh(f"cd {os.path.dirname(private_python(node))}; {damage}")
+    assert node.run("sh", "-c", f"CNI_COMMAND=VERSION {PLUGIN} </dev/null").returncode
+    node.restart()
+    assert node.cni("VERSION").status == 0
+
+
+def test_the_plugins_interpreter_has_the_codecs_that_a_hosts_locale_may_ask_for(launch):
+    node = launch()
+    codecs = ("EUC-JP", "EUC-KR", "GB18030", "GBK", "BIG5", "BIG5-HKSCS", "KOI8-R", "ISO-8859-15")
+    done = node.run(private_python(node), "-ISc", f"for name in {codecs}: 'a'.encode(name)")
+    assert done.returncode == 0, done.stderr
 
 
 def test_a_damaged_copy_of_ec2s_model_is_made_again(launch):

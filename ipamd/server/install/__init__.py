@@ -119,7 +119,8 @@ def _explained(setting: str, folder: Path) -> Iterator[None]:
     try:
         yield
     except OSError as error:
+        reason = f"{error.strerror}: {error.filename}" if error.filename else error.strerror
         raise Problem(
-            f"cannot install in {folder} ({error.strerror}: {error.filename})",
+            f"cannot install in {folder} ({reason})",
             f"{setting} must be a writable folder that has room",
         ) from None

@@ -12,6 +12,7 @@ import shutil
 import subprocess
 import sys
 import tempfile
+import zlib
 from importlib.machinery import SourceFileLoader
 from pathlib import Path
 from typing import NamedTuple
@@ -24,7 +25,7 @@ from ipamd.server.install import elf, head_start, zipapp
 log = logging.getLogger(__name__)
 
 FOLDER = "aws-cni.d"
-_MANIFEST = "sizes.json"
+_MANIFEST = "checksums.json"
 _LOADER = "ld.so"
 # Asks a bare interpreter which modules and shared libraries the plugin makes it load.
 _PROBE = """
@@ -36,6 +37,11 @@ class Witness:  # a module may put another in its place in sys.modules
         specs.append(sys.meta_path[-1].find_spec(*arguments))
 sys.meta_path.insert(-1, Witness)
 import cni.courier, cni.offline, json
+for part in ("multibytecodec", "codecs_cn", "codecs_hk", "codecs_jp", "codecs_kr", "codecs_tw"):
+    try:  # for the locales of East Asia
+        __import__("_" + part)
+    except ImportError:
+        pass
 modules = {s.name: s.origin for s in specs if s and s.has_location and s.parent != "cni"}
 with open("/proc/self/maps") as maps:
     mapped = {line.split(None, 5)[-1].strip() for line in maps if " r-x" in line}
@@ -98,10 +104,19 @@ def _fingerprint(executable: Path, on_host: Path) -> str:
 
 def _is_whole(folder: Path) -> bool:
     try:
-        sizes = json.loads((folder / _MANIFEST).read_bytes())
-        return all((folder / name).stat().st_size == size for name, size in sizes.items())
-    except (OSError, ValueError):
+        sums = json.loads((folder / _MANIFEST).read_bytes())
+        return all(_checksum(folder / name) == value for name, value in sums.items())
+    except (OSError, ValueError, AttributeError):
         return False
+
+
+def _checksum(path: Path) -> int:
+    """Of its mode and content. A power cut can leave a new file with its size and no more."""
+    with path.open("rb", buffering=0) as file:
+        value = os.fstat(file.fileno()).st_mode
+        while piece := file.read(1 << 16):
+            value = zlib.crc32(piece, value)
+    return value
 
 
 def _build(draft: Path, executable: Path, on_host: Path) -> None:
@@ -113,8 +128,7 @@ def _build(draft: Path, executable: Path, on_host: Path) -> None:
     else:
         shutil.rmtree(draft / head_start.FROZEN, ignore_errors=True)
     _write(draft, {name: data for name, data in contents.items() if name in trial})
-    sizes = {name: len(data) for name, data in contents.items()}
-    (draft / _MANIFEST).write_text(json.dumps(sizes))
+    (draft / _MANIFEST).write_text(json.dumps({name: _checksum(draft / name) for name in contents}))
 
 
 def _write(folder: Path, contents: dict[str, bytes]) -> None:
