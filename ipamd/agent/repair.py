@@ -134,7 +134,6 @@ class Repair:
             unchanged = generation is not None and generation == last_read
             if unchanged and self._nat_wanted == self._nat_applied and not self._nat_leftovers:
                 continue
-            last_read = None
             try:
                 await self.converge_nat()
                 last_read = generation
