@@ -127,7 +127,8 @@ def _build(draft: Path, executable: Path, on_host: Path) -> None:
         contents |= head_start.changes(contents, on_host)
     else:
         shutil.rmtree(draft / head_start.FROZEN, ignore_errors=True)
-    _write(draft, {name: data for name, data in contents.items() if name in trial})
+    # What the trial left there names the draft's path, or has failed.
+    _write(draft, {name: data for name, data in contents.items() if trial.get(name, data) != data})
     (draft / _MANIFEST).write_text(json.dumps({name: _checksum(draft / name) for name in contents}))
 
 
