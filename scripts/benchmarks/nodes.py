@@ -66,8 +66,12 @@ def resident_mib(lab: Lab, node: Node) -> float:
 
 def cpu_seconds(lab: Lab, node: Node) -> float:
     """The daemon's, and those of the programs that it has run."""
-    fields = _of_daemon(lab, node, "stat").rpartition(")")[2].split()
-    return sum(map(int, fields[11:15])) / os.sysconf("SC_CLK_TCK")
+    return sum(map(int, daemon_stat(lab, node)[11:15])) / os.sysconf("SC_CLK_TCK")
+
+
+def daemon_stat(lab: Lab, node: Node) -> list[str]:
+    """The fields of its `stat` in /proc that follow its name."""
+    return _of_daemon(lab, node, "stat").rpartition(")")[2].split()
 
 
 def daemon_environment(lab: Lab, node: Node) -> dict[str, str]:

@@ -1,5 +1,6 @@
 """What others do to the host, and the daemon undoing it."""
 
+from scripts.benchmarks.nodes import daemon_stat
 from tests.nodes import eventually
 
 STATE = """ip rule; ip -4 route show table all; ip -o -4 address
@@ -11,8 +12,7 @@ def state(node):
 
 
 def faults_of_programs_run_by(node):
-    stat = node.path(f"/proc/{node.lab.daemon_pid(node.name)}/stat").read_text()
-    return int(stat.rpartition(")")[2].split()[8])
+    return int(daemon_stat(node.lab, node)[8])
 
 
 def test_damage_to_routing_is_repaired_and_counted(launch):
@@ -83,9 +83,10 @@ def test_what_is_not_ours_is_left_alone(launch):
 
 
 def test_a_firewall_reload_is_repaired_and_a_sound_table_is_never_rewritten(launch):
-    sound, legacy = launch(), launch(start=False)
-    legacy.sh("iptables-legacy -t mangle -N KUBE-IPTABLES-HINT")
-    legacy.start(AWS_VPC_K8S_CNI_EXCLUDE_SNAT_CIDRS="10.1.0.0/16")
+    sound, legacy, flushed_legacy = launch(), launch(start=False), launch(start=False)
+    for node in (legacy, flushed_legacy):
+        node.sh("iptables-legacy -t mangle -N KUBE-IPTABLES-HINT")
+        node.start(AWS_VPC_K8S_CNI_EXCLUDE_SNAT_CIDRS="10.1.0.0/16")
     flushed = launch()
     flushed.on_both_enis()
 
@@ -94,14 +95,14 @@ def test_a_firewall_reload_is_repaired_and_a_sound_table_is_never_rewritten(laun
         assert flushed.seen_by_internet("far", 0.3) is None
         eventually(lambda: flushed.seen_by_internet("far", 0.3) == flushed.address, 45)
 
-    reload_and_wait()  # by then the other two, which started earlier, have checked their tables
-    assert legacy.metric("ipamd_repairs_total") == 0
-    legacy.sh("iptables-legacy -t nat -F")
+    reload_and_wait()  # by then the others, which started earlier, have checked their tables
+    assert flushed_legacy.metric("ipamd_repairs_total") == 0
+    flushed_legacy.sh("iptables-legacy -t nat -F")
     faults = faults_of_programs_run_by(sound)
     reload_and_wait()
     eventually(lambda: flushed.metric("ipamd_repairs_total", kind="iptables") >= 2)
-    eventually(lambda: legacy.metric("ipamd_repairs_total", kind="iptables"), 25)
-    assert sound.metric("ipamd_repairs_total") == 0
+    eventually(lambda: flushed_legacy.metric("ipamd_repairs_total", kind="iptables"), 25)
+    assert legacy.metric("ipamd_repairs_total") == sound.metric("ipamd_repairs_total") == 0
     assert faults_of_programs_run_by(sound) == faults  # nothing had changed, so it ran none
 
 
