@@ -222,22 +222,35 @@ class LabNode:
         seen = self.lab.connect("peer", target, address, timeout=timeout)
         return seen == PEER[ip_address(address).version]
 
-    @contextlib.contextmanager
     def connection_to_peer(self, pod=None, host="peer"):
-        """An open TCP connection, as a function that sends a message each way."""
-        source = f"{self.name}/{pod}" if pod else self.name
-        with self.lab.socket(host) as listener, self.lab.socket(source) as client:
+        return self.connection(pod or self.name, host)
+
+    @contextlib.contextmanager
+    def connection(self, client, server, address=None, family=4, via=None, port=0):
+        """An open TCP connection, as a function that sends several full packets each way.
+
+        Each end is a host of the lab or a pod of this node. `via` is an address and port with DNAT.
+        """
+        hosts = {"peer": PEER, "internet": INTERNET}
+        address = via[0] if via else address or hosts[server][family]
+        kind = socket.AF_INET if address.version == 4 else socket.AF_INET6
+        client, server = (
+            end if end in hosts or end.startswith("node-") else f"{self.name}/{end}"
+            for end in (client, server)
+        )
+        with self.lab.socket(server, kind) as listener, self.lab.socket(client, kind) as near:
+            listener.bind(("", port))
             listener.listen()
-            client.settimeout(10)
-            address = PEER_ADDRESS if host == "peer" else INTERNET_ADDRESS
-            client.connect((str(address), listener.getsockname()[1]))
-            with listener.accept()[0] as server:
-                server.settimeout(10)
+            near.settimeout(10)
+            near.connect((str(address), via[1] if via else listener.getsockname()[1]))
+            with listener.accept()[0] as far:
+                far.settimeout(10)
 
                 def exchange():
-                    for sender, receiver in ((client, server), (server, client)):
-                        sender.sendall(b"x")
-                        assert receiver.recv(1) == b"x"
+                    for sender, receiver in ((far, near), (near, far)):
+                        sender.sendall(payload := secrets.token_bytes(20_000))
+                        with receiver.makefile("rb") as stream:
+                            assert stream.read(len(payload)) == payload
 
                 yield exchange
 

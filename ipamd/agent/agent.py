@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, Self
 from ipamd.agent import hints, leaks, peering, placement, startup, upkeep
 from ipamd.agent.bell import now
 from ipamd.agent.errands import Errands
+from ipamd.agent.features import Features
 from ipamd.agent.ledger import Ledger
 from ipamd.agent.queue import Queue
 from ipamd.agent.reconciler import Reconciler
@@ -24,6 +25,7 @@ from ipamd.aws.metadata import Metadata
 from ipamd.config import Settings, has_kubernetes
 from ipamd.datapath import conntrack, nftables
 from ipamd.datapath.netlink import Netlink
+from ipamd.datapath.nft_monitor import TableMonitor
 from ipamd.errors import KernelError, NoAddress
 from ipamd.model import Confirmed, Placement, Pod
 from ipamd.pool import outlook
@@ -52,19 +54,31 @@ class Agent:
     ec2: Ec2
     surveyor: Surveyor
     cluster: "Cluster | None"
+    tables: TableMonitor
+    features: Features
+    knows_cooldowns: bool
 
     @classmethod
-    async def start(cls, settings: Settings, folder: Path) -> Self:
-        """Returns once the kernel is as declared, with every running pod accounted for."""
-        cluster = _cluster(settings)
-        policy = cluster.policy if cluster else None
+    async def assemble(cls, given: dict[str, str], folder: Path) -> Self:
+        """Accounts for every running pod. Settings that cannot hold are refused here."""
+        features = Features(given)
+        settings = features.settings
+        uses_kubernetes = _uses_kubernetes(settings)
         database = Database(folder)
         stored = database.stored
         metadata = Metadata(settings.metadata_endpoint)
         instance, record = await startup.identify(settings, metadata, stored.node)
-        ec2 = await startup.reach_ec2(settings, instance, folder)
+        ec2, _ = await asyncio.gather(
+            startup.reach_ec2(settings, instance, folder),
+            asyncio.to_thread(features.fit_to_host, instance),
+        )
         limits = await startup.learn_limits(settings, ec2, instance, record)
+        features.fit_to_instance_type(instance.type, limits)
+        settings = features.settings
 
+        tables = TableMonitor()
+        cluster = _cluster(settings, tables) if uses_kubernetes else None
+        policy = cluster.policy if cluster else None
         host = Netlink()
         recovered = startup.take_over_pods(settings, host, stored, folder)
         book = startup.open_book(stored, recovered, settings)
@@ -85,10 +99,10 @@ class Agent:
         wiring = Wiring(settings, ledger, host, recovered.pods)
         place = cluster.place if cluster else partial(_place_alone, settings)
         sandboxes = Sandboxes(ledger, queue, wiring, place, policy)
-        repair = Repair(settings, ledger, wiring, sandboxes)
+        repair = Repair(settings, ledger, wiring, sandboxes, tables)
         reconciler = Reconciler(ledger, queue, errands, surveyor, repair.after_our_change)
         checkpointer = upkeep.Checkpointer(ledger, folder)
-        agent = cls(
+        return cls(
             settings,
             ledger,
             queue,
@@ -101,9 +115,10 @@ class Agent:
             ec2,
             surveyor,
             cluster,
+            tables,
+            features,
+            knows_cooldowns=stored.continued,
         )
-        await agent._take_charge(knows_cooldowns=stored.continued)
-        return agent
 
     @property
     def policy(self) -> "Enforcer | None":
@@ -113,13 +128,20 @@ class Agent:
         tasks = [
             self.reconciler.run(),
             self.repair.watch_routing(),
-            self.repair.watch_nat(),
+            self.repair.nat.run(),
+            self.repair.follow_nat(),
+            self.repair.end_draining(),
             self.wiring.delete_cut_veths(),
             self.checkpointer.run(),
+            upkeep.end_flows(self.ledger),
             upkeep.end_cooldowns(self.ledger),
             upkeep.catch_up(self.ledger, self.sandboxes),
             hints.watch(
-                self.metadata, self.ec2, self.ledger, self.settings.ipv6, self.repair.declare_nat
+                self.metadata,
+                self.ec2,
+                self.ledger,
+                self.settings.ipv6,
+                self.repair.after_our_change,
             ),
         ]
         if not self.settings.metadata_only:
@@ -127,7 +149,7 @@ class Agent:
         if self.settings.changes_ec2 and not self.settings.no_leak_sweep:
             tasks.append(leaks.sweep_for_ever(self.ec2, self.settings.leak_sweep_period))
         if self.settings.spare_peered_vpcs:
-            tasks.append(peering.watch(self.ec2, self.ledger, self.repair.declare_nat))
+            tasks.append(peering.watch(self.ec2, self.ledger, self.repair.after_our_change))
         if self.cluster:
             # First, so that the Node's last known settings hold before the pool takes a step.
             tasks.insert(
@@ -158,13 +180,19 @@ class Agent:
         return outlook.hopeless(pool, self.ledger.instance.type, 0, 0, deadline, at)
 
     def report(self, ready: bool) -> dict[str, Any]:
-        return report(self.ledger, self.queue, self.surveyor, self.reconciler.last_error, ready)
+        error, missing = self.reconciler.last_error, self.features.missing
+        return report(self.ledger, self.queue, self.surveyor, error, ready) | {
+            "nat": {"backend": self.settings.nat_backend, "draining": self.repair.draining},
+            "missing_features": [feature._asdict() for feature in missing],
+        }
 
-    async def _take_charge(self, knows_cooldowns: bool) -> None:
+    async def take_charge(self) -> None:
+        """Returns once the kernel is as declared."""
+        asyncio.get_running_loop().add_reader(self.tables.fileno(), self.tables.read)
         if not self.policy and nftables.remove_policy_table():
             log.info("removed the rules of NetworkPolicy, since IPAMD_NETWORK_POLICY is off")
         self.sandboxes.finish_spooled()
-        self.repair.converge(expected=True)
+        await self.repair.start()
         pool, instance = self.ledger.pool, self.ledger.instance
         if not any(eni.is_primary and eni.id in pool.linked for eni in pool.managed()):
             raise KernelError(
@@ -172,8 +200,8 @@ class Agent:
                 or f"no link has the primary ENI's MAC {instance.mac}",
                 "run ipamd as root in the host's network namespace, with CAP_NET_ADMIN",
             )
-        await self.repair.converge_nat()
-        if not knows_cooldowns:
+        await self.repair.nat.converge()
+        if not self.knows_cooldowns:
             held = (a for eni in pool.managed() for block in eni.blocks for a in block)
             if idle := [address for address in held if address not in pool.book.holders]:
                 await asyncio.to_thread(conntrack.forget, idle)
@@ -185,11 +213,14 @@ async def _place_alone(
     return placement.in_node_pool(settings, pod, annotations or {})
 
 
-def _cluster(settings: Settings) -> "Cluster | None":
-    if not has_kubernetes(settings):
-        if settings.service_host:
-            log.warning("not using Kubernetes, which takes MY_NODE_NAME and a service account")
-        return None
+def _uses_kubernetes(settings: Settings) -> bool:
+    uses = has_kubernetes(settings)
+    if settings.service_host and not uses:
+        log.warning("not using Kubernetes, which takes MY_NODE_NAME and a service account")
+    return uses
+
+
+def _cluster(settings: Settings, tables: TableMonitor) -> "Cluster":
     from ipamd.agent.cluster import Cluster
 
-    return Cluster(settings)
+    return Cluster(settings, tables)

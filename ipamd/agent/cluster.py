@@ -17,6 +17,7 @@ from ipamd.agent.placement import POOL_ANNOTATION
 from ipamd.agent.queue import Queue
 from ipamd.agent.surveyor import Surveyor
 from ipamd.config import Settings
+from ipamd.datapath.nft_monitor import TableMonitor
 from ipamd.errors import NoAddress
 from ipamd.kube import access, eniconfigs, namespaces, node, pods, version
 from ipamd.kube.client import Client
@@ -35,7 +36,7 @@ _VERSION_SECONDS = 1.0
 
 
 class Cluster:
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: Settings, monitor: TableMonitor) -> None:
         """Raises SettingsError if the way to the API server is given wrongly."""
         if settings.kubeconfig:
             from ipamd.kube import kubeconfig  # with YAML, which a DaemonSet has no need of
@@ -56,7 +57,7 @@ class Cluster:
         if settings.network_policy:
             from ipamd.agent import cluster_policy
 
-            self.policy = cluster_policy.Enforcer(settings, client)
+            self.policy = cluster_policy.Enforcer(settings, client, monitor)
         self._version = asyncio.create_task(version.ask(self._client))
         self._accepted = asyncio.Event()
 

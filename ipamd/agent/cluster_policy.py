@@ -20,6 +20,7 @@ from ipamd.agent.cluster_lookout import Lookout, Unseen
 from ipamd.config import Settings
 from ipamd.datapath import naming
 from ipamd.datapath.nft_monitor import TableMonitor
+from ipamd.datapath.nftables import POLICY
 from ipamd.datapath.policy_table import PolicyTable
 from ipamd.errors import KernelError, Problem, some
 from ipamd.kube import policies
@@ -39,13 +40,14 @@ _MANY_ELEMENTS = 1000
 
 
 class Enforcer:
-    def __init__(self, settings: Settings, client: Client) -> None:
+    def __init__(self, settings: Settings, client: Client, monitor: TableMonitor) -> None:
         self._settings = settings
         self._directory = directory = Directory(settings.enforcing_mode == "strict")
         self._allocations: Mapping[Sandbox, Allocation] = {}
         self._by_veth: dict[str, Sandbox] = {}
         self._table = PolicyTable()
-        self._monitor = TableMonitor(self._table.port)
+        self._monitor = monitor
+        monitor.watch([POLICY], self._table.port, self._note_notice)
         self._departures = Departures(directory)
         self._compiler: Compiler | None = None  # None while the table is not known to be ours
         self._failure: KernelError | None = None
@@ -100,7 +102,6 @@ class Enforcer:
             self._note_sandbox(allocation)
 
     async def run(self) -> None:
-        asyncio.get_running_loop().add_reader(self._monitor.fileno(), self._read_notices)
         async with asyncio.TaskGroup() as tasks:
             for watch in self._watches.values():
                 tasks.create_task(watch.run())
@@ -214,8 +215,6 @@ class Enforcer:
             return
         with self._monitor.deaf():
             send(change)
-        self._doubt_table = True
-        self._changed.ring()
 
     def _note_sandbox(self, allocation: Allocation) -> None:
         # The veth gets its spare name, while it carries traffic, if a namesake of its pod comes.
@@ -259,10 +258,9 @@ class Enforcer:
             self._changed.ring()
         self._lookout.wake()
 
-    def _read_notices(self) -> None:
-        meddling = self._monitor.read()
-        if meddling.seen:
+    def _note_notice(self, changed: bool) -> None:
+        if changed:
             self._compiler = None
-        self._doubt_table |= meddling.possible
-        if any(meddling):
-            self._changed.ring()
+        else:
+            self._doubt_table = True
+        self._changed.ring()

@@ -6,15 +6,18 @@ import logging
 from ipamd import metrics
 from ipamd.agent.bell import AFTER_REPLY, Bell, now
 from ipamd.agent.ledger import Ledger
+from ipamd.agent.nat_repair import NatRepair
 from ipamd.agent.sandboxes import Sandboxes
 from ipamd.agent.wiring import Wiring
 from ipamd.config import Settings
-from ipamd.datapath import drift, iptables, kernel, nat, nftables
+from ipamd.datapath import conntrack, declared, drift, kernel, naming
 from ipamd.datapath.declared import Carried, Node
 from ipamd.datapath.drift import Drift
 from ipamd.datapath.family import BOTH
 from ipamd.datapath.kernel import Link, Snapshot
 from ipamd.datapath.monitor import Monitor
+from ipamd.datapath.nat import declared as nat
+from ipamd.datapath.nft_monitor import TableMonitor
 from ipamd.errors import KernelError, some
 
 log = logging.getLogger(__name__)
@@ -22,36 +25,48 @@ log = logging.getLogger(__name__)
 # Lets a flush finish before it is undone, and a hot-plugged link get its final name.
 _GATHER_SECONDS = 0.02
 _RETRY_SECONDS = 1.5
-# iptables tells nobody of changes, so it is looked at this often.
-_NAT_SECONDS = 20.0
+# How often conntrack is read while marks stay only for connections that are still open.
+_DRAIN_SECONDS = 5.0
 # Mending one thing can show the next: a link that was down has lost its routes.
 _PASSES = 3
 
 
 class Repair:
     def __init__(
-        self, settings: Settings, ledger: Ledger, wiring: Wiring, sandboxes: Sandboxes
+        self,
+        settings: Settings,
+        ledger: Ledger,
+        wiring: Wiring,
+        sandboxes: Sandboxes,
+        tables: TableMonitor,
     ) -> None:
         # What could not be mended the last time.
         self.unmended: list[str] = []
+        self.draining = False
         self._settings = settings
         self._ledger = ledger
         self._wiring = wiring
         self._sandboxes = sandboxes
-        self._carried = self._now_carried()
-        self._by_settings = Carried.of(settings, ())
+        self._nat_written = Bell()
+        self.nat = NatRepair(settings.nat_backend, tables, self._nat_written)
+        self._of_old_pods = self._needs_of_old_pods()
         # The first look takes in both, for what earlier settings may have left.
         self._families: tuple[int, ...] = BOTH
-        self._monitor = Monitor(wiring.host.port, self._carried.families)
+        carried = Carried.of(settings, ledger.book.allocations.values())
+        self._monitor = Monitor(wiring.host.port, carried.families)
         self._routing_changed = Bell()
-        self._nat_changed = Bell()
         self._eni_links: dict[int, Link] = {}
+        self._unmanaged_links: set[int] = set()
         self._ever_linked: set[str] = set()
         self._had_default_route: set[int] = set()
-        self._nat_wanted: dict[int, nat.Rules] = {}
-        self._nat_applied: dict[int, nat.Rules] = {}
-        self._nat_leftovers: set[int] = set()
+        self._own_addresses: list[declared.OwnAddress] = []
         self._routed_for = ledger.instance
+        self._waits_for_nat = False
+
+    async def start(self) -> None:
+        """Brings routing to what is declared. `nat.converge` does the rest."""
+        self.draining = await self._connections_need_marks()
+        self.converge(expected=True)
 
     def converge(self, *, expected: bool) -> None:
         """`expected` differences come of our own changes, and do not count as repairs."""
@@ -59,11 +74,14 @@ class Repair:
         self._wiring.note_enis(found)
         if self._sandboxes.sweep(found):
             found = kernel.snapshot(self._wiring.host, self._families)
-        pool = self._ledger.pool
-        node = Node(self._settings, self._ledger.instance, pool.managed(), self._wiring.all())
-        if 6 not in node.carried.families and drift.has_marked_rule(found, 6):
-            self._nat_leftovers.add(6)
+        node = self._node()
+        self._declare_nat(node, found)
         new_enis = {eni.id for eni in node.enis} - self._ever_linked
+        # The rules for marks follow the VPC's CIDRs and the addresses on unmanaged ENIs.
+        unmanaged = {eni.id for eni in node.unmanaged}
+        own = [each for each in declared.own_addresses(node, found) if each.eni_id in unmanaged]
+        expected |= (node.instance, own) != (self._routed_for, self._own_addresses)
+        self._routed_for, self._own_addresses = node.instance, own
         failed: list[tuple[Drift, str]] = []
         drifts = self._compare(node, found)
         for _ in range(_PASSES):
@@ -76,43 +94,18 @@ class Repair:
             failed = [(difference, reason) for difference, reason in failed if difference in left]
             if not expected:
                 _count([d for d in tried if d not in left and d.subject not in new_enis])
-        self._carried, self._families = node.carried, node.carried.families
+        self._of_old_pods = self._needs_of_old_pods()
+        if not self._waits_for_nat:
+            self._families = node.carried.families
         metrics.RECONCILES.labels("kernel").inc()
         reasons = dict(failed)
         failures = [f"{d} ({reasons.get(d, 'the change did not last')})" for d in drifts]
         self._wiring.note_enis(found)
         self._note_failures(failures + self._wiring.follow_uplinks())
         self._note_links(node, found, {difference.subject for difference, _ in failed})
-        self.declare_nat()
 
     def after_our_change(self) -> None:
         self._attempt(expected=True)
-
-    def declare_nat(self) -> None:
-        instance = self._ledger.instance
-        primary = next((ln for ln in self._eni_links.values() if ln.mac == instance.mac), None)
-        if primary is None:
-            return
-        allocations = self._ledger.book.allocations.values()
-        self._nat_wanted = nat.declare(self._settings, instance, primary.name, allocations)
-        if self._nat_wanted != self._nat_applied:
-            self._nat_changed.ring()
-        if instance != self._routed_for:  # ipvlan pods have routes to the VPC's CIDRs
-            self._routed_for = instance
-            self._routing_changed.ring()
-
-    async def converge_nat(self) -> None:
-        wanted = self._nat_wanted
-        emptied: dict[int, nat.Rules] = {f: {} for f in (*self._nat_applied, *self._nat_leftovers)}
-        changes = await asyncio.to_thread(iptables.converge, emptied | wanted)
-        self._nat_leftovers -= emptied.keys()
-        if wanted == self._nat_applied:
-            for change in changes:
-                metrics.REPAIRS.labels("iptables").inc(len(change.chains))
-                log.warning("repaired %s: %s", change.mode, ", ".join(map(str, change.chains)))
-        elif not self._nat_applied and await asyncio.to_thread(nftables.remove_predecessors_table):
-            log.info("removed the nftables table of amazon-vpc-cni-k8s; iptables does its work now")
-        self._nat_applied = wanted
 
     async def watch_routing(self) -> None:
         self._listen()
@@ -126,20 +119,38 @@ class Repair:
             # Against something that keeps changing routes, leave most of the time to ADDs.
             await asyncio.sleep(min(4 * (now() - began), 1))
 
-    async def watch_nat(self) -> None:
-        last_read = None  # the rules' generation just before they were last brought into line
+    async def follow_nat(self) -> None:
+        """Removes the routing rules for marks that the rules of NAT no longer set."""
         while True:
-            await self._nat_changed.wait(now() + _NAT_SECONDS)
-            generation = iptables.generation()
-            unchanged = generation is not None and generation == last_read
-            if unchanged and self._nat_wanted == self._nat_applied and not self._nat_leftovers:
-                continue
-            try:
-                await self.converge_nat()
-                last_read = generation
-            except KernelError as error:
-                metrics.ERRORS.labels("iptables").inc()
-                log.error("%s", error)
+            await self._nat_written.wait()
+            if self._waits_for_nat:
+                self.after_our_change()
+
+    async def end_draining(self) -> None:
+        while self.draining:
+            began = now()
+            self.draining = await self._connections_need_marks()
+            if self.draining:
+                await asyncio.sleep(max(_DRAIN_SECONDS, 20 * (now() - began)))
+            else:
+                log.info("the last connection that needed the marks of earlier settings has ended")
+                self.after_our_change()
+
+    async def _connections_need_marks(self) -> bool:
+        if self._settings.node_port_support:
+            return False  # the marks are on anyway
+        node, found = self._node(), kernel.snapshot(self._wiring.host)
+        return await asyncio.to_thread(conntrack.any_needs_marks, node, found)
+
+    def _node(self) -> Node:
+        pool, instance = self._ledger.pool, self._ledger.instance
+        managed = pool.managed()
+        others = [e for e in pool.inventory.enis.values() if e.attachment and e not in managed]
+        return Node(self._settings, instance, managed, self._wiring.all(), others, self.draining)
+
+    def _declare_nat(self, node: Node, found: Snapshot) -> None:
+        if found.link_with_mac(node.instance.mac):
+            self.nat.declare(nat.declare(node, found))
 
     def _attempt(self, *, expected: bool) -> None:
         try:
@@ -151,10 +162,19 @@ class Repair:
         # A host that never had a default route is not given one.
         self._had_default_route |= drift.with_default_route(found)
         stand_ins = drift.stand_in_default_routes(node, found, self._had_default_route)
-        return drift.compare(node, found) + stand_ins
+        drifts = drift.compare(node, found) + stand_ins
+        self._waits_for_nat = not self.nat.is_current and any(d.after_nat for d in drifts)
+        return [d for d in drifts if not (self._waits_for_nat and d.after_nat)]
 
-    def _now_carried(self) -> Carried:
-        return Carried.of(self._settings, self._ledger.book.allocations.values())
+    def _needs_of_old_pods(self) -> object:
+        """What the node keeps only for pods that were wired under earlier settings, or None."""
+        settings, allocations = self._settings, self._ledger.book.allocations.values()
+        carried = Carried.of(settings, allocations)
+        prefixes = {naming.prefix_of(each.veth) for each in allocations} - {settings.veth_prefix}
+        mtus = {each.mtu for each in allocations if each.mtu > settings.eni_mtu}
+        if carried == Carried.of(settings, ()) and not prefixes and not mtus:
+            return None
+        return carried, prefixes, mtus
 
     def _note_failures(self, failures: list[str]) -> None:
         for failure in set(failures) - set(self.unmended):
@@ -168,6 +188,8 @@ class Repair:
         pool = self._ledger.pool
         links = {eni.id: link for eni in node.enis if (link := found.link_with_mac(eni.mac))}
         self._eni_links = {link.ifindex: link for link in links.values()}
+        others = (found.link_with_mac(eni.mac) for eni in node.unmanaged)
+        self._unmanaged_links = {link.ifindex for link in others if link}
         if pool.linked - links.keys() - pool.inventory.leaving:
             pool.suspect(now())  # somebody may have detached it
         pool.set_linked(links.keys() - broken, now())
@@ -186,7 +208,7 @@ class Repair:
 
     def _read_notices(self) -> None:
         self._listen()
-        notices = self._monitor.read(self._eni_links)
+        notices = self._monitor.read({*self._eni_links, *self._unmanaged_links})
         # Even if it is now as it was: one that went down and came up again has lost its routes.
         # But the kernel also tells of an unchanged ENI whenever an ipvlan link comes or goes.
         eni_changed = any(self._eni_links.get(ln.ifindex, ln) != ln for ln in notices.states)
@@ -199,7 +221,7 @@ class Repair:
             or any(self._concerns_us(*item) for item in notices.links.items())
         ):
             self._routing_changed.ring()
-        if self._carried != self._by_settings and self._carried != self._now_carried():
+        if self._of_old_pods and self._of_old_pods != self._needs_of_old_pods():
             self.after_our_change()  # the last pod of earlier settings has gone
 
     def _concerns_us(self, ifindex: int, link: Link | None) -> bool:
@@ -207,7 +229,8 @@ class Repair:
             return link is None or link.mtu != allocation.mtu
         if ifindex in self._eni_links:
             return link is None
-        return link is not None and any(eni.mac == link.mac for eni in self._ledger.pool.managed())
+        enis = self._ledger.pool.inventory.enis.values()
+        return link is not None and any(eni.mac == link.mac for eni in enis if eni.attachment)
 
 
 def _count(mended: list[Drift]) -> None:

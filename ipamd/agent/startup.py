@@ -18,12 +18,11 @@ from ipamd.config import Settings
 from ipamd.datapath import ipvlan, kernel, veth
 from ipamd.datapath.choice import wirer
 from ipamd.datapath.netlink import Netlink
-from ipamd.errors import Ec2Error, MetadataError, SettingsError
+from ipamd.errors import Ec2Error, MetadataError
 from ipamd.model import Eni, Instance, Limits
 from ipamd.pool.backoff import pause
 from ipamd.pool.book import AddressBook
 from ipamd.pool.pool import Pool
-from ipamd.pool.targets import check_prefixes
 from ipamd.store import checkpoint
 from ipamd.store.database import NodeRecord, Stored
 
@@ -44,7 +43,6 @@ async def identify(
     """The instance, and the last daemon's record unless that is of another."""
     instance = await _ask_metadata(metadata, stored)
     record = stored if stored and stored.instance.id == instance.id else None
-    _check_ipv6(settings, instance)
     peered = record.instance.peered_cidrs if record and settings.spare_peered_vpcs else ()
     return replace(instance, peered_cidrs=peered), record
 
@@ -82,11 +80,8 @@ async def learn_limits(
     if settings.metadata_only:
         return _UNKNOWN_LIMITS
     if record and record.instance.type == instance.type and record.limits != _UNKNOWN_LIMITS:
-        limits = record.limits
-    else:
-        limits = await _until_answered(ec2.limits)
-    check_prefixes(settings, instance.type, limits)
-    return limits
+        return record.limits
+    return await _until_answered(ec2.limits)
 
 
 def look_in_metadata(metadata: Metadata) -> Callable[[bool], list[Eni]]:
@@ -99,14 +94,6 @@ def look_in_metadata(metadata: Metadata) -> Callable[[bool], list[Eni]]:
             ) from None
 
     return look
-
-
-def _check_ipv6(settings: Settings, instance: Instance) -> None:
-    if settings.carries_ipv6 and instance.address6 is None:
-        raise SettingsError(
-            f"{'ENABLE_IPv6' if settings.ipv6 else 'ENABLE_V6_EGRESS'} is 'true'",
-            "it must be false unless the node's primary ENI has an IPv6 address",
-        )
 
 
 def open_book(stored: Stored, recovered: Recovered, settings: Settings) -> AddressBook:
@@ -176,8 +163,6 @@ async def _until_answered(call: Callable[[], _Result]) -> _Result:
 
 def take_over_pods(settings: Settings, host: Netlink, stored: Stored, folder: Path) -> Recovered:
     """Finds the running pods, and clears away what a crash left half made."""
-    if settings.datapath == "ipvlan":
-        _check_ipvlan(settings)
     found = kernel.snapshot(host)
     recovered = recover(found, stored.allocations, checkpoint.read(folder), settings.veth_prefix)
     if stored.node is None:  # the database may have been lost
@@ -190,11 +175,3 @@ def take_over_pods(settings: Settings, host: Netlink, stored: Stored, folder: Pa
         veth.label(host, pod)
         log.info("adopted %s at %s", pod.allocation, pod.allocation.address)
     return recovered
-
-
-def _check_ipvlan(settings: Settings) -> None:
-    if lacking := ipvlan.lacking(settings.families):
-        raise SettingsError(
-            f"IPAMD_DATAPATH is 'ipvlan', and this kernel has no {lacking}",
-            "set it to veth, or install the kernel's modules for that",
-        )

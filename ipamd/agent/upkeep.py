@@ -21,25 +21,49 @@ _CHECKPOINT_SECONDS = 0.25
 _SPOOL_SECONDS = 2.0
 # Each scrub reads the whole conntrack table, so addresses that ripen close together share one.
 _SCRUB_SECONDS = 0.05
+_GATHER_SECONDS = 0.25
+
+
+async def end_flows(ledger: Ledger) -> None:
+    """Makes conntrack forget a pod soon after its DEL.
+
+    Otherwise a UDP sender that was translated to that pod would stay with it while it cools.
+    """
+    bell = ledger.bell()
+    done: dict[Address, float] = {}  # with the end of the cooldown, which tells two DELs apart
+    while True:
+        cooling = dict(ledger.book.cooling)
+        began = now()
+        if freed := [address for address, until in cooling.items() if done.get(address) != until]:
+            await _forget(freed, conntrack.forget)
+        done = cooling
+        # Reading a large table takes a while, so DELs that come close together share one reading.
+        rest = min(4 * (now() - began), 2.0)
+        await bell.wait()
+        await asyncio.sleep(max(_GATHER_SECONDS, rest))
 
 
 async def end_cooldowns(
     ledger: Ledger, scrub: Callable[[list[Address]], object] = conntrack.forget
 ) -> None:
-    """Conntrack is scrubbed last, since traffic for the old pod goes on arriving for a while."""
+    """Conntrack is scrubbed once more, since traffic for the old pod goes on arriving."""
     bell = ledger.bell()
     while True:
         if ripe := ledger.book.ripe(now()):
-            try:
-                await asyncio.to_thread(scrub, ripe)
-            except (KernelError, OSError) as error:
-                # Stale entries expire by themselves, where an address held back is lost for good.
-                metrics.ERRORS.labels("conntrack").inc()
-                log.error("cannot clear conntrack for %d addresses: %s", len(ripe), error)
+            await _forget(ripe, scrub)
             # A sticky pod may have come back for one meanwhile.
             ledger.thaw([a for a in ripe if ledger.book.cooling.get(a, math.inf) <= now()])
             await asyncio.sleep(_SCRUB_SECONDS)
         await bell.wait(ledger.book.next_ripe())
+
+
+async def _forget(addresses: list[Address], scrub: Callable[[list[Address]], object]) -> None:
+    try:
+        await asyncio.to_thread(scrub, addresses)
+    except (KernelError, OSError) as error:
+        # Stale entries expire by themselves, where an address held back is lost for good.
+        metrics.ERRORS.labels("conntrack").inc()
+        log.error("cannot clear conntrack for %d addresses: %s", len(addresses), error)
 
 
 class Checkpointer:

@@ -47,6 +47,18 @@ def mark(value: Any) -> Any:
     return int(value, 0) if isinstance(value, str) else value
 
 
+def free_mark_bits(connmark: int) -> list[int]:
+    """The lowest seven bits outside the connmark. It skips those of portmap and kube-proxy."""
+    taken = connmark | 0xE000
+    return [1 << place for place in range(32) if not taken >> place & 1][:7]
+
+
+def leaves_free_bits(connmark: int) -> int:
+    if len(free_mark_bits(connmark)) < 7:
+        raise ValueError(connmark)
+    return connmark
+
+
 def tags(value: Any) -> Any:
     return json.loads(value) if isinstance(value, str) else value
 

@@ -218,20 +218,29 @@ class Settings(BaseModel):
         "AWS_EXTERNAL_SERVICE_CIDRS",
         (),
         kinds.CIDRS,
-        "Destinations that the main table routes, whichever ENI the pod is on.",
+        "Destinations that follow the main table's specific routes, whichever ENI the pod is on.",
     )
     node_port_support: bool = switch(
         "AWS_VPC_CNI_NODE_PORT_SUPPORT",
         True,
-        "Send replies to NodePort and hostPort traffic back by the primary ENI.",
+        "Send replies to NodePort and hostPort traffic back by the ENI that it came in on.",
     )
-    connmark: Annotated[int, BeforeValidator(kinds.mark)] = setting(
+    connmark: Annotated[
+        int, BeforeValidator(kinds.mark), AfterValidator(kinds.leaves_free_bits)
+    ] = setting(
         "AWS_VPC_K8S_CNI_CONNMARK",
         0x80,
-        "a 32-bit mark other than 0, such as 0x80 or 128",
-        "Marks connections that must leave by the primary ENI.",
+        "a 32-bit mark other than 0, such as 0x80 or 128, that leaves 7 bits free besides 0xe000",
+        "[Marks](network.md#marks) connections that must leave by the primary ENI.",
         ge=1,
         le=0xFFFFFFFF,
+    )
+    nat_backend: Annotated[Literal["auto", "iptables", "nftables"], kinds.Lower] = setting(
+        "IPAMD_NAT_BACKEND",
+        "auto",
+        "auto, iptables or nftables",
+        "[Where the rules for marks and SNAT go](network.md#the-two-back-ends). `auto` is iptables "
+        "if that works on the node, and otherwise nftables.",
     )
     veth_prefix: Annotated[str, AfterValidator(kinds.veth_prefix)] = setting(
         "AWS_VPC_K8S_CNI_VETHPREFIX",

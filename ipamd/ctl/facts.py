@@ -19,8 +19,12 @@ from ipamd.aws.ec2 import ACTIONS, Ec2
 from ipamd.aws.metadata import Metadata
 from ipamd.config import STATE_FOLDER, Settings
 from ipamd.ctl import daemon
-from ipamd.datapath import iptables, kernel, nat, netfilter
+from ipamd.datapath import conntrack, kernel
 from ipamd.datapath.declared import Node, WiredPod
+from ipamd.datapath.nat import declared as nat
+from ipamd.datapath.nat import evaluation, nft_table
+from ipamd.datapath.nat.backend import Backend
+from ipamd.datapath.nat.rules import Change, Rules
 from ipamd.datapath.netlink import Netlink
 from ipamd.errors import Problem
 from ipamd.model import Address, Allocation, Eni, Instance, Tenure
@@ -67,7 +71,7 @@ class Facts:
     def __init__(self, settings: Settings, netlink: Netlink, client: Client | None = None) -> None:
         self.settings = settings
         self.netlink = netlink
-        self.rulesets = cache(netfilter.read)  # by family
+        self.rulesets = cache(self._rulesets)
         self._client = client
 
     @classmethod
@@ -194,21 +198,46 @@ class Facts:
     def node(self) -> Node:
         enis = [eni for eni in self.attached if eni.tenure in (Tenure.CREATED, Tenure.BORROWED)]
         pods = [self.placed(pod.allocation, pod.ifindex, enis) for pod in self.sandboxes]
-        return Node(self.settings, self.instance, enis, pods)
+        others = [eni for eni in self.attached if eni not in enis]
+        node = Node(self.settings, self.instance, enis, pods, others)
+        if self.settings.node_port_support:
+            return node
+        if self.report and "nat" in self.report:
+            return replace(node, draining=self.report["nat"]["draining"])
+        return replace(node, draining=conntrack.any_needs_marks(node, self.kernel))
 
     def placed(self, allocation: Allocation, ifindex: int, enis: list[Eni]) -> WiredPod:
         pod = WiredPod.of(allocation, ifindex, partial(holder, enis))
         return pod.with_uplinks(self.settings, self.instance, self.kernel.link_with_mac)
 
     @cached_property
-    def nat_changes(self) -> list[iptables.Change]:
-        primary = self.kernel.link_with_mac(self.instance.mac)
-        if primary is None:
+    def nat_backend(self) -> Backend:
+        """The daemon records its choice. Without that, the kernel shows it."""
+        backend = Backend(self.settings.nat_backend)
+        if backend.name == "auto":
+            has_table = any(table.exists(backend.netlink) for table in nft_table.TABLES.values())
+            backend.name = "nftables" if has_table else "iptables"
+        return backend
+
+    @cached_property
+    def nat_rules(self) -> dict[int, Rules]:
+        if self.kernel.link_with_mac(self.instance.mac) is None:
             raise Unknown("no link has the primary ENI's MAC", "run this in the host's network")
-        allocations = [pod.allocation for pod in self.sandboxes]
-        return iptables.compare(
-            nat.declare(self.settings, self.instance, primary.name, allocations)
-        )
+        return nat.declare(self.node, self.kernel)
+
+    @cached_property
+    def nat_changes(self) -> list[Change]:
+        backend, wanted = self.nat_backend, self.nat_rules
+        return [*backend.compare(wanted), *backend.compare_elsewhere(wanted)]
+
+    def _rulesets(self, family: int) -> list[evaluation.Ruleset]:
+        """In the order in which they mark a packet."""
+        rulesets = evaluation.read(family)
+        if self.nat_backend.name == "nftables":
+            wanted = self.nat_rules.get(family, {})
+            found = nft_table.in_kernel(self.nat_backend.netlink, family, wanted)
+            rulesets.insert(0, evaluation.of_table(nft_table.place(family), family, found))
+        return rulesets
 
     def _as_adopted(self, eni: Eni) -> Eni:
         """The daemon takes on some ENIs that no tag marks as ours."""

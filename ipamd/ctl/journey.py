@@ -6,15 +6,18 @@ from ipaddress import ip_address
 from ipamd.ctl.doctor.pods import namespace_of
 from ipamd.ctl.facts import Facts, Unknown
 from ipamd.ctl.output import plain
-from ipamd.datapath import ipvlan, kernel, lookup, nat, netfilter
+from ipamd.datapath import ipvlan, kernel, lookup
 from ipamd.datapath.declared import WiredPod
 from ipamd.datapath.kernel import Link
 from ipamd.datapath.lookup import NoWay, Way
-from ipamd.datapath.nat import Chain
-from ipamd.datapath.netfilter import Packet, Verdict
+from ipamd.datapath.nat import declared as nat
+from ipamd.datapath.nat import evaluation
+from ipamd.datapath.nat.evaluation import Packet, Verdict
+from ipamd.datapath.nat.rules import Chain
 from ipamd.model import Address, Eni
 
-_BEFORE_ROUTING = (Chain("raw", "PREROUTING"), nat.MANGLE, nat.PREROUTING)
+_BEFORE_ROUTING = (Chain("raw", "PREROUTING"), nat.MANGLE_PREROUTING, nat.PREROUTING)
+_AFTER_ROUTING = (nat.FORWARD, nat.MANGLE_POSTROUTING, nat.POSTROUTING)
 _INPUT = Chain("filter", "INPUT")
 
 
@@ -27,7 +30,7 @@ class Leg:
     way: Way | None = None
     leaves_by: Link | None = None  # None for a packet to the host itself
     dropped: str | None = None
-    verdict: Verdict | None = None  # of the iptables rule that drops or translates it
+    verdict: Verdict | None = None  # of the rule that drops or translates it
     undecided: tuple[str, ...] = ()
 
 
@@ -121,7 +124,7 @@ def _cross(
     packet = Packet(source, destination, link.name if link else "", to_host, state)
     for chain in _BEFORE_ROUTING if link else ():
         if chain.table != "nat" or state == "NEW":
-            packet, verdict = netfilter.follow(facts.rulesets(source.version), chain, packet)
+            packet, verdict = evaluation.follow(facts.rulesets(source.version), chain, packet)
             if verdict:
                 return _ended(Leg(link, packet.mark), packet, verdict)
 
@@ -137,11 +140,11 @@ def _cross(
         return leg
 
     packet = replace(packet, leaves_by=onward.name if onward else "")
-    chains = [nat.FORWARD, nat.POSTROUTING] if onward else [_INPUT]
-    for chain in chains if state == "NEW" else chains[:1]:
-        packet, verdict = netfilter.follow(facts.rulesets(source.version), chain, packet)
-        if verdict:
-            return _ended(leg, packet, verdict)
+    for chain in _AFTER_ROUTING if onward else [_INPUT]:
+        if chain.table != "nat" or state == "NEW":
+            packet, verdict = evaluation.follow(facts.rulesets(source.version), chain, packet)
+            if verdict:
+                return _ended(leg, packet, verdict)
     return replace(leg, undecided=packet.undecided)
 
 

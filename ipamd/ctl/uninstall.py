@@ -13,8 +13,10 @@ from ipamd.ctl import daemon
 from ipamd.ctl.doctor import plugin
 from ipamd.ctl.facts import Facts
 from ipamd.ctl.output import plain, wrapped
-from ipamd.datapath import iptables, ipvlan, nftables, removal
+from ipamd.datapath import ipvlan, nftables, removal
 from ipamd.datapath.family import BOTH
+from ipamd.datapath.nat import backend, iptables, nft_table
+from ipamd.datapath.nat.rules import Change
 from ipamd.errors import Problem, some
 from ipamd.server import install
 from ipamd.server.install import interpreter
@@ -56,6 +58,8 @@ def uninstall(facts: Facts, force: bool, dry_run: bool) -> dict[str, Any]:
         if in_charge:
             steps += _kernel(facts)
             state[:0] = [*STATE_FOLDER.glob(f"{checkpoint.FILE_NAME}*"), Path(grpc.SOCKET_PATH)]
+        elif replaced:
+            steps += _beside_upstream(facts)
         if nftables.has_policy_table():  # no other plugin would ever remove it
             what = f"the nftables table {nftables.POLICY_TABLE}"
             steps.append(_Step(what, nftables.remove_policy_table))
@@ -93,7 +97,7 @@ def lines(result: dict[str, Any]) -> Iterator[str]:
     if result["taken_over"]:
         yield from wrapped(
             f"Another {install.PLUGIN} has taken the node over, so its network configuration, "
-            "checkpoint, pods and rules stay."
+            "checkpoint, pods and the rules that it uses stay."
         )
     if enis := result["enis_left_attached"]:
         yield from wrapped(
@@ -117,9 +121,22 @@ def _kernel(facts: Facts) -> Iterator[_Step]:
             yield _Step(f"the ipvlan link of {allocation}", detach)
     for each in removal.of_node(facts.node, facts.kernel):
         yield _Step(each.what, partial(removal.carry_out, facts.netlink, [each]))
-    for change in iptables.compare({family: {} for family in BOTH}):
-        what = f"our rules in {change.mode}: {', '.join(map(str, change.chains))}"
-        yield _Step(what, partial(iptables.apply, change))
+    nat, nothing = facts.nat_backend, backend.nothing(BOTH)
+    yield from map(_step, (*nat.compare(nothing), *nat.compare_elsewhere(nothing)))
+
+
+def _beside_upstream(facts: Facts) -> Iterator[_Step]:
+    """The rules that the plugin which has taken the node over does not know, and never removes."""
+    in_nftables = nft_table.compare(facts.nat_backend.netlink, backend.nothing(BOTH))
+    in_iptables = [change for f in BOTH for change in iptables.removal_beside_upstream(f)]
+    if in_nftables or in_iptables:
+        for each in removal.beside_upstream(facts.kernel):
+            yield _Step(each.what, partial(removal.carry_out, facts.netlink, [each]))
+        yield from map(_step, in_nftables + in_iptables)
+
+
+def _step(change: Change) -> _Step:
+    return _Step(f"our rules in {change}", change.apply)
 
 
 def _files(*paths: Path) -> Iterator[_Step]:

@@ -1,4 +1,4 @@
-"""Making conntrack forget an address, so that its next pod inherits no connection and no NAT."""
+"""Reading conntrack's table, and making it forget the connections of an address."""
 
 import errno
 from collections.abc import Collection
@@ -8,11 +8,16 @@ from pyroute2.netlink import NETLINK_NETFILTER
 from pyroute2.netlink.nfnetlink import NFNL_SUBSYS_CTNETLINK
 from pyroute2.netlink.nfnetlink.nfctsocket import IPCTNL_MSG_CT_DELETE, IPCTNL_MSG_CT_GET
 
+from ipamd.datapath import declared
+from ipamd.datapath.declared import Node
 from ipamd.datapath.family import AF, Ip
-from ipamd.datapath.netlink import Netlink, request
+from ipamd.datapath.kernel import MAIN_TABLE, Snapshot
+from ipamd.datapath.netlink import Netlink, attributes, request
 
 _GET = NFNL_SUBSYS_CTNETLINK << 8 | IPCTNL_MSG_CT_GET
 _DELETE = NFNL_SUBSYS_CTNETLINK << 8 | IPCTNL_MSG_CT_DELETE
+_CTA_PROTOINFO, _CTA_PROTOINFO_TCP, _CTA_PROTOINFO_TCP_STATE = 4, 1, 1
+_TCP_OPEN = (b"\3", b"\4", b"\5")  # ESTABLISHED, FIN_WAIT and CLOSE_WAIT
 
 
 def forget(addresses: Collection[Ip]) -> None:
@@ -28,6 +33,39 @@ def forget(addresses: Collection[Ip]) -> None:
             if not packed.isdisjoint(_endpoints(message.body, size))
         ]
         netlink.change("delete conntrack entries", stale, tolerate=[errno.ENOENT])
+
+
+def any_needs_marks(node: Node, found: Snapshot) -> bool:
+    """Whether an open connection needs marks that the settings no longer ask for.
+
+    It does if NAT gives its packets a source that has another route table than their own.
+    """
+    tables = {own.address: own.table for own in declared.own_addresses(node, found)}
+    for pod in node.pods:
+        for address in pod.allocation.addresses:
+            if eni := pod.eni_of(address):
+                tables[address] = declared.table_of(eni)
+    by_snat = node.settings.external_snat  # otherwise those marks are still on
+    packed = {address.packed: table for address, table in tables.items()}
+    sizes = {address.version: address.max_prefixlen // 8 for address in tables}
+    needed = False
+    with closing(Netlink(NETLINK_NETFILTER)) as netlink:
+        for family, size in sizes.items():
+            for message in netlink.stream(_GET, bytes([AF[family], 0, 0, 0])):
+                client, dialled, server, seen_as = _endpoints(message.body, size)
+                sources = [(server, dialled), (client, seen_as)] if by_snat else [(server, dialled)]
+                needed = needed or any(
+                    after in packed
+                    and packed[after] != packed.get(before, MAIN_TABLE)
+                    and _is_open(message.body)
+                    for before, after in sources
+                )
+    return needed
+
+
+def _is_open(entry: bytes) -> bool:
+    tcp = attributes(attributes(entry, 4).get(_CTA_PROTOINFO, b"")).get(_CTA_PROTOINFO_TCP)
+    return tcp is None or attributes(tcp).get(_CTA_PROTOINFO_TCP_STATE) in _TCP_OPEN
 
 
 def _endpoints(entry: bytes, size: int) -> tuple[bytes, ...]:

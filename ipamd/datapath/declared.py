@@ -1,24 +1,24 @@
 """What the kernel should hold, as a function of the node's state.
 
-ADD, start-up, repair and CHECK all work from this one description. NAT is declared in `nat`,
-and the inside of an ipvlan pod goes on in `declared_ipvlan`.
+ADD, start-up, repair and CHECK all work from this one description. This module has the host's
+links, routes, rules and sysctls. NAT is in `nat.declared`, and a pod's inside in `declared_pod`.
 """
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from ipaddress import IPv4Address, IPv6Address
+from ipaddress import IPv4Address, IPv4Network, IPv6Address
 from itertools import groupby
 from typing import NamedTuple, Self
 
 from ipamd.config import Settings
-from ipamd.datapath.family import ANYWHERE, FORWARDING, USUAL_METRIC, Ip, only
+from ipamd.datapath import marks
+from ipamd.datapath.family import ANYWHERE, FORWARDING, USUAL_METRIC, Ip, Network, only
 from ipamd.datapath.kernel import (
     MAIN_TABLE,
     Address,
     HiddenAddress,
     Link,
-    Neighbour,
     Route,
     Rule,
     Snapshot,
@@ -29,13 +29,19 @@ POD_GATEWAY = IPv4Address("169.254.1.1")
 POD_GATEWAY6 = IPv6Address("fe80::1")
 # The VPC's router answers to this on every ENI's link.
 VPC_GATEWAY6 = IPv6Address("fe80:ec2::1")
-_TO_POD_GATEWAY = only(POD_GATEWAY)
 
 TO_POD = 512
+MARKED_FOR_ENI = 1021
+SPARED = 1023
 MARKED = 1024
+AFTER_MARKED = 1025
 TO_EXTERNAL_SERVICE = 1535
 FROM_POD = 1536
 FROM_ENI = 32765
+# The rules at these priorities work together with the rules of NAT.
+FOR_MARKS = (MARKED_FOR_ENI, SPARED, MARKED, AFTER_MARKED)
+
+_LARGEST_MTU = 9001
 
 
 class LinkUp(NamedTuple):
@@ -125,37 +131,97 @@ class Node:
     instance: Instance
     enis: Sequence[Eni]
     pods: Sequence[WiredPod]
+    unmanaged: Sequence[Eni] = ()  # the other ENIs that are attached
+    # The settings turn marks off, but connections that need them are still open.
+    draining: bool = False
 
     @cached_property
     def carried(self) -> Carried:
         return Carried.of(self.settings, (pod.allocation for pod in self.pods))
 
     @cached_property
-    def has_ipvlan(self) -> bool:
-        return "ipvlan" in (self.settings.datapath, *(p.allocation.datapath for p in self.pods))
+    def eni_mtu(self) -> int:
+        """It stays as high as any pod's, since that pod's peers go on sending such packets."""
+        of_pods = (min(pod.allocation.mtu, _LARGEST_MTU) for pod in self.pods)
+        return max([self.settings.eni_mtu, *of_pods])
+
+    @property
+    def does_snat(self) -> bool:
+        """For pods' IPv4 addresses. A pod's own IPv6 address is valid everywhere."""
+        return 4 in self.carried.native and not self.settings.external_snat
+
+    @property
+    def spared(self) -> list[Network]:
+        """The destinations that see a pod's own IPv4 address."""
+        instance, excluded = self.instance, self.settings.exclude_snat_cidrs
+        return list(dict.fromkeys((*instance.vpc_cidrs, *excluded, *instance.peered_cidrs)))
+
+    @property
+    def marks_replies(self) -> bool:
+        return self.settings.node_port_support or self.draining
+
+    @property
+    def uses_marks(self) -> bool:
+        return self.marks_replies or not self.settings.external_snat
+
+
+class OwnAddress(NamedTuple):
+    """An address of the node on one of its ENIs, and the route table for packets from it."""
+
+    address: Ip
+    table: int
+    mark: marks.Mark  # sends a packet to that table
+    eni_id: str
 
 
 def table_of(eni: Eni) -> int:
     return MAIN_TABLE if eni.is_primary else eni.device + 1
 
 
-def marks_connections(settings: Settings) -> bool:
-    return settings.node_port_support or not settings.external_snat
+def own_addresses(node: Node, found: Snapshot) -> list[OwnAddress]:
+    """An ENI that we do not manage has the table that the host's own rules give it."""
+    on_links: dict[int, set[Ip]] = {}
+    for each in found.addresses:
+        if not each.address.is_link_local:
+            on_links.setdefault(each.ifindex, set()).add(each.address)
+    connmark, result = node.settings.connmark, []
+    for eni, number in _numbered([*node.enis, *node.unmanaged]):
+        link, managed = found.link_with_mac(eni.mac), eni in node.enis
+        addresses = on_links.get(link.ifindex, set()) if link else set()
+        if managed:
+            addresses = {eni.address, *(a for a in addresses if not eni.holds(a))}
+        for address in sorted(addresses, key=lambda address: (address.version, int(address))):
+            table = table_of(eni) if managed else _hosts_table(address, found)
+            if address.version not in node.carried.families:
+                continue
+            if table == MAIN_TABLE:
+                result.append(OwnAddress(address, table, marks.by_primary_eni(connmark), eni.id))
+            else:
+                result.append(OwnAddress(address, table, marks.by_eni(connmark, number), eni.id))
+    return result
 
 
-def inside_pod(
-    allocation: Allocation, ifindex: int, host_mac: str
-) -> Iterator[Address | Route | Neighbour]:
-    for address in allocation.addresses:
-        yield Address(ifindex, address, address.max_prefixlen)
-        if address.version == 4:
-            yield Route(MAIN_TABLE, _TO_POD_GATEWAY, ifindex)
-            yield Route(MAIN_TABLE, ANYWHERE[4], ifindex, POD_GATEWAY)
-            yield Neighbour(ifindex, POD_GATEWAY, host_mac)
-        else:
-            # At one metric, IPv6 would spread traffic over all of a pod's interfaces.
-            yield Route(MAIN_TABLE, ANYWHERE[6], ifindex, POD_GATEWAY6, USUAL_METRIC[6] + ifindex)
-            yield Neighbour(ifindex, POD_GATEWAY6, host_mac)
+def _numbered(enis: Sequence[Eni]) -> list[tuple[Eni, int]]:
+    """An ENI's number in marks is its device number. ENIs of other cards take what is left."""
+    numbers = range(marks.LAST_ENI_NUMBER, -1, -1)
+    usual = {
+        eni.device: eni
+        for eni in enis
+        if eni.attachment and not eni.attachment.card and eni.device in numbers
+    }
+    others = sorted((eni for eni in enis if eni not in usual.values()), key=lambda eni: eni.id)
+    left = zip(others, (number for number in numbers if number not in usual), strict=False)
+    return [*((usual[number], number) for number in sorted(usual)), *left]
+
+
+def _hosts_table(address: Ip, found: Snapshot) -> int:
+    rules = [
+        rule
+        for rule in found.rules
+        if rule.source.prefixlen and address in rule.source
+        if rule == Rule.coming_from(rule.source, rule.priority, rule.table)
+    ]
+    return min(rules, key=lambda rule: rule.priority).table if rules else MAIN_TABLE
 
 
 def ipv6_on(link: str) -> list[Sysctl]:
@@ -217,12 +283,10 @@ def for_eni(eni: Eni, node: Node, found: Snapshot) -> Iterator[Item]:
         yield Rule.coming_from(only(eni.address), FROM_ENI, table)
     if link is None:
         return
-    yield LinkUp(link.ifindex, node.settings.eni_mtu)
+    yield LinkUp(link.ifindex, node.eni_mtu)
     yield forwards(link.name)
-    # Marked traffic arrives on the primary ENI for pods whose own table leads out by another. An
-    # ipvlan pod's arrives on any, while the route back to that pod is its veth.
-    if node.has_ipvlan or (eni.is_primary and marks_connections(node.settings)):
-        yield loose(link.name)
+    # Translated traffic arrives on any ENI for a pod whose own table leads out by another.
+    yield loose(link.name)
     if eni.is_primary:
         return
     yield Address(link.ifindex, eni.address, eni.subnet.cidr.prefixlen)
@@ -233,7 +297,11 @@ def for_eni(eni: Eni, node: Node, found: Snapshot) -> Iterator[Item]:
         # Until its link-local address has passed DAD, the link cannot ask for the router's MAC.
         yield Sysctl(f"net/ipv6/conf/{link.name}/accept_dad", "0")
         yield from ipv6_on(link.name)
-        yield Route(table, ANYWHERE[6], link.ifindex, VPC_GATEWAY6, USUAL_METRIC[6])
+        yield default_route6(eni, link)
+
+
+def default_route6(eni: Eni, link: Link) -> Route:
+    return Route(table_of(eni), ANYWHERE[6], link.ifindex, VPC_GATEWAY6, USUAL_METRIC[6])
 
 
 def for_node(node: Node, found: Snapshot) -> Iterator[Item]:
@@ -243,11 +311,40 @@ def for_node(node: Node, found: Snapshot) -> Iterator[Item]:
         yield Sysctl(f"net/ipv6/conf/{primary.name}/accept_ra", "2")
     for family in families:
         yield Sysctl(FORWARDING[family], "1")
-        if marks_connections(settings):
-            yield Rule.for_all(family, MARKED, MAIN_TABLE, settings.connmark)
     yield forwards("default")
+    yield from _rules_for_marks(node, found)
     for cidr in settings.external_service_cidrs:
-        yield Rule.going_to(cidr, TO_EXTERNAL_SERVICE, MAIN_TABLE)
+        # The main table's default route and its route to the subnet lead out by the primary ENI,
+        # where the VPC would drop a packet that has a secondary ENI's source.
+        for part in _without(cidr, node.instance.subnet.cidr):
+            yield Rule.going_to(part, TO_EXTERNAL_SERVICE, MAIN_TABLE)._replace(skips_default=True)
+
+
+def _rules_for_marks(node: Node, found: Snapshot) -> Iterator[Rule]:
+    """Routing comes after DNAT, so these rules see a connection's real destination.
+
+    No hook of iptables runs between DNAT and routing. So a first packet is marked whatever its
+    destination, and the rules at SPARED take it past the rule at MARKED if it will get no SNAT.
+    """
+    connmark = node.settings.connmark
+    if node.does_snat:
+        yield Rule.for_all(4, AFTER_MARKED, 0)._replace(goto=0)
+        for cidr in node.spared:
+            yield Rule(SPARED, 0, ANYWHERE[4], cidr, marks.by_destination(connmark), AFTER_MARKED)
+    for own in own_addresses(node, found) if node.marks_replies else ():
+        if own.table != MAIN_TABLE:
+            yield Rule.for_all(own.address.version, MARKED_FOR_ENI, own.table, own.mark)
+    for family in node.carried.families if node.uses_marks else ():
+        yield Rule.for_all(family, MARKED, MAIN_TABLE, marks.by_primary_eni(connmark))
+    if node.uses_marks and 6 in node.carried.native:
+        # Secondary ENIs have no IPv6 address, so masquerading gives the primary ENI's.
+        yield Rule.for_all(6, MARKED, MAIN_TABLE, marks.Mark.bits(marks.KUBE_MASQUERADE))
+
+
+def _without(cidr: IPv4Network, part: IPv4Network) -> list[IPv4Network]:
+    if cidr.subnet_of(part):
+        return []
+    return sorted(cidr.address_exclude(part)) if part.subnet_of(cidr) else [cidr]
 
 
 def everything(node: Node, found: Snapshot) -> dict[Item, str]:

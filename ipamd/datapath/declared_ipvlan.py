@@ -1,16 +1,16 @@
-"""What an ipvlan pod's namespace should hold, besides what `declared` gives its veth."""
+"""What an ipvlan pod's namespace should hold, besides what `declared_pod` gives its veth."""
 
 from collections.abc import Iterator
 from ipaddress import IPv6Network
 from typing import NamedTuple
 
-from ipamd.datapath import declared, naming
-from ipamd.datapath.declared import POD_GATEWAY, POD_GATEWAY6, VPC_GATEWAY6, Sysctl, Uplink
+from ipamd.datapath import declared, declared_pod, naming
+from ipamd.datapath.declared import POD_GATEWAY6, VPC_GATEWAY6, Sysctl, Uplink
 from ipamd.datapath.family import ANYWHERE, Ip, Network, only
-from ipamd.datapath.kernel import MAIN_TABLE, Address, Neighbour, Route, Rule
+from ipamd.datapath.kernel import Address, Neighbour, Route, Rule
+from ipamd.datapath.marks import Mark
 from ipamd.model import Allocation
 
-POD_GATEWAYS: dict[int, Ip] = {4: POD_GATEWAY, 6: POD_GATEWAY6}
 # Marks that `steering` sets, above the bits that service meshes use.
 BY_HOST, BY_ENI = 0x1000000, 0x2000000
 STEERED = 1024  # the priority of their rules
@@ -32,11 +32,6 @@ class PodLinks(NamedTuple):
         return 1000 + 2 * self.veth + (mark == BY_ENI)
 
 
-def mtu(allocation: Allocation, uplink: Uplink) -> int:
-    """The kernel allows more than the ENI's, and no router is there to refuse what is too long."""
-    return min(allocation.mtu, uplink.settings.eni_mtu)
-
-
 def sysctls(allocation: Allocation, uplink: Uplink) -> list[Sysctl]:
     name = naming.ipvlan_name(allocation, uplink.addresses[0])
     items = [declared.loose(name), declared.loose(naming.pod_end(allocation))]
@@ -55,29 +50,30 @@ def inside_pod(
     named = allocation.address in uplink.addresses
     for address in allocation.vpc_addresses if named else uplink.addresses:
         yield Address(links.ipvlan, address, address.max_prefixlen)
-    yield from shortcuts(uplink, links)
+    yield from shortcuts(allocation, uplink, links)
     for address in uplink.addresses:
         family, anywhere = address.version, ANYWHERE[address.version]
         if family == 6:
             # ipvlan gives a frame for the ENI's own MAC to a pod on it, or else to the host.
             yield Neighbour(links.ipvlan, POD_GATEWAY6, eni.mac)
         for mark, ifindex, gateway in (
-            (BY_HOST, links.veth, POD_GATEWAYS[family]),
+            (BY_HOST, links.veth, declared_pod.GATEWAYS[family]),
             (BY_ENI, links.ipvlan, eni.subnet.gateway if family == 4 else VPC_GATEWAY6),
         ):
             yield Route(links.table(mark), anywhere, ifindex, gateway, links.metric)
-            yield Rule(STEERED, links.table(mark), only(address), anywhere, mark)
+            yield Rule(STEERED, links.table(mark), only(address), anywhere, Mark.bits(mark))
 
 
-def shortcuts(uplink: Uplink, links: PodLinks) -> Iterator[Route]:
+def shortcuts(allocation: Allocation, uplink: Uplink, links: PodLinks) -> Iterator[Route]:
     """The routes by the ipvlan link, and the exceptions to them.
 
     Excluded CIDRs are not among them: one such as 172.16.0.0/12 may take in the Services.
     """
     addresses, eni, _, instance, settings = uplink
+    table = declared_pod.table_of(allocation, links.veth)
     for address in addresses:
         hops: dict[Network, tuple[int, Ip | None]] = {}
-        to_host = links.veth, POD_GATEWAYS[address.version]
+        to_host = links.veth, declared_pod.GATEWAYS[address.version]
         if address.version == 4:
             hops[eni.subnet.cidr] = links.ipvlan, None  # so that ARP finds pods on the same ENI
             for cidr in (
@@ -94,4 +90,4 @@ def shortcuts(uplink: Uplink, links: PodLinks) -> Iterator[Route]:
             if instance.address6:
                 hops[only(instance.address6)] = to_host
         for destination, (ifindex, gateway) in hops.items():
-            yield Route(MAIN_TABLE, destination, ifindex, gateway, links.metric)
+            yield Route(table, destination, ifindex, gateway, links.metric)

@@ -24,6 +24,8 @@ class Drift(NamedTuple):
     cause: str
     fix: bytes | Sysctl
     link: str = ""  # the name of the link that it sets up
+    # It removes a rule for marks, which packets need until the rules of NAT have changed too.
+    after_nat: bool = False
 
     def __str__(self) -> str:
         return f"{self.subject}: {self.cause}"
@@ -38,6 +40,7 @@ def compare(node: Node, found: Snapshot) -> list[Drift]:
         *filter(None, (missing(item, subject, found) for item, subject in wanted.items())),
         *_missing_main_rules(node, found),
         *_routes_by_secondary_enis(node, found),
+        *_stale_routes(node, found),
         *_stale_rules(node, found, wanted),
     ]
 
@@ -106,11 +109,6 @@ def stand_in_default_routes(node: Node, found: Snapshot, families: Collection[in
     return list(filter(None, drifts))
 
 
-def has_marked_rule(found: Snapshot, family: int) -> bool:
-    """It outlasts the pods, and so shows that an earlier daemon carried that family."""
-    return any(rule.family == family and rule.priority == declared.MARKED for rule in found.rules)
-
-
 def _missing_main_rules(node: Node, found: Snapshot) -> Iterator[Drift]:
     """`ip rule flush` takes the kernel's own rule for the main table along with ours."""
     for family in node.carried.families:
@@ -133,10 +131,36 @@ def _routes_by_secondary_enis(node: Node, found: Snapshot) -> Iterator[Drift]:
             yield Drift("route", eni.id, cause, route.delete())
 
 
+def _stale_routes(node: Node, found: Snapshot) -> Iterator[Drift]:
+    for eni in node.enis if 6 not in node.carried.native else ():
+        link = None if eni.is_primary else found.link_with_mac(eni.mac)
+        if link and (route := declared.default_route6(eni, link)) in found.routes:
+            yield Drift("route", eni.id, f"{route} serves no pod", route.delete())
+
+
 def _stale_rules(node: Node, found: Snapshot, wanted: dict[Item, str]) -> Iterator[Drift]:
     for rule in found.rules:
         if rule not in wanted and _is_ours(rule, node, found):
-            yield Drift("rule", "the node", f"{rule} serves no pod or ENI", rule.delete())
+            cause, for_marks = f"{rule} serves no pod or ENI", rule.priority in declared.FOR_MARKS
+            yield Drift("rule", "the node", cause, rule.delete(), after_nat=for_marks)
+
+
+def is_for_marks(rule: Rule) -> bool:
+    """Whether it has the shape of one of our rules for marks, under any settings."""
+    if not rule.plain or rule.source.prefixlen:
+        return False
+    match rule.priority:
+        case declared.MARKED_FOR_ENI:
+            # Ours name the connmark and six more bits. Most others compare the whole mark.
+            return rule.mark is not None and 6 < rule.mark.mask.bit_count() < 32
+        case declared.SPARED:
+            return rule.mark is not None and rule.goto == declared.AFTER_MARKED
+        case declared.MARKED:
+            has_bits = rule.mark is not None and rule.mark.value == rule.mark.mask
+            return has_bits and rule.table == MAIN_TABLE
+        case declared.AFTER_MARKED:
+            return rule.goto == 0
+    return False
 
 
 def _is_ours(rule: Rule, node: Node, found: Snapshot) -> bool:
@@ -146,15 +170,15 @@ def _is_ours(rule: Rule, node: Node, found: Snapshot) -> bool:
     ranges: list[Network] = [*node.instance.vpc_cidrs, *(p for e in node.enis for p in e.prefixes6)]
     in_vpc = is_single(subject) and any(address in cidr for cidr in ranges)
     match rule.priority:
-        case _ if not rule.plain:
+        case _ if is_for_marks(rule):
+            return True
+        case _ if not rule.plain or rule.mark or rule.goto is not None:
             return False
         case declared.TO_POD:
             of_pod = in_vpc or (is_single(subject) and is_egress(address))
             return of_pod and rule.table == MAIN_TABLE and not rule.source.prefixlen
-        case declared.MARKED:
-            return rule.table == MAIN_TABLE and rule.mark != 0
         case declared.TO_EXTERNAL_SERVICE if rule.family == 4:
-            return rule.table == MAIN_TABLE and rule.destination.prefixlen > 0
+            return rule.table == MAIN_TABLE and not rule.source.prefixlen
         case declared.FROM_POD:
             # While we do not know a pod's ENI, the rule that it has is the best there is.
             return in_vpc and not any(

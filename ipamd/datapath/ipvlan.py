@@ -12,6 +12,7 @@ from dataclasses import replace
 from ipamd.datapath import (
     declared,
     declared_ipvlan,
+    declared_pod,
     kernel,
     naming,
     requests,
@@ -158,9 +159,9 @@ def follow(host: Netlink, namespace: PodNamespace, pod: WiredPod) -> str | None:
     for uplink in pod.uplinks:
         link = links[uplink.addresses[0]]
         if link.up:
-            changes += _rerouting(inside, uplink, PodLinks(pair, link.ifindex))
+            changes += _rerouting(inside, allocation, uplink, PodLinks(pair, link.ifindex))
         # Whenever an ENI's MTU is set, the kernel gives it to the links on it too.
-        if link.mtu == uplink.parent.mtu > allocation.mtu:
+        if allocation.mtu != link.mtu == uplink.parent.mtu:
             changes.append(requests.set_link(None, index=link.ifindex, mtu=allocation.mtu))
             repaired = f"its ipvlan link had MTU {link.mtu}, not {allocation.mtu}"
     namespace.netlink.change("update the pod's routes and MTU", changes)
@@ -188,8 +189,8 @@ def _faults_of(
         return
     if not link.up or link.name != name:
         yield f"{name} is down or renamed"
-    if link.mtu != (mtu := declared_ipvlan.mtu(allocation, uplink)):
-        yield f"{name} has MTU {link.mtu}, not {mtu}"
+    if link.mtu != allocation.mtu:
+        yield f"{name} has MTU {link.mtu}, not {allocation.mtu}"
     links = PodLinks(pair, link.ifindex)
     neighbours = kernel.neighbours(namespace.netlink, pod.families)
     present = {*inside.addresses, *inside.routes, *inside.rules, *neighbours}
@@ -207,12 +208,15 @@ def _faults_of(
             yield f"the IPv{address.version} nftables table {table} is gone or changed"
 
 
-def _rerouting(inside: Snapshot, uplink: Uplink, links: PodLinks) -> list[bytes]:
-    wanted = list(declared_ipvlan.shortcuts(uplink, links))
+def _rerouting(
+    inside: Snapshot, allocation: Allocation, uplink: Uplink, links: PodLinks
+) -> list[bytes]:
+    wanted = list(declared_ipvlan.shortcuts(allocation, uplink, links))
+    tables = (MAIN_TABLE, declared_pod.table_of(allocation, links.veth))
     ours = {
         route
         for route in inside.routes
-        if (route.table, route.metric) == (MAIN_TABLE, links.metric) and route.ifindex in links
+        if route.table in tables and route.metric == links.metric and route.ifindex in links
         if any(route.family == address.version for address in uplink.addresses)
     }
     stale = [route.delete() for route in ours.difference(wanted)]
@@ -233,7 +237,7 @@ def _attach(host: Netlink, namespace: PodNamespace, allocation: Allocation, upli
             raise veth.name_taken(name)
     # The kernel refuses a name that the host has, although the link is not for the host.
     made = naming.spare_name("new", allocation.sandbox) if kernel.has_link(host, name) else name
-    parent, mtu = uplink.parent.ifindex, declared_ipvlan.mtu(allocation, uplink)
+    parent, mtu = uplink.parent.ifindex, allocation.mtu
     creation = requests.add_ipvlan(name=made, parent=parent, netns=namespace.file, mtu=mtu)
     host.change(f"create an ipvlan link on {uplink.eni.id}", [creation])
     ifindex = inside.ifindex(made)
@@ -255,7 +259,7 @@ def _configure(
             sysctl.write(*setting)
     for address in uplink.addresses:
         steering.install(namespace, allocation.sandbox.ifname, address, links)
-    changes = [requests.set_link(True, index=ifindex, mtu=declared_ipvlan.mtu(allocation, uplink))]
+    changes = [requests.set_link(True, index=ifindex, mtu=allocation.mtu)]
     changes += [item.add() for item in declared_ipvlan.inside_pod(allocation, uplink, links)]
     try:
         inside.change(f"put {uplink.addresses[0]} on the ENI", changes, tolerate=[errno.EEXIST])

@@ -9,11 +9,12 @@ from ipaddress import IPv4Network, IPv6Network, ip_address
 from typing import NamedTuple, Self
 
 from pyroute2.netlink import NLM_F_APPEND, NLM_F_CREATE, NLM_F_REPLACE, rtnl
-from pyroute2.netlink.rtnl.fibmsg import FR_ACT_TO_TBL
+from pyroute2.netlink.rtnl.fibmsg import FR_ACT_GOTO, FR_ACT_NOP, FR_ACT_TO_TBL
 from pyroute2.netlink.rtnl.ifinfmsg import IFF_UP
 
 from ipamd.datapath import requests
 from ipamd.datapath.family import AF, ANYWHERE, BOTH, OF_AF, Ip, Network, is_single
+from ipamd.datapath.marks import Mark
 from ipamd.datapath.netlink import Netlink, attributes
 from ipamd.errors import KernelError
 
@@ -30,7 +31,8 @@ _NDA_DST, _NDA_LLADDR = 1, 2
 _RTA_DST, _RTA_OIF, _RTA_GATEWAY, _RTA_PRIORITY, _RTA_TABLE = 1, 4, 5, 6, 15
 _RTA_MULTIPATH, _RTA_NH_ID = 9, 30
 _FRA_DST, _FRA_SRC, _FRA_PRIORITY, _FRA_FWMARK, _FRA_TABLE, _FRA_FWMASK = 1, 2, 6, 10, 15, 16
-_FRA_SUPPRESS_PREFIXLEN, _FRA_PROTOCOL = 14, 21
+_FRA_GOTO, _FRA_SUPPRESS_PREFIXLEN, _FRA_PROTOCOL = 4, 14, 21
+_FIB_RULE_UNRESOLVED = 4  # a goto whose target is missing
 _PLAIN_RULE = {
     _FRA_DST,
     _FRA_SRC,
@@ -40,6 +42,7 @@ _PLAIN_RULE = {
     _FRA_FWMASK,
     _FRA_SUPPRESS_PREFIXLEN,
     _FRA_PROTOCOL,
+    _FRA_GOTO,
 }
 
 
@@ -215,12 +218,16 @@ class Rule(NamedTuple):
     table: int
     source: Network
     destination: Network
-    mark: int = 0
+    mark: Mark | None = None
+    # In place of a table: the priority to go on from. 0 makes a `nop`, which is a goto's target.
+    goto: int | None = None
+    # The table's default route does not count, as with `suppress_prefixlength 0`.
+    skips_default: bool = False
     # False if it has a selector or an action that none of ours has.
     plain: bool = True
 
     @classmethod
-    def for_all(cls, family: int, priority: int, table: int, mark: int = 0) -> Self:
+    def for_all(cls, family: int, priority: int, table: int, mark: Mark | None = None) -> Self:
         return cls(priority, table, ANYWHERE[family], ANYWHERE[family], mark)
 
     @classmethod
@@ -234,16 +241,21 @@ class Rule(NamedTuple):
     @classmethod
     def parse(cls, body: bytes) -> Self:
         found = attributes(body, 12)
+        tos, action, flags = body[3], body[7], number(body[8:12])
+        mark = Mark(number(found.get(_FRA_FWMARK)), number(found.get(_FRA_FWMASK)))
+        suppressed = number(found.get(_FRA_SUPPRESS_PREFIXLEN, b"\xff" * 4))
         return cls(
             number(found.get(_FRA_PRIORITY)),
             number(found.get(_FRA_TABLE)),
             _network(body[0], found.get(_FRA_SRC), body[2]),
             _network(body[0], found.get(_FRA_DST), body[1]),
-            number(found.get(_FRA_FWMARK)),
+            mark if any(mark) else None,
+            number(found.get(_FRA_GOTO)) if action in (FR_ACT_GOTO, FR_ACT_NOP) else None,
+            suppressed == 0,
             found.keys() <= _PLAIN_RULE
-            and found.get(_FRA_FWMARK) == found.get(_FRA_FWMASK)
-            and number(found.get(_FRA_SUPPRESS_PREFIXLEN)) in (0, 0xFFFFFFFF)
-            and (body[3], body[7], number(body[8:12])) == (0, FR_ACT_TO_TBL, 0),
+            and suppressed in (0, 0xFFFFFFFF)
+            and action in (FR_ACT_TO_TBL, FR_ACT_GOTO, FR_ACT_NOP)
+            and not (tos or flags & ~_FIB_RULE_UNRESOLVED),
         )
 
     @property
@@ -263,11 +275,13 @@ class Rule(NamedTuple):
             source.version,
             source.prefixlen,
             destination.prefixlen,
+            self.mark,
+            self.goto,
+            self.skips_default,
             priority=self.priority,
             table=self.table,
             source=source.network_address if source.prefixlen else None,
             destination=destination.network_address if destination.prefixlen else None,
-            mark=self.mark or None,
         )
 
     def __str__(self) -> str:
@@ -276,9 +290,15 @@ class Rule(NamedTuple):
         if self.destination.prefixlen:
             words.append(f"to {_shown(self.destination)}")
         if self.mark:
-            words.append(f"fwmark {self.mark:#x}/{self.mark:#x}")
+            words.append(f"fwmark {self.mark}")
+        if self.goto is None:
+            words.append(f"lookup {_table(self.table)}")
+        else:
+            words.append(f"goto {self.goto}" if self.goto else "nop")
+        if self.skips_default:
+            words.append("suppress_prefixlength 0")
         kind = "rule" if self.family == 4 else "IPv6 rule"
-        return f"{kind} '{' '.join(words)} lookup {_table(self.table)}'"
+        return f"{kind} '{' '.join(words)}'"
 
 
 @dataclass(frozen=True)
@@ -289,7 +309,7 @@ class Snapshot:
     rules: frozenset[Rule]
 
     def rules_in_order(self) -> list[Rule]:
-        return sorted(self.rules, key=lambda rule: (rule.family, rule))
+        return sorted(self.rules, key=lambda rule: (rule.family, rule.priority, str(rule)))
 
     def link_with_mac(self, mac: str) -> Link | None:
         """Names change after a hot-plug, so an ENI is known by its MAC.

@@ -1,6 +1,7 @@
 """Asking the kernel which way it would route a packet. No packet is sent."""
 
 import errno
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from pyroute2.netlink import NLM_F_REQUEST, rtnl
@@ -58,12 +59,7 @@ def way(
     query["header"].update(type=rtnl.RTM_GETROUTE, flags=NLM_F_REQUEST)
     query.encode()
     # The kernel names the table but not the rule, so that is the first which fits both.
-    rules = sorted(
-        rule
-        for rule in found.rules
-        if source in rule.source and destination in rule.destination
-        if mark & rule.mark == rule.mark
-    )
+    rules = list(_rules_met(found, source, destination, mark))
     try:
         answer = netlink.get(f"look up the route to {destination}", bytes(query.data))
     except KernelError as error:
@@ -80,3 +76,17 @@ def way(
     if family == 6 and arrives_on and not local and sysctl.read(FORWARDING[6]) == "0":
         return NoWay(None, "forwarding is off")
     return Way(rule, route.table, route.ifindex, route.gateway, local)
+
+
+def _rules_met(found: Snapshot, source: Ip, destination: Ip, mark: int) -> Iterator[Rule]:
+    """The rules that fit the packet, in order, less those that a goto jumps over."""
+    rules = [rule for rule in found.rules_in_order() if rule.family == source.version]
+    resume_at = 0
+    for rule in rules:
+        fits = source in rule.source and destination in rule.destination
+        if rule.priority < resume_at or not fits or (rule.mark and not rule.mark.is_on(mark)):
+            continue
+        if rule.goto is None:
+            yield rule
+        elif rule.plain and any(other.priority == rule.goto for other in rules):
+            resume_at = rule.goto

@@ -63,7 +63,7 @@ class Monitor:
                 elif port == self._own_port:
                     continue
                 elif body[0] == socket.AF_INET6 and kind in (*_ADDRESSES, *_ROUTES):
-                    _note_ipv6(notices, kind, body)
+                    _note_ipv6(notices, kind, body, eni_links)
                 elif kind == rtnl.RTM_DELADDR and Address.parse(body).address == POD_GATEWAY:
                     notices.stripped.add(number(body[4:8]))
                 elif _matters(kind, body, eni_links):
@@ -81,10 +81,12 @@ def _note_link(notices: Notices, kind: int, body: bytes) -> None:
         notices.stripped.add(ifindex)
 
 
-def _note_ipv6(notices: Notices, kind: int, body: bytes) -> None:
+def _note_ipv6(notices: Notices, kind: int, body: bytes, eni_links: Collection[int]) -> None:
     """The kernel tells in its own name of all that an ADD, a DEL or an advertisement entails."""
     if kind == rtnl.RTM_DELADDR and (address := Address.parse(body)).address == POD_GATEWAY6:
         notices.stripped.add(address.ifindex)
+    elif kind in _ADDRESSES and number(body[4:8]) in eni_links:
+        notices.routing |= not Address.parse(body).address.is_link_local
     elif kind in _ROUTES and is_configured(body):
         route, deleted = Route.parse(body), kind == rtnl.RTM_DELROUTE
         if deleted and is_single(route.destination):

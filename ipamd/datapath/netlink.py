@@ -75,6 +75,15 @@ def attributes(body: bytes, at: int = 0) -> dict[int, bytes]:
     return found
 
 
+def attribute_list(body: bytes) -> Iterator[tuple[int, bytes]]:
+    """Like `attributes`, for a list in which a kind comes more than once."""
+    at = 0
+    while at < len(body):
+        size, kind = _ATTRIBUTE.unpack_from(body, at)
+        yield kind & 0x3FFF, body[at + 4 : at + size]
+        at += (size + 3) & ~3
+
+
 def request(kind: int, body: bytes, flags: int = 0) -> bytes:
     """A request around a body that is encoded already."""
     return HEADER.pack(HEADER.size + len(body), kind, NLM_F_REQUEST | flags, 0, 0) + body

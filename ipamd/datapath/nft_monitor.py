@@ -1,11 +1,10 @@
-"""The kernel's notices of what others do to our nftables table."""
+"""The kernel's notices of what others do to the nftables tables that we watch."""
 
 import ctypes
 import socket
 import struct
-from collections.abc import Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
-from typing import NamedTuple
 
 from pyroute2.netlink import (
     NETLINK_ADD_MEMBERSHIP,
@@ -15,44 +14,56 @@ from pyroute2.netlink import (
 )
 
 from ipamd.datapath.netlink import messages, pending
-from ipamd.datapath.nftables import POLICY, POLICY_TABLE
+from ipamd.datapath.nftcode import Table
 
 _NFTABLES_GROUP = 7
 _SO_ATTACH_FILTER = 26
 _LOAD_WORD, _JUMP_IF_EQUAL, _RETURN = 0x20, 0x15, 0x06
 _SENDER_OFFSET = 12
-_NAME = POLICY_TABLE.encode()
 
-
-class Meddling(NamedTuple):
-    seen: bool
-    possible: bool  # notices were lost, as when kube-proxy rewrites its own rules
+# Called with True if a table was changed, and with False if it may have been: notices were lost,
+# as when kube-proxy rewrites its own rules.
+Listener = Callable[[bool], None]
 
 
 class TableMonitor:
-    def __init__(self, own_port: int) -> None:
+    """It asks the kernel for no notices until a table is watched."""
+
+    def __init__(self) -> None:
         self._socket = socket.socket(socket.AF_NETLINK, socket.SOCK_RAW, NETLINK_NETFILTER)
         self._socket.setblocking(False)
         self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 1 << 20)
-        self._ignore(own_port)
-        self._socket.bind((0, 1 << _NFTABLES_GROUP - 1))
+        self._socket.bind((0, 0))
+        self._listeners: dict[Listener, Collection[Table]] = {}
+        self._own_ports: set[int] = set()
 
     def fileno(self) -> int:
         return self._socket.fileno()
 
-    def read(self) -> Meddling:
-        seen = possible = False
+    def watch(self, tables: Collection[Table], own_port: int, listener: Listener) -> None:
+        """Changes that come from the socket with that port are not reported."""
+        self._listeners[listener] = tables
+        self._own_ports.add(own_port)
+        self._ignore_own_changes()
+        self._socket.setsockopt(SOL_NETLINK, NETLINK_ADD_MEMBERSHIP, _NFTABLES_GROUP)
+
+    def read(self) -> None:
+        changed: set[Listener] = set()
+        lost = False
         for data in pending(self._socket, 1024):
             if data is None:
-                possible = True
+                lost = True
                 continue
-            if not seen and _NAME in data:
-                seen = any(_is_ours(message.body) for message in messages(data))
-        return Meddling(seen, possible)
+            for listener, tables in self._listeners.items():
+                if listener not in changed and any(_concerns(data, table) for table in tables):
+                    changed.add(listener)
+        for listener in self._listeners:
+            if lost or listener in changed:
+                listener(listener in changed)
 
     @contextmanager
     def deaf(self) -> Iterator[None]:
-        """For a large change of our own. What others do meanwhile goes unnoticed too.
+        """For a large change of our own. Afterwards, every listener is told of lost notices.
 
         If anyone listens, the kernel takes 8 KiB for the notice of each element, and holds them
         all until the transaction ends. Only then does our filter throw them away.
@@ -62,21 +73,23 @@ class TableMonitor:
             yield
         finally:
             self._socket.setsockopt(SOL_NETLINK, NETLINK_ADD_MEMBERSHIP, _NFTABLES_GROUP)
+            for listener in self._listeners:
+                listener(False)
 
-    def _ignore(self, port: int) -> None:
+    def _ignore_own_changes(self) -> None:
         """In the kernel, or our own changes would overflow the socket."""
-        program = (
-            (_LOAD_WORD, 0, 0, _SENDER_OFFSET),
-            (_JUMP_IF_EQUAL, 0, 1, socket.htonl(port)),
-            (_RETURN, 0, 0, 0),
-            (_RETURN, 0, 0, 0xFFFFFFFF),
-        )
+        program = [(_LOAD_WORD, 0, 0, _SENDER_OFFSET)]
+        for port in self._own_ports:
+            program += [(_JUMP_IF_EQUAL, 0, 1, socket.htonl(port)), (_RETURN, 0, 0, 0)]
+        program.append((_RETURN, 0, 0, 0xFFFFFFFF))
         code = ctypes.create_string_buffer(b"".join(struct.pack("HBBI", *op) for op in program))
         option = struct.pack("HP", len(program), ctypes.addressof(code))
         self._socket.setsockopt(socket.SOL_SOCKET, _SO_ATTACH_FILTER, option)
 
 
-def _is_ours(body: bytes) -> bool:
-    """Between a notice's family and its table stands the ruleset's generation."""
-    ours = POLICY.start
-    return body[0] == ours[0] and body[4 : len(ours)] == ours[4:]
+def _concerns(data: bytes, table: Table) -> bool:
+    """Between a notice's family and its table's name stands the ruleset's generation."""
+    family, name = table.start[0], table.start[4:]
+    return name in data and any(
+        message.body[0] == family and message.body.startswith(name, 4) for message in messages(data)
+    )

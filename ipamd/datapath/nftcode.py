@@ -1,23 +1,30 @@
-"""nftables as netlink messages, for rules that an ADD must make without running `nft`.
+"""nftables as netlink messages, so that the daemon needs no `nft` program.
 
 A rule is a run of expressions, each of which loads, tests or stores the first register. The numbers
 are those of linux/netfilter/nf_tables.h. pyroute2 has no class for several of these expressions,
 and takes far longer over the elements of a large set.
 """
 
+import contextlib
+import errno
+import os
+import socket
 import struct
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
 
 from pyroute2.netlink import NLM_F_APPEND, NLM_F_CREATE, NLM_F_EXCL
 
 from ipamd.datapath.family import AF, Ip
-from ipamd.datapath.netlink import Netlink, attributes, request
+from ipamd.datapath.netlink import Netlink, attribute_list, attributes, messages, request
+from ipamd.errors import KernelError
 
 INET = 1  # the family of a table for both IPv4 and IPv6
-PREROUTING, INPUT, OUTPUT, POSTROUTING = 0, 1, 3, 4
-MARK, IN_LINK, OUT_LINK, IN_LINK_NAME, FAMILY, PROTOCOL = 3, 4, 5, 6, 15, 16  # of a packet
-STATE, DIRECTION = 0, 1  # of a connection, which has a MARK too
+PREROUTING, INPUT, FORWARD, OUTPUT, POSTROUTING = range(5)
+MARK, IN_LINK, OUT_LINK, IN_LINK_NAME, OUT_LINK_NAME = range(3, 8)  # of a packet
+FAMILY, PROTOCOL = 15, 16
+STATE, DIRECTION, STATUS = range(3)  # of a connection, which has a MARK too
 INVALID, ESTABLISHED, RELATED, NEW, UNTRACKED = 1, 2, 4, 8, 64
 NETWORK_HEADER, TRANSPORT_HEADER = 1, 2
 FIRST_REGISTER = 8  # of those that hold 32 bits each
@@ -33,8 +40,9 @@ _SUBSYSTEM = 10
 _BATCH_BEGIN, _BATCH_END = 16, 17
 _GET_GENERATION = 16
 _RULE_COMMENT, _COMMENT_BYTES = 7, 127
-_MANGLE_PRIORITY = -150
-_DROP, _ACCEPT, _GOTO = 0, 1, -4
+_DROP, _ACCEPT, _GOTO, _RETURN = 0, 1, -4, -5
+_DORMANT = 1
+_SO_SNDBUFFORCE = 32
 _AT_MOST, _AT_LEAST = 3, 5
 
 
@@ -103,16 +111,17 @@ def has_any(bits: int) -> bytes:
     return masked(word(bits)) + differs(word(0))
 
 
-def mark_packet(bit: int) -> bytes:
-    return packet(MARK) + _with(bit) + expression("meta", (2, MARK), (3, 1))
+def mark_packet(value: int, mask: int = 0) -> bytes:
+    """Sets the bits of the mask to the value. Without a mask, it sets the value's bits."""
+    return packet(MARK) + _with(value, mask) + expression("meta", (2, MARK), (3, 1))
 
 
-def mark_connection(bit: int) -> bytes:
-    return connection(MARK) + _with(bit) + expression("ct", (2, MARK), (4, 1))
+def mark_connection(value: int, mask: int = 0) -> bytes:
+    return connection(MARK) + _with(value, mask) + expression("ct", (2, MARK), (4, 1))
 
 
-def _with(bit: int) -> bytes:
-    return masked(word(bit ^ 0xFFFFFFFF), word(bit))
+def _with(value: int, mask: int) -> bytes:
+    return masked(word((mask or value) ^ 0xFFFFFFFF), word(value))
 
 
 def is_in(name: str) -> bytes:
@@ -149,7 +158,28 @@ def jump(chain: str) -> bytes:
     return _then(JUMP, chain)
 
 
-ACCEPT, DROP = _then(_ACCEPT), _then(_DROP)
+ACCEPT, DROP, RETURN = _then(_ACCEPT), _then(_DROP), _then(_RETURN)
+
+
+class Hook(NamedTuple):
+    number: int
+    priority: int
+    kind: str = "filter"  # or "nat"; or "route", which routes a packet again if its mark changes
+
+
+class FoundChain(NamedTuple):
+    hook: Hook | None
+    drops: bool  # by its policy
+
+
+class FoundRule(NamedTuple):
+    handle: bytes
+    comment: str
+    compared: list[bytes]  # the values that it compares with
+
+    @property
+    def summary(self) -> tuple[str, list[bytes]]:
+        return self.comment, self.compared
 
 
 class Table:
@@ -166,13 +196,21 @@ class Table:
     def delete(self) -> bytes:
         return self.message(DELETE_TABLE, 0)
 
-    def chain(self, name: str, hook: int | None = None, priority: int = _MANGLE_PRIORITY) -> bytes:
-        """At OUTPUT, a packet whose mark it changes is routed again."""
+    def chain(self, name: str, hook: Hook | None = None) -> bytes:
         if hook is None:
             return self.message(NEW_CHAIN, NLM_F_CREATE, (3, name))
-        place = encode((1, hook), (2, priority))
-        kind = "route" if hook == OUTPUT else "filter"
-        return self.message(NEW_CHAIN, NLM_F_CREATE, (3, name), (4, place), (5, _ACCEPT), (7, kind))
+        place = (4, encode((1, hook.number), (2, hook.priority)))
+        return self.message(NEW_CHAIN, NLM_F_CREATE, (3, name), place, (5, _ACCEPT), (7, hook.kind))
+
+    def delete_chain(self, name: str) -> bytes:
+        """With its rules."""
+        return self.message(DELETE_CHAIN, 0, (3, name))
+
+    def delete_all_rules(self, chain: str = "") -> bytes:
+        return self.message(DELETE_RULE, 0, *([(2, chain)] if chain else []))
+
+    def delete_rule(self, chain: str, handle: bytes) -> bytes:
+        return self.message(DELETE_RULE, 0, (2, chain), (3, handle))
 
     def ports(self, name: str, seconds: int) -> bytes:
         """A set that rules fill, and whose members expire."""
@@ -181,19 +219,44 @@ class Table:
         return self.message(NEW_SET, NLM_F_CREATE, (2, name), *shape, (11, timeout))
 
     def rule(self, chain: str, comment: str, expressions: bytes) -> bytes:
-        text = comment.encode()[:_COMMENT_BYTES] + b"\0"
-        note = [(_RULE_COMMENT, bytes([0, len(text)]) + text)] if comment else []
+        encoded = comment.encode()[:_COMMENT_BYTES] + b"\0"
+        note = [(_RULE_COMMENT, bytes([0, len(encoded)]) + encoded)] if comment else []
         flags = NLM_F_CREATE | NLM_F_APPEND
         return self.message(NEW_RULE, flags, (2, chain), (4, expressions), *note)
 
-    def comments(self, netfilter: Netlink) -> Iterator[str]:
-        """Of the rules that the kernel has in it."""
-        for body in self.dump(netfilter, GET_RULE):
-            yield attributes(body, 4).get(_RULE_COMMENT, b"")[2:-1].decode(errors="replace")
+    def exists(self, netfilter: Netlink) -> bool:
+        return self._find(netfilter, GET_TABLE) is not None
 
-    def dump(self, netfilter: Netlink, kind: int) -> list[bytes]:
+    def is_active(self, netfilter: Netlink) -> bool:
+        found = self._find(netfilter, GET_TABLE)
+        return found is not None and not int.from_bytes(found[2]) & _DORMANT
+
+    def find_chain(self, netfilter: Netlink, name: str) -> FoundChain | None:
+        found = self._find(netfilter, GET_CHAIN, (3, name))
+        if found is None or 4 not in found:
+            return None if found is None else FoundChain(None, False)
+        number, priority = (int.from_bytes(attributes(found[4])[n], signed=True) for n in (1, 2))
+        return FoundChain(Hook(number, priority, text(found[7])), int.from_bytes(found[5]) == _DROP)
+
+    def chain_names(self, netfilter: Netlink) -> list[str]:
+        return [text(attributes(body, 4)[3]) for body in self.dump(netfilter, GET_CHAIN)]
+
+    def rules(self, netfilter: Netlink, chain: str = "") -> Iterator[FoundRule]:
+        """Those of one chain, or of the whole table."""
+        for body in self.dump(netfilter, GET_RULE, *([(2, chain)] if chain else [])):
+            found = attributes(body, 4)
+            comment = text(found.get(_RULE_COMMENT, b"")[2:])
+            yield FoundRule(found[3], *summary(comment, found.get(4, b"")))
+
+    def _find(self, netfilter: Netlink, kind: int, *fields: Attribute) -> dict[int, bytes] | None:
+        try:
+            return attributes(netfilter.get("read a table", self.message(kind, 0, *fields)), 4)
+        except KernelError:  # also from a kernel without nftables
+            return None
+
+    def dump(self, netfilter: Netlink, kind: int, *fields: Attribute) -> list[bytes]:
         """The kernel does not filter every kind of dump by table."""
-        bodies = netfilter.dump(_SUBSYSTEM << 8 | kind, self.start)
+        bodies = netfilter.dump(_SUBSYSTEM << 8 | kind, self.start + encode(*fields))
         return [
             body
             for body in bodies
@@ -204,13 +267,60 @@ class Table:
         return request(_SUBSYSTEM << 8 | kind, self.start + encode(*fields), flags)
 
 
+def text(attribute: bytes) -> str:
+    return attribute.partition(b"\0")[0].decode(errors="replace")
+
+
+def summary(comment: str, expressions: bytes) -> tuple[str, list[bytes]]:
+    """A rule's comment, and the values that it compares with. iptables has a match for comments."""
+    compared = []
+    for _, element in attribute_list(expressions):
+        parts = attributes(element)
+        name, fields = text(parts[1]), attributes(parts.get(2, b""))
+        if name == "cmp":
+            compared.append(attributes(fields[3])[1])
+        elif name == "match" and text(fields[1]) == "comment":
+            comment = text(fields[3])
+    return comment, compared
+
+
 def generation(netlink: Netlink) -> int:
     """Counts the transactions that have changed anything, in any table of the namespace."""
     query = request(_SUBSYSTEM << 8 | _GET_GENERATION, bytes(4))
     return int.from_bytes(attributes(netlink.get("give its rules' generation", query), 4)[1])
 
 
-def transaction(*messages: bytes) -> list[bytes]:
+def transaction(*requests: bytes) -> list[bytes]:
     """The kernel takes all of them or none. They must be sent in one piece."""
     subsystem = bytes([0, 0, 0, _SUBSYSTEM])
-    return [request(_BATCH_BEGIN, subsystem), *messages, request(_BATCH_END, subsystem)]
+    return [request(_BATCH_BEGIN, subsystem), *requests, request(_BATCH_END, subsystem)]
+
+
+def commit(
+    netlink: Netlink, requests: Iterable[bytes], what: str, remedy: str = "run ipamd as root"
+) -> None:
+    """Sends a transaction of any size, as one datagram. The kernel answers only if it refuses."""
+    batch = b"".join(transaction(*requests))
+    own, number = netlink.socket, 0
+    try:
+        # The kernel reports twice the size that it was given.
+        if 2 * (room := len(batch) + 4096) > own.getsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF):
+            own.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, room)
+            with contextlib.suppress(PermissionError):  # in a user namespace
+                own.setsockopt(socket.SOL_SOCKET, _SO_SNDBUFFORCE, room)
+        own.send(batch)
+    except OSError as error:
+        number = error.errno or errno.EIO
+    while True:
+        try:
+            answer = next(messages(own.recv(4096, socket.MSG_DONTWAIT)))
+            if number in (0, errno.ENOBUFS):
+                number = -struct.unpack_from("=i", answer.body)[0]
+        except BlockingIOError:
+            break
+        except OSError as error:  # more refusals than the socket holds
+            if error.errno != errno.ENOBUFS:
+                raise
+            number = number or errno.ENOBUFS
+    if number:
+        raise KernelError(f"the kernel refused to {what} ({os.strerror(number)})", remedy, number)

@@ -22,15 +22,6 @@ def counter(name: str) -> bytes:
     return POLICY.message(nft.NEW_OBJECT, NLM_F_CREATE, (2, name), (3, _COUNTER), (4, b""))
 
 
-def delete_chain(name: str) -> bytes:
-    """With its rules."""
-    return POLICY.message(nft.DELETE_CHAIN, 0, (3, name))
-
-
-def delete_all_rules() -> bytes:
-    return POLICY.message(nft.DELETE_RULE, 0)
-
-
 def new_set(which: Set) -> bytes:
     kind = size = 0
     for field in which.key:

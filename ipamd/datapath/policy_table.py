@@ -4,11 +4,6 @@ Packets are judged after routing and just before SNAT. There a Service has becom
 source is still the client's, and what IPVS passes on comes by too, as it does not in `forward`.
 """
 
-import contextlib
-import errno
-import os
-import socket
-import struct
 from collections.abc import Iterable, Iterator
 
 from pyroute2.netlink import NETLINK_NETFILTER
@@ -16,7 +11,7 @@ from pyroute2.netlink import NETLINK_NETFILTER
 from ipamd.datapath import nftables
 from ipamd.datapath import nftcode as nft
 from ipamd.datapath import policy_messages as parts
-from ipamd.datapath.netlink import Netlink, attributes, messages
+from ipamd.datapath.netlink import Netlink, attributes
 from ipamd.datapath.nftables import POLICY
 from ipamd.errors import KernelError
 from ipamd.policy import ruleset
@@ -25,15 +20,14 @@ from ipamd.policy.ruleset import Change, Rule
 
 COUNTERS = ("ingress", "egress", "forged")
 
-_SO_SNDBUFFORCE = 32
 _HOOKS = {
     # Before reassembly and conntrack, so that a forged packet touches the state of neither.
-    "sources": (nft.PREROUTING, -450),
+    "sources": nft.Hook(nft.PREROUTING, -450),
     # After IPVS has taken what is for a Service.
-    "to-node": (nft.INPUT, 110),
+    "to-node": nft.Hook(nft.INPUT, 110),
     # Two chains, since a packet between two of our pods needs the consent of both.
-    "egress": (nft.POSTROUTING, 90),
-    "ingress": (nft.POSTROUTING, 91),
+    "egress": nft.Hook(nft.POSTROUTING, 90),
+    "ingress": nft.Hook(nft.POSTROUTING, 91),
 }
 
 
@@ -43,7 +37,6 @@ class PolicyTable:
     def __init__(self) -> None:
         self._netlink = Netlink(NETLINK_NETFILTER)
         self._rules = 0
-        self._room = 0
 
     @property
     def port(self) -> int:
@@ -64,7 +57,7 @@ class PolicyTable:
         ]
         content = [
             *(parts.counter(name) for name in COUNTERS),
-            *(POLICY.chain(name, *hook) for name, hook in _HOOKS.items()),
+            *(POLICY.chain(name, hook) for name, hook in _HOOKS.items()),
             *map(parts.new_set, ruleset.FIXED),
             *fixed,
             *_encode(whole),
@@ -82,52 +75,29 @@ class PolicyTable:
 
     def drops(self) -> dict[str, int]:
         """Packets, by counter."""
-        found = {_name(each[2]): attributes(each[4]) for each in self._dump(nft.GET_OBJECT)}
+        found = {nft.text(each[2]): attributes(each[4]) for each in self._dump(nft.GET_OBJECT)}
         return {name: int.from_bytes(found[name][2], "big") for name in COUNTERS if name in found}
 
     def _emptying(self) -> Iterator[bytes]:
-        yield parts.delete_all_rules()
+        yield POLICY.delete_all_rules()
         if nftables.has_policy_table():
             for found in self._dump(nft.GET_SET):
-                yield parts.delete_set(_name(found[2]))
+                yield parts.delete_set(nft.text(found[2]))
             for found in self._dump(nft.GET_CHAIN):
-                if _name(found[3]) not in _HOOKS:
-                    yield parts.delete_chain(_name(found[3]))
+                if nft.text(found[3]) not in _HOOKS:
+                    yield POLICY.delete_chain(nft.text(found[3]))
 
     def _dump(self, kind: int) -> list[dict[int, bytes]]:
         return [attributes(body, 4) for body in POLICY.dump(self._netlink, kind)]
 
     def _commit(self, requests: Iterable[bytes]) -> None:
-        """A transaction must be one datagram. The kernel answers only if it refuses."""
-        batch = b"".join(nft.transaction(*requests))
-        own, number = self._netlink.socket, 0
-        try:
-            if len(batch) > self._room:
-                own.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, len(batch) + 4096)
-                with contextlib.suppress(PermissionError):  # in a user namespace
-                    own.setsockopt(socket.SOL_SOCKET, _SO_SNDBUFFORCE, len(batch) + 4096)
-                self._room = len(batch)
-            own.send(batch)
-        except OSError as error:
-            number = error.errno or errno.EIO
-        while True:
-            try:
-                answer = next(messages(own.recv(4096, socket.MSG_DONTWAIT)))
-                if number in (0, errno.ENOBUFS):
-                    number = -struct.unpack_from("=i", answer.body)[0]
-            except BlockingIOError:
-                break
-            except OSError as error:  # more refusals than the socket holds
-                if error.errno != errno.ENOBUFS:
-                    raise
-                number = number or errno.ENOBUFS
-        if number:
-            raise KernelError(
-                f"the kernel refused the rules of NetworkPolicy ({os.strerror(number)})",
-                "run ipamd with CAP_NET_ADMIN, on a kernel that has nf_tables for inet with "
-                "nft_ct, nft_fib_inet and nft_objref, and see that it has memory to spare",
-                number,
-            )
+        nft.commit(
+            self._netlink,
+            requests,
+            "take the rules of NetworkPolicy",
+            "run ipamd with CAP_NET_ADMIN, on a kernel that has nf_tables for inet with "
+            "nft_ct, nft_fib_inet and nft_objref, and see that it has memory to spare",
+        )
 
 
 def _fixed_rules() -> dict[str, list[bytes]]:
@@ -170,7 +140,7 @@ def _encode(change: Change) -> Iterator[bytes]:
         yield from parts.ranges(which, ranges)
     for which, chains in change.mapped.items():
         yield from parts.jumps(which, chains.items())
-    yield from (parts.delete_chain(chain.name) for chain in change.old_chains)
+    yield from (POLICY.delete_chain(chain.name) for chain in change.old_chains)
     yield from (parts.delete_set(which.name) for which in change.old_sets)
 
 
@@ -186,7 +156,3 @@ def _expressions(rule: Rule) -> bytes:
 def _growth(change: Change) -> int:
     new, old = (sum(len(c.rules) for c in each) for each in (change.new_chains, change.old_chains))
     return new - old
-
-
-def _name(attribute: bytes) -> str:
-    return attribute.rstrip(b"\0").decode(errors="replace")

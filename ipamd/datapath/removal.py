@@ -4,7 +4,7 @@ import errno
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from ipamd.datapath import declared, drift, requests, veth
+from ipamd.datapath import declared, drift, marks, requests, veth
 from ipamd.datapath.declared import Node
 from ipamd.datapath.family import only
 from ipamd.datapath.kernel import Address, Route, Rule, Snapshot
@@ -12,7 +12,8 @@ from ipamd.datapath.netlink import Netlink
 from ipamd.model import Tenure
 
 _GONE = (errno.ENODEV, errno.ENOENT, errno.ESRCH, errno.EADDRNOTAVAIL)
-_STALE = (declared.TO_POD, declared.MARKED, declared.FROM_POD)
+_STALE = (declared.TO_POD, *declared.FOR_MARKS, declared.TO_EXTERNAL_SERVICE, declared.FROM_POD)
+_KUBE = marks.Mark.bits(marks.KUBE_MASQUERADE)
 
 
 class Removal(NamedTuple):
@@ -48,6 +49,13 @@ def of_node(node: Node, found: Snapshot) -> Iterator[Removal]:
         if link and link.up and eni.tenure is Tenure.CREATED:
             down = requests.set_link(False, index=link.ifindex)
             yield Removal(f"link {link.name} of {eni.id} from service", down)
+
+
+def beside_upstream(found: Snapshot) -> Iterator[Removal]:
+    """Our rules that amazon-vpc-cni-k8s does not have too."""
+    for rule in found.rules_in_order():
+        if drift.is_for_marks(rule) and (rule.priority != declared.MARKED or rule.mark == _KUBE):
+            yield Removal(str(rule), rule.delete())
 
 
 def carry_out(netlink: Netlink, removals: Sequence[Removal]) -> None:

@@ -3,13 +3,14 @@
 from typing import Any
 
 from pyroute2.netlink import NLM_F_CREATE, NLM_F_EXCL, NLM_F_REPLACE, NLM_F_REQUEST, rtnl
-from pyroute2.netlink.rtnl.fibmsg import FR_ACT_TO_TBL, fibmsg
+from pyroute2.netlink.rtnl.fibmsg import FR_ACT_GOTO, FR_ACT_NOP, FR_ACT_TO_TBL, fibmsg
 from pyroute2.netlink.rtnl.ifaddrmsg import IFA_F_NODAD, IFA_F_NOPREFIXROUTE, ifaddrmsg
 from pyroute2.netlink.rtnl.ifinfmsg import IFF_UP, ifinfmsg
 from pyroute2.netlink.rtnl.ndmsg import NUD_PERMANENT, ndmsg
 from pyroute2.netlink.rtnl.rtmsg import rtmsg
 
 from ipamd.datapath.family import AF, Ip
+from ipamd.datapath.marks import Mark
 from ipamd.datapath.stencil import stencilled
 
 _IPVLAN_L2 = 0
@@ -191,14 +192,17 @@ def rule(
     family: int,
     source_length: int,
     destination_length: int,
+    mark: Mark | None = None,
+    goto: int | None = None,
+    skips_default: bool = False,
     /,
     *,
     priority: int,
     table: int,
     source: Ip | None,
     destination: Ip | None,
-    mark: int | None,
 ) -> bytes:
+    action = {None: FR_ACT_TO_TBL, 0: FR_ACT_NOP}.get(goto, FR_ACT_GOTO)
     return _encode(
         fibmsg,
         kind,
@@ -207,12 +211,14 @@ def rule(
             "family": AF[family],
             "src_len": source_length,
             "dst_len": destination_length,
-            "action": FR_ACT_TO_TBL,
+            "action": action,
         },
         FRA_PRIORITY=priority,
         FRA_TABLE=table,
         FRA_SRC=source,
         FRA_DST=destination,
-        FRA_FWMARK=mark,
-        FRA_FWMASK=mark,
+        FRA_FWMARK=mark and mark.value,
+        FRA_FWMASK=mark and mark.mask,
+        FRA_GOTO=goto or None,
+        FRA_SUPPRESS_PREFIXLEN=0 if skips_default else None,
     )

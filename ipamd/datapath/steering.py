@@ -14,13 +14,18 @@ from contextlib import contextmanager
 from pyroute2.netlink import NETLINK_NETFILTER
 
 from ipamd.datapath import nftcode as nft
-from ipamd.datapath.declared_ipvlan import BY_ENI, BY_HOST, POD_GATEWAYS, PodLinks
+from ipamd.datapath.declared_ipvlan import BY_ENI, BY_HOST, PodLinks
+from ipamd.datapath.declared_pod import GATEWAYS
 from ipamd.datapath.family import Ip
 from ipamd.datapath.namespace import PodNamespace
 from ipamd.datapath.netlink import Netlink
 
 _ARRIVE, _LEAVE, _HAND_OVER = "arrive", "leave", "hand_over"
-_HOOKS = {_HAND_OVER: None, _ARRIVE: nft.PREROUTING, _LEAVE: nft.OUTPUT}
+_HOOKS = {
+    _HAND_OVER: None,
+    _ARRIVE: nft.Hook(nft.PREROUTING, -150),
+    _LEAVE: nft.Hook(nft.OUTPUT, -150, "route"),
+}
 # A datagram does not show whether it is a reply, so the pod notes the ports that await one.
 _ASKING = "asking"
 _ASKING_SECONDS = 600  # longer than conntrack and IPVS remember a UDP flow
@@ -53,9 +58,7 @@ def _rules(ifname: str, address: Ip, links: PodLinks) -> list[tuple[str, str, by
     stay_with_host, hand_over = nft.mark_connection(BY_HOST), nft.goto(_HAND_OVER)
     asking = nft.keep_in(_ASKING)
     chains = {
-        _HAND_OVER: {
-            "to the host": nft.copy_to(POD_GATEWAYS[address.version], links.veth) + nft.DROP
-        },
+        _HAND_OVER: {"to the host": nft.copy_to(GATEWAYS[address.version], links.veth) + nft.DROP},
         _ARRIVE: {
             "begun from the host": arrives + nft.equals(veth) + new + stay_with_host,
             "not from the ENI": arrives + nft.differs(ipvlan) + nft.ACCEPT,
@@ -105,7 +108,8 @@ def remove(namespace: PodNamespace, ifname: str, family: int) -> None:
 
 def is_whole(namespace: PodNamespace, ifname: str, address: Ip, links: PodLinks) -> bool:
     with _netfilter(namespace) as netfilter:
-        found = list(nft.Table(address.version, table_name(ifname)).comments(netfilter))
+        table = nft.Table(address.version, table_name(ifname))
+        found = [rule.comment for rule in table.rules(netfilter)]
     return found == [comment for _, comment, _ in _rules(ifname, address, links)]
 
 

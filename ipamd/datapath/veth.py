@@ -4,18 +4,18 @@ import errno
 import os
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import NamedTuple
 
 from pyroute2.netlink import rtnl
 
-from ipamd.datapath import declared, drift, kernel, naming, requests, sysctl
+from ipamd.datapath import declared, declared_pod, drift, kernel, naming, requests, sysctl
 from ipamd.datapath.declared import WiredPod
 from ipamd.datapath.family import Ip, only
-from ipamd.datapath.kernel import Address, Link, Neighbour, Route, Rule, Snapshot
+from ipamd.datapath.kernel import Address, Link, Route, Rule, Snapshot
 from ipamd.datapath.namespace import PodNamespace
 from ipamd.datapath.netlink import Netlink
-from ipamd.errors import KernelError
+from ipamd.errors import BadNamespace, KernelError
 from ipamd.model import Allocation
 
 # Deleting a link waits out a grace period of the kernel's. So a veth that is cut off joins this
@@ -65,8 +65,8 @@ def joined(
             _turn_ipv6_off(namespace, allocation, keep_ipv6)
         ifindex = namespace.netlink.ifindex(naming.pod_end(allocation))
         inside = [requests.set_link(True, index=ifindex)]
-        for item in declared.inside_pod(allocation, ifindex, host_mac.hex(":")):
-            # The routes are appended, so that a pod's first interface keeps its default route.
+        for item in declared_pod.items(allocation, ifindex, host_mac.hex(":")):
+            # The routes are appended, so that they replace none of another plugin's.
             inside.append(item.append() if isinstance(item, Route) else item.add())
         host.change(f"set {allocation.veth} up", outside)
         namespace.netlink.change("configure the pod's interface", inside)
@@ -99,6 +99,16 @@ def cut(host: Netlink, pod: WiredPod) -> None:
     if pod.ifindex:
         changes.insert(0, requests.set_link(False, index=pod.ifindex, group=GRAVEYARD))
     host.change(f"disconnect {pod.allocation.veth}", changes, tolerate=_GONE)
+    if not declared_pod.is_first(pod.allocation):
+        _remove_source_rules(pod.allocation)
+
+
+def _remove_source_rules(allocation: Allocation) -> None:
+    """The pod may live on without this interface. Table 0 matches any."""
+    deletions = [declared_pod.source_rule(address, 0).delete() for address in allocation.addresses]
+    with suppress(BadNamespace), PodNamespace(allocation.netns) as namespace:
+        if namespace.cookie == allocation.netns_cookie:
+            namespace.netlink.change("delete the pod's rules", deletions, tolerate=_GONE)
 
 
 def empty_graveyard(host: Netlink) -> None:
@@ -139,9 +149,14 @@ def faults(found: Snapshot, namespace: PodNamespace, pod: WiredPod) -> Iterator[
     if not link.up or link.name != name:
         yield f"in the pod, {name} is down or renamed"
     neighbours = kernel.neighbours(namespace.netlink, pod.families)
-    present = {*inside.addresses, *map(_wherever, inside.routes), *neighbours}
-    for expected in declared.inside_pod(pod.allocation, link.ifindex, pair.host_mac):
-        if _wherever(expected) not in present:
+    # A chained plugin may have moved the main table's routes to another table or metric.
+    moved = {_in_main(route) for route in inside.routes}
+    present = {*inside.addresses, *inside.routes, *inside.rules, *neighbours}
+    for expected in declared_pod.items(pod.allocation, link.ifindex, pair.host_mac):
+        if isinstance(expected, Route) and expected.table == kernel.MAIN_TABLE:
+            if _in_main(expected) not in moved:
+                yield f"in the pod, {expected} is missing"
+        elif expected not in present:
             yield f"in the pod, {expected} is missing"
 
 
@@ -149,13 +164,15 @@ def mend(host: Netlink, found: Snapshot, namespace: PodNamespace, pod: WiredPod)
     """Puts the pod's inside right, in place, so that its connections go on."""
     allocation, host_end = pod.allocation, found.links[pod.ifindex]
     ifindex, name = host_end.peer, naming.pod_end(allocation)
-    restore_name(namespace, kernel.snapshot(namespace.netlink, ()).links[ifindex], name)
+    inside = kernel.snapshot(namespace.netlink)
+    restore_name(namespace, inside.links[ifindex], name)
+    items = list(declared_pod.items(allocation, ifindex, host_end.mac))
     changes = [requests.set_link(True, index=ifindex, mtu=allocation.mtu)]
-    for item in declared.inside_pod(allocation, ifindex, host_end.mac):
-        # A further interface must not take the default route from the first.
-        behind = allocation.sandbox.ifname != "eth0"
-        changes.append(item.append() if isinstance(item, Route) and behind else item.add())
-    namespace.netlink.change(f"configure {name} in the pod", changes, [errno.EEXIST])
+    changes += [item.add() for item in items]
+    if not declared_pod.is_first(allocation):  # a default route may rival eth0's
+        defaults = (r for r in inside.routes if r.is_default and r.table == kernel.MAIN_TABLE)
+        changes += [r.delete() for r in defaults if r.ifindex == ifindex and r not in items]
+    namespace.netlink.change(f"configure {name} in the pod", changes, [errno.EEXIST, *_GONE])
 
 
 def restore_name(namespace: PodNamespace, link: Link, name: str) -> None:
@@ -182,9 +199,8 @@ def addresses_on(namespace: PodNamespace, ifname: str) -> list[tuple[Address, in
     ]
 
 
-def _wherever(item: Address | Route | Neighbour) -> Address | Route | Neighbour:
-    """A chained plugin may have moved a route to another table or metric."""
-    return item._replace(table=kernel.MAIN_TABLE, metric=0) if isinstance(item, Route) else item
+def _in_main(route: Route) -> Route:
+    return route._replace(table=kernel.MAIN_TABLE, metric=0)
 
 
 def _turn_ipv6_on(namespace: PodNamespace, allocation: Allocation) -> None:

@@ -32,13 +32,10 @@ _LOCK_SECONDS = 3.0
 
 def run(settings: Settings, given: dict[str, str]) -> None:
     _claim_node()
-    # So that ipamctl can judge the node by the daemon's settings, even while the daemon is down.
-    with contextlib.suppress(OSError):  # a full folder is reported by what cannot do without it
-        files.replace(STATE_FOLDER / "settings.json", json.dumps(given).encode(), 0o600)
     loop = asyncio.new_event_loop()
     loop.set_default_executor(ThreadPoolExecutor(_THREADS))
     loop.call_later(frugality.STARTING_SECONDS, frugality.collect_as_usual)
-    serving = loop.create_task(_serve(settings))
+    serving = loop.create_task(_serve(settings, given))
     for stop in (signal.SIGTERM, signal.SIGINT):
         loop.add_signal_handler(stop, serving.cancel)
     try:
@@ -75,10 +72,15 @@ def _lock(folder: int) -> None:
             time.sleep(0.1)
 
 
-async def _serve(settings: Settings) -> None:
+async def _serve(settings: Settings, given: dict[str, str]) -> None:
     web = Web(settings)
-    agent, plugins = await asyncio.gather(
-        Agent.start(settings, STATE_FOLDER), asyncio.to_thread(install.plugins, settings)
+    agent = await Agent.assemble(given, STATE_FOLDER)
+    # So that ipamctl can judge the node by the settings in force, even while the daemon is down.
+    with contextlib.suppress(OSError):  # a full folder is reported by what cannot do without it
+        in_force = json.dumps(agent.features.in_force).encode()
+        files.replace(STATE_FOLDER / "settings.json", in_force, 0o600)
+    _, plugins = await asyncio.gather(
+        agent.take_charge(), asyncio.to_thread(install.plugins, agent.settings)
     )
     rpc = Rpc(agent)
     tasks = [asyncio.create_task(task) for task in agent.tasks()]
@@ -112,5 +114,6 @@ async def _stop(agent: Agent, rpc: Rpc) -> None:
     await rpc.stop()
     await asyncio.sleep(AFTER_REPLY)  # the last call is yet to be logged
     await agent.reconciler.drain(_DRAIN_SECONDS)
+    await agent.repair.nat.finish(_DRAIN_SECONDS)
     agent.checkpointer.write()
     veth.empty_graveyard(agent.wiring.host)

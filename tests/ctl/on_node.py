@@ -55,7 +55,8 @@ def fits(text):
 def kernel_state(node):
     return node.sh(
         "ip rule; ip -4 route show table all; ip -4 -brief address; "
-        "(iptables-nft-save; iptables-legacy-save) 2>/dev/null | grep '^-A' || true"
+        "(iptables-nft-save; iptables-legacy-save) 2>/dev/null | grep '^-A' || true; "
+        "nft list tables | grep routed-eni || true"
     )
 
 

@@ -89,8 +89,8 @@ def test_a_packet_to_the_node_itself_stays_on_it(place):
     ("make", "undo", "reason"),
     [
         (
-            "iptables -t nat -I AWS-CONNMARK-CHAIN-0 -j RETURN",
-            "iptables -t nat -D AWS-CONNMARK-CHAIN-0 1",
+            "iptables -t mangle -I ROUTED-ENI-SET-MARKS -j RETURN",
+            "iptables -t mangle -D ROUTED-ENI-SET-MARKS 1",
             "the VPC drops it",
         ),
         (

@@ -7,10 +7,12 @@ from ipaddress import IPv4Address, IPv4Network, IPv6Address, IPv6Network
 
 from ipamd import config
 from ipamd.agent.recovery import recover
-from ipamd.datapath import conntrack, drift, iptables, kernel, naming, nat, veth
+from ipamd.datapath import conntrack, drift, kernel, naming, veth
 from ipamd.datapath.declared import Node, WiredPod
 from ipamd.datapath.monitor import Monitor
 from ipamd.datapath.namespace import PodNamespace
+from ipamd.datapath.nat import declared as nat
+from ipamd.datapath.nat import iptables
 from ipamd.datapath.netlink import Netlink
 from ipamd.errors import KernelError
 from ipamd.model import V4_EGRESS, V6_EGRESS, Allocation, Instance, Sandbox, Subnet
@@ -160,12 +162,13 @@ def advertisements():
 
 
 def nat_in_the_kubelets_mode():
-    instance = instance_with("")
+    instance = instance_with(sh("cat /sys/class/net/ens5/address").strip())
     old = Allocation(Sandbox("c", "eth0"), PODS[1], "eni0123456789a", second=V4_EGRESS[1])
-    wanted = nat.declare(config.load({"ENABLE_V6_EGRESS": "1"}), instance, "ens5", [old])
+    node = Node(config.load({"ENABLE_V6_EGRESS": "1"}), instance, [], [WiredPod(old, 0, None)])
+    wanted = nat.declare(node, kernel.snapshot(host))
     for mode, other in ("nft", "legacy"), ("legacy", "nft"):
         sh(f"iptables-{mode} -t mangle -N KUBE-IPTABLES-HINT")
-        assert iptables.converge(wanted)
+        assert [change.apply() for change in iptables.compare(wanted)]
         assert not iptables.compare(wanted)
         assert f"-s {V6_EGRESS} " in sh(f"ip6tables-{mode}-save")
         assert f"-d {instance.peered_cidrs[0]} " in sh(f"iptables-{mode}-save")

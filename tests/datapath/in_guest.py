@@ -484,12 +484,13 @@ def ipv6_only_pods_have_ipvlan_and_egress_beside_the_older_pods(s):
 
 
 @thorough
-def a_pods_link_follows_a_lower_mtu_of_the_enis(s):
+def a_pod_keeps_its_mtu_and_its_traffic_when_that_of_the_enis_is_lowered(s):
     s.node.restart(AWS_VPC_ENI_MTU=1500, POD_MTU=1500)
     assert s.c.check().status == 0, s.c.check().text
     s.c.sh("ip route delete 10.0.0.0/16")
     assert s.json("doctor", "--fix")["findings"] == []
-    assert s.node.ip(f"-n {s.c.name} link show eth0")[0]["mtu"] == 1500
+    assert s.node.ip(f"-n {s.c.name} link show eth0")[0]["mtu"] == 8000
+    assert s.remote.sees(s.c) == s.c.at[4]
 
 
 @thorough

@@ -38,7 +38,7 @@ def test_a_filled_stencil_is_what_pyroute2_would_encode(
     route = {"destination": address, "index": index, "gateway": optional}
     assert same(requests.route, rtnl.RTM_NEWROUTE, 0, 32, table=one, metric=other, **route)
     assert same(requests.find_route, destination=address)
-    rule = {"source": optional, "destination": address, "mark": None}
+    rule = {"source": optional, "destination": address}
     assert same(
         requests.rule, rtnl.RTM_DELRULE, address.version, 32, 32, priority=one, table=other, **rule
     )

@@ -9,6 +9,7 @@ import pytest
 
 from ipamd import config
 from ipamd.errors import Problem
+from tests.ctl.on_node import doctor, named
 from tests.datapath.in_guest import SCENARIOS
 from tests.nodes import Sandbox, eventually
 
@@ -24,10 +25,14 @@ users: [{name: it, user: {token: none}}]
 """
 
 
+def compile_for_the_guest():
+    """The guest would compile whatever is not yet, slowly, and again for each process."""
+    subprocess.run([sys.executable, "-m", "compileall", "-q", "cni", "ipamd"], cwd=ROOT, check=True)
+
+
 @pytest.fixture(scope="module")
 def outcome_of():
-    # The guest would compile whatever is not yet, slowly, and again for each process.
-    subprocess.run([sys.executable, "-m", "compileall", "-q", "cni", "ipamd"], cwd=ROOT, check=True)
+    compile_for_the_guest()
     command = [*GUEST, sys.executable, "-m", "tests.datapath.in_guest"]
     outcomes = {}
     with subprocess.Popen(
@@ -53,16 +58,20 @@ def test_in_the_guest(outcome_of, name):
     assert failure is None, failure
 
 
-def test_the_daemon_starts_with_ipvlan_only_if_the_kernel_has_it(launch):
+def test_a_kernel_without_ipvlan_gives_pods_veths_unless_that_weakens_security_groups(launch):
     node = launch(start=False, IPAMD_DATAPATH="ipvlan")
-    if node.run("ip", "link", "add", "probe", "link", "ens5", "type", "ipvlan").returncode:
-        with pytest.raises(Problem, match=r"this kernel has no ipvlan .*set it to veth"):
-            node.start()
+    has_ipvlan = not node.run("ip", "link", "add", "x", "link", "ens5", "type", "ipvlan").returncode
+    node.run("ip", "link", "delete", "x")
+    if not has_ipvlan:
+        node.path("/run/kubeconfig").write_text(KUBECONFIG)
+        with pytest.raises(Problem, match=r"this kernel has no ipvlan .* security groups"):
+            node.start(IPAMD_NAMESPACE_POOLS="true", IPAMD_KUBECONFIG="/run/kubeconfig")
         assert not node.path("/etc/cni/net.d/10-aws.conflist").exists()
         assert [link["ifname"] for link in node.ip("link")] == ["lo", "ens5"]
-    else:
-        node.sh("ip link delete probe")
-        node.start()
+    node.start()
+    assert node.reachable("web", node.add("web")["web"])
+    assert node.report()["pods"][0]["datapath"] == ("ipvlan" if has_ipvlan else "veth")
+    assert named(doctor(node)["findings"], "the node", "IPAMD_DATAPATH") != has_ipvlan
 
 
 def test_ipvlan_is_refused_with_the_bandwidth_plugin(launch):

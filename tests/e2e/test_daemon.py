@@ -146,7 +146,7 @@ def test_a_second_daemon_refuses_and_the_first_is_unharmed(launch):
     ("instance_type", "env", "said"),
     [
         ("t3.small", {"WARM_IP_TARGET": "lots"}, "WARM_IP_TARGET is 'lots'; it must be a whole"),
-        ("t2.small", {"ENABLE_PREFIX_DELEGATION": "true"}, "must be false on t2.small"),
+        ("t2.small", {"ENABLE_IPv4": "0", "ENABLE_IPv6": "1"}, "t2.small cannot have prefixes"),
         ("t3.small", {"HOST_CNI_BIN_PATH": "/proc/none"}, "HOST_CNI_BIN_PATH must be a writable"),
     ],
 )

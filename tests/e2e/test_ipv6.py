@@ -160,7 +160,7 @@ def test_both_addresses_outlast_a_lost_database_and_a_change_of_settings(launch)
     eventually(
         lambda: "AWS" not in node.sh("ip6tables-save") and "172.0" not in node.sh("iptables-save")
     )
-    assert "fwmark" not in node.sh("ip -6 rule")
+    eventually(lambda: "fwmark" not in node.sh("ip -6 rule"))
 
 
 def test_doctor_mends_ipv6_and_bundle_and_uninstall_cover_it(launch):

@@ -95,10 +95,17 @@ def entry(name, sandbox, address):
 
 
 @pytest.mark.parametrize(
-    ("checkpoint", "marks"), [("whole", "iptables"), ("older", "nftables"), ("none", "iptables")]
+    ("checkpoint", "marks", "backend"),
+    [
+        ("whole", "iptables", "nftables"),
+        ("older", "nftables", "iptables"),
+        ("none", "iptables", "iptables"),
+    ],
 )
-def test_a_node_is_adopted_under_running_pods_which_can_then_be_deleted(launch, checkpoint, marks):
-    node = launch(start=False, **PEERED)
+def test_a_node_is_adopted_under_running_pods_which_can_then_be_deleted(
+    launch, checkpoint, marks, backend
+):
+    node = launch(start=False, IPAMD_NAT_BACKEND=backend, **PEERED)
     pods = build(node, marks)
     entries = [entry(name, *pod) for name, pod in pods.items()]
     if checkpoint != "none":
@@ -122,7 +129,9 @@ def test_a_node_is_adopted_under_running_pods_which_can_then_be_deleted(launch, 
     assert len({*new.values(), *(address for _, address in pods.values())}) == 9
     assert node.seen_by_internet(far) == node.address
     assert "aws-cni" not in node.sh("nft list tables")
-    assert node.sh("iptables -t nat -S PREROUTING").count("-j AWS-CONNMARK-CHAIN-0") == 1
+    left = [line for line in node.sh("iptables-save").splitlines() if "CONNMARK" in line]
+    assert not any("AWS-CONNMARK-CHAIN-0" in line for line in left)
+    assert [" -i vlan+ " in line for line in left if "--restore-mark" in line] == [True]
 
     def checkpointed():
         return json.loads(node.path(CHECKPOINT).read_text())["allocations"]

@@ -89,10 +89,16 @@ def test_mtu_prefix_and_ipv6_settings_reach_new_pods_and_spare_old_ones(launch):
     node.add("new")
     [name] = [name for name in node.veths() if name.startswith("cali")]
     assert node.veths()[name]["mtu"] == node.ip("-n new link show eth0")[0]["mtu"] == 1400
-    assert {node.ip(f"link show {node.link_of(eni)}")[0]["mtu"] for eni in node.enis()} == {1500}
     assert node.sh("ip -n new -6 address") == ""
     assert node.reachable("far", far)
     assert node.seen_by_internet("far") == node.seen_by_internet("new") == node.address
+
+    def eni_mtus():
+        return {node.ip(f"link show {node.link_of(eni)}")[0]["mtu"] for eni in node.enis()}
+
+    assert eni_mtus() == {9001}
+    node.delete("near", "b", "c", "far")
+    eventually(lambda: eni_mtus() == {1500} and "eni+" not in node.sh("iptables-save"))
 
 
 @pytest.mark.parametrize("iptables", ["iptables-nft", "iptables-legacy"])
@@ -142,6 +148,5 @@ def test_the_nodes_own_connections_survive_the_first_start(launch):
 def test_a_cidr_added_to_the_vpc_is_spared_snat_without_a_restart(launch):
     node = launch()
     node.lab.fault("add-cidr", cidr="100.64.0.0/16")
-    for chain in ("AWS-SNAT-CHAIN-0", "AWS-CONNMARK-CHAIN-0"):
-        eventually(lambda c=chain: "-d 100.64.0.0/16" in node.sh(f"iptables -t nat -S {c}"))
+    eventually(lambda: node.sh("iptables-save; ip rule").count(" 100.64.0.0/16 ") == 3)
     assert node.metric("ipamd_repairs_total") == 0

@@ -17,7 +17,8 @@ for link in /sys/class/net/eni*; do ip link set ${link##*/} alias ''; done
 for table in filter mangle nat; do
     iptables -w -t $table -S | sed -n '/"AWS/s/^-A/-D/p' | xargs -rL1 iptables -w -t $table
 done
-for chain in AWS-SNAT-CHAIN-0 AWS-CONNMARK-CHAIN-0; do iptables -w -t nat -X $chain; done
+iptables -w -t nat -X AWS-SNAT-CHAIN-0
+for priority in 1021 1023 1025; do while ip rule delete priority $priority; do :; done; done
 """
 
 

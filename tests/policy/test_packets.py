@@ -52,6 +52,18 @@ def on_a_node(test):
     return in_a_thread
 
 
+def listen(table):
+    """A monitor, and a function that gives what its listener was told since the last call."""
+    monitor, told = TableMonitor(), []
+    monitor.watch([nftables.POLICY], table.port, lambda changed: told.append(changed))
+
+    def heard():
+        monitor.read()
+        return [told.pop() for _ in list(told)]
+
+    return monitor, heard
+
+
 def enforce(table, **spec):
     """Pods `p0` to `p2` are here and `p4` elsewhere, each labelled with its name. It selects p0."""
     directory = Directory()
@@ -168,7 +180,7 @@ def test_a_change_that_the_kernel_refuses_changes_nothing(wire, table):
     assert all(text in before for text in ("10.0.0.0/8", "dport 8", '"x/only"', '"pod0"'))
     change = Change()
     change.removed[VETHS] += [veth_key("pod0"), veth_key("absent")]
-    with pytest.raises(KernelError, match="refused the rules"):
+    with pytest.raises(KernelError, match="refused to take the rules"):
         table.apply(change)
     assert nft("list", "ruleset") == before
 
@@ -185,26 +197,26 @@ def test_a_change_that_the_kernel_refuses_changes_nothing(wire, table):
 )
 @on_a_node
 def test_what_others_do_to_the_table_is_noticed_and_can_be_undone(wire, table, command):
-    monitor, connection = TableMonitor(table.port), (SLOTS[1][0], SLOTS[0][0], "TCP", 80)
+    (_, heard), connection = listen(table), (SLOTS[1][0], SLOTS[0][0], "TCP", 80)
     enforce(table)
     nft("add", "table", "inet", f"{nftables.POLICY_TABLE}-not")
-    assert not any(monitor.read())
+    assert heard() == []
     nft(command.replace("TABLE", nftables.POLICY_TABLE))
     assert wire.crosses(*connection)
-    assert monitor.read().seen
+    assert heard() == [True]
     enforce(table)
     assert not wire.crosses(*connection)
-    assert not any(monitor.read())
+    assert heard() == []
 
 
 @on_a_node
 def test_a_deaf_monitor_asks_the_kernel_for_no_notices_and_then_hears_again(wire, table):
-    monitor = TableMonitor(table.port)
+    monitor, heard = listen(table)
     enforce(table)
     with monitor.deaf():
         nft("flush", "ruleset")
-    assert not any(monitor.read())
+    assert heard() == [False]
     assert not table.has_all_rules()
     enforce(table)
     nft("flush", "ruleset")
-    assert monitor.read().seen
+    assert heard() == [True]

@@ -14,6 +14,7 @@ from ipamd.errors import Problem
 # In the order in which their fixes are applied.
 CHECKS: dict[str, Callable[[Facts], Seen]] = {
     "daemon": state.check_daemon,
+    "features": state.check_features,
     "pools": state.check_pools,
     "store": state.check_store,
     "plugin": plugin.check,

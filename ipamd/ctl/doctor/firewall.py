@@ -1,29 +1,32 @@
-"""Checks of our iptables rules, and of the mode that they are in."""
+"""Checks of our rules for marks, SNAT and forwarding, and of the place that they are in."""
 
 from functools import partial
 
 from ipamd.ctl.doctor.finding import FIX, Finding, Seen
 from ipamd.ctl.facts import Facts
-from ipamd.datapath import iptables, nat
-from ipamd.datapath.declared import Carried
-from ipamd.datapath.nat import Chain
+from ipamd.datapath.nat import declared as nat
+from ipamd.datapath.nat import iptables, nft_table
+from ipamd.datapath.nat.rules import Chain
 
 _SNAT = "pods reach nothing outside the VPC"
-_MARK = "pods on secondary ENIs reach nothing outside the VPC"
+_MARKS = "pods on secondary ENIs reach nothing outside the VPC, and NodePorts lose replies"
+_REPLIES = "replies to NodePort traffic leave by the wrong ENI"
 _AT_STAKE = {
     nat.SNAT: _SNAT,
     nat.POSTROUTING: _SNAT,
-    nat.CONNMARK: _MARK,
-    nat.PREROUTING: _MARK,
-    nat.MANGLE: "replies to NodePort traffic, and marked connections, leave by the wrong ENI",
+    nat.MARK: _MARKS,
+    nat.MANGLE_PREROUTING: _MARKS,
+    nat.TRANSLATED: _REPLIES,
+    nat.MANGLE_OUTPUT: _REPLIES,
     nat.FORWARD: "a DROP policy would stop all pod traffic",
 }
+_OTHERWISE = "packets that must be dropped can pass"
 
 
 def check(facts: Facts) -> Seen:
     changes = facts.nat_changes
-    families = Carried.of(facts.settings, facts.users.values()).families
-    rulesets = {ruleset.mode: ruleset for family in families for ruleset in facts.rulesets(family)}
+    families = [family for family, rules in facts.nat_rules.items() if rules]
+    rulesets = {each.mode: each for family in facts.nat_rules for each in facts.rulesets(family)}
     ours = [mode for mode, ruleset in rulesets.items() if _has_our_nat(ruleset.rules)]
     kubelets = [
         mode
@@ -35,30 +38,37 @@ def check(facts: Facts) -> Seen:
 
     def converge() -> None:
         for change in changes:
-            iptables.apply(change)
+            change.apply()
 
     finding = partial(Finding, "the node", fix=converge)
+    in_iptables = facts.nat_backend.name == "iptables"
     used = {_kind(mode) for mode in kubelets}
     wrong = [mode for mode in ours if _kind(mode) not in used]
-    if changes and len(used) == 1 and wrong:
+    if in_iptables and changes and len(used) == 1 and wrong:
         cause = f"our rules are in {wrong[0]}, and the kubelet uses {kubelets[0]}"
         yield finding(cause, f"{FIX}, which moves them")
         return
     for change in changes:
-        for chain in change.chains:
-            if chain == nat.FORWARD and rulesets[change.mode].policies.get(chain) == "DROP":
-                cause = f"the FORWARD policy of {change.mode} is DROP, and no rule accepts pods"
-            elif f"-A {chain.name} " in change.script:
+        policies = rulesets[change.place].policies if change.place in rulesets else {}
+        for chain, needed in change.chains.items():
+            if needed and chain == nat.FORWARD and policies.get(chain) == "DROP":
+                cause = f"the FORWARD policy of {change.place} is DROP, and no rule accepts pods"
+            elif needed:
                 cause = (
-                    f"our rules in {chain} ({change.mode}) are missing or changed; "
-                    f"without them, {_AT_STAKE.get(chain, 'pods lose traffic')}"
+                    f"our rules in {chain} ({change.place}) are missing or changed; "
+                    f"without them, {_AT_STAKE.get(chain, _OTHERWISE)}"
                 )
             else:
-                cause = f"{chain} ({change.mode}) has rules of ours that do not belong there"
+                cause = f"{chain} ({change.place}) has rules for pods that do not belong there"
             yield finding(cause, f"{FIX}; if it comes back, look for a firewall that reloads")
-    yield f"our rules are in {' and '.join(ours) or 'place'}" + (
-        ", as the kubelet's are" if ours and set(map(_kind, ours)) == used else ""
-    )
+    if in_iptables:
+        yield f"our rules are in {' and '.join(ours) or 'place'}" + (
+            ", as the kubelet's are" if ours and set(map(_kind, ours)) == used else ""
+        )
+    else:
+        yield f"our rules are in the {' and the '.join(map(nft_table.place, families))}"
+    if facts.node.draining:
+        yield "marks that the settings turn off stay until the connections that need them end"
 
 
 def _kind(mode: str) -> str:
@@ -68,4 +78,5 @@ def _kind(mode: str) -> str:
 
 def _has_our_nat(rules: dict[Chain, list[str]]) -> bool:
     """Our FORWARD rules may rightly be in both modes."""
-    return nat.SNAT in rules or any(map(nat.is_ours, rules.get(nat.MANGLE, ())))
+    marks = rules.get(nat.MANGLE_PREROUTING, ())
+    return nat.SNAT in rules or any(map(iptables.is_ours, marks))

@@ -53,6 +53,8 @@ def check(facts: Facts) -> Seen:
             pods=pods,
         )
     yield "links, MTUs, routes, rules and sysctls are as declared"
+    if node.eni_mtu != node.settings.eni_mtu:
+        yield f"the ENIs keep MTU {node.eni_mtu} until the pods that have it are gone"
 
 
 def check_aliases(facts: Facts) -> Seen:

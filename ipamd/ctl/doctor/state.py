@@ -35,6 +35,14 @@ def check_daemon(facts: Facts) -> Seen:
         yield "the node is full, and refuses another pod"
 
 
+def check_features(facts: Facts) -> Seen:
+    if facts.report is None:
+        raise Unknown("only a running ipamd knows what this node lacks", START)
+    for feature in facts.report.get("missing_features", ()):
+        yield Finding("the node", feature["cause"], feature["remedy"], patience=0)
+    yield "the node has all that the settings ask for"
+
+
 def check_pools(facts: Facts) -> Seen:
     if facts.report is None:
         raise Unknown("only a running ipamd knows its pools", START)

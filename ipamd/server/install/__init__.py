@@ -6,6 +6,7 @@ Every file arrives by rename, so a runtime never executes or reads half of one.
 import contextlib
 import json
 import logging
+import socket
 import subprocess
 from collections.abc import Iterator
 from pathlib import Path
@@ -47,11 +48,6 @@ def plugins(settings: Settings) -> list[str]:
             with contextlib.suppress(OSError):
                 receipt.write_bytes(_identities(involved))
         interpreter.remove_old(private)
-    if settings.bandwidth and not (folder / "bandwidth").is_file():
-        raise Problem(
-            f"ENABLE_BANDWIDTH_PLUGIN is 'true', and {folder} has no bandwidth plugin",
-            f"put one there or in {settings.bundled_plugins}",
-        )
     return [name for name in (PLUGIN, *_COMPANIONS) if (folder / name).is_file()]
 
 
@@ -67,6 +63,10 @@ def network_configuration(settings: Settings, installed: list[str]) -> None:
     ]
     if settings.bandwidth:
         chain.append({"type": "bandwidth", "capabilities": {"bandwidth": True}})
+    elif "bandwidth" in installed and any(n.startswith("bwp") for _, n in socket.if_nameindex()):
+        # Pods that were limited under earlier settings have these links, which only its DEL
+        # removes. Without the capability it limits no new pod.
+        chain.append({"type": "bandwidth"})
     if "portmap" in installed:
         chain.append({"type": "portmap", "capabilities": {"portMappings": True}, "snat": True})
     else:

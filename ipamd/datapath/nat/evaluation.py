@@ -1,4 +1,4 @@
-"""What the node's iptables rules, whoever wrote them, would do to a packet.
+"""What the node's iptables rules, whoever wrote them, and our nftables table would do to a packet.
 
 The kernel cannot be asked, so the rules are read and followed. One with a match that we cannot
 decide is passed over, and named in the packet's `undecided`.
@@ -11,16 +11,16 @@ from functools import cache
 from ipaddress import ip_network
 from typing import NamedTuple
 
-from ipamd.datapath import iptables
 from ipamd.datapath.family import Ip
-from ipamd.datapath.nat import Chain
+from ipamd.datapath.nat import iptables, iptables_text
+from ipamd.datapath.nat.rules import Chain, Rules
 
 _ALL_BITS = 0xFFFFFFFF
 _TRANSLATIONS = ("SNAT", "MASQUERADE", "DNAT", "REDIRECT")
 
 
 class Ruleset(NamedTuple):
-    """All that one mode, legacy or nft, holds for one family."""
+    """All that one mode of iptables, or our nftables table, holds for one family."""
 
     mode: str
     text: str
@@ -34,7 +34,7 @@ class Packet:
     destination: Ip
     arrives_on: str
     to_host: bool
-    state: str = "NEW"
+    state: str = "NEW"  # of a connection's first packet; or ESTABLISHED, of a reply
     leaves_by: str = ""
     mark: int = 0
     connmark: int = 0
@@ -56,6 +56,13 @@ class Verdict(NamedTuple):
 def read(family: int) -> list[Ruleset]:
     # A mode that the kernel lacks prints nothing, which is what it holds.
     return [_parse(mode, iptables.run([f"{mode}-save"]).stdout) for mode in iptables.modes(family)]
+
+
+def of_table(place: str, family: int, rules: Rules) -> Ruleset:
+    """Our nftables table, in the words of iptables."""
+    lines = {c: [iptables_text.line(family, c, rule) for rule in each] for c, each in rules.items()}
+    text = "".join(f"{chain.table} {line}\n" for chain, each in lines.items() for line in each)
+    return Ruleset(place, text, lines, {})
 
 
 def follow(rulesets: list[Ruleset], chain: Chain, packet: Packet) -> tuple[Packet, Verdict | None]:
@@ -109,7 +116,11 @@ def _walk(ruleset: Ruleset, chain: Chain, packet: Packet) -> tuple[Packet, Verdi
 def _read_rule(line: str) -> tuple[list[tuple[str, str, bool]], bool, str, dict[str, str]]:
     matches: list[tuple[str, str, bool]] = []
     options = _options(shlex.split(line)[2:])
+    module = ""
     for name, value, negated in options:
+        module = value if name == "-m" else module
+        if (module, name) == ("connmark", "--mark"):
+            name = "--connmark"
         if name in ("-j", "-g"):
             return matches, name == "-g", value, {name: value for name, value, _ in options}
         matches.append((name, value, negated))
@@ -128,9 +139,7 @@ def _options(words: list[str]) -> Iterator[tuple[str, str, bool]]:
 
 def _fits(name: str, value: str, negated: bool, packet: Packet) -> bool | None:
     match name:
-        case "-m":
-            return None if value == "connmark" else True  # its --mark is not the packet's
-        case "--comment" | "--limit-iface-in":
+        case "-m" | "--comment" | "--limit-iface-in":
             return True
         case "-s" | "-d":
             address = packet.source if name == "-s" else packet.destination
@@ -145,9 +154,11 @@ def _fits(name: str, value: str, negated: bool, packet: Packet) -> bool | None:
             fits = packet.to_host
         case "--ctstate" | "--state":
             fits = packet.state in value.split(",")
-        case "--mark":
+        case "--ctstatus" if value == "CONFIRMED":
+            fits = packet.state != "NEW"
+        case "--mark" | "--connmark":
             wanted, mask = _masked(value)
-            fits = packet.mark & mask == wanted
+            fits = (packet.mark if name == "--mark" else packet.connmark) & mask == wanted
         case _:
             return None
     return fits != negated

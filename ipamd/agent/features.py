@@ -1,0 +1,135 @@
+"""Fits the settings to this node, since one DaemonSet serves unlike nodes.
+
+A node that cannot offer an optional feature runs without it. If that would leave pods without an
+address, or weaken security, the daemon refuses to start. Nothing here changes the host.
+"""
+
+import logging
+from contextlib import closing
+from pathlib import Path
+from typing import NamedTuple
+
+from ipamd import config
+from ipamd.datapath import ipvlan, kernel, sysctl
+from ipamd.datapath.declared import Node
+from ipamd.datapath.family import FORWARDING
+from ipamd.datapath.nat import backend
+from ipamd.datapath.nat import declared as nat
+from ipamd.datapath.netlink import Netlink
+from ipamd.errors import KernelError, SettingsError
+from ipamd.model import Attachment, Eni, Instance, Limits, Tenure
+
+log = logging.getLogger(__name__)
+
+
+class MissingFeature(NamedTuple):
+    setting: str
+    cause: str
+    remedy: str
+
+
+class Features:
+    def __init__(self, given: dict[str, str]) -> None:
+        self.in_force = dict(given)
+        self.settings = config.load(given)
+        self.missing: list[MissingFeature] = []
+
+    def fit_to_host(self, instance: Instance) -> None:
+        """It runs programs, so the daemon calls it from a thread."""
+        if sysctl.read(FORWARDING[6]) is None:
+            self._without_ipv6("this kernel has no IPv6", "boot it without ipv6.disable=1")
+        elif instance.address6 is None:
+            self._without_ipv6(
+                "the node's primary ENI has no IPv6 address", "assign it one and restart ipamd"
+            )
+        self._fit_datapath()
+        self._fit_bandwidth()
+        self._choose_nat_backend(instance)
+
+    def fit_to_instance_type(self, name: str, limits: Limits) -> None:
+        if limits.prefixes:
+            return
+        lack, remedy = f"{name} cannot have prefixes", "use a Nitro or bare metal instance"
+        if self.settings.prefix_delegation:
+            instead = "single addresses"
+            self._fall_back("ENABLE_PREFIX_DELEGATION", "false", lack, instead, remedy)
+        self._without_ipv6_addresses(lack, remedy)
+
+    def _without_ipv6(self, lack: str, remedy: str) -> None:
+        self._without_ipv6_addresses(lack, remedy)
+        if self.settings.egress_family == 6:
+            self._fall_back("ENABLE_V6_EGRESS", "false", lack, "no IPv6 egress", remedy)
+
+    def _without_ipv6_addresses(self, lack: str, remedy: str) -> None:
+        if not self.settings.ipv4:
+            raise SettingsError(
+                f"ENABLE_IPv6 is 'true' and ENABLE_IPv4 is 'false', but {lack}",
+                f"{remedy}, or set ENABLE_IPv4 to true",
+            )
+        if self.settings.ipv6:
+            self._fall_back("ENABLE_IPv6", "false", lack, "IPv4 addresses only", remedy)
+
+    def _fit_datapath(self) -> None:
+        settings = self.settings
+        if settings.datapath != "ipvlan" or not (lacking := ipvlan.lacking(settings.families)):
+            return
+        lack, remedy = f"this kernel has no {lacking}", "install the kernel's modules for that"
+        if settings.namespace_pools:
+            raise SettingsError(
+                f"IPAMD_DATAPATH is 'ipvlan', but {lack}, and with veth the security groups of "
+                "IPAMD_NAMESPACE_POOLS would not apply between the pods of this node",
+                f"{remedy}, or set it to veth",
+            )
+        self._fall_back("IPAMD_DATAPATH", "veth", lack, "veth", remedy)
+
+    def _fit_bandwidth(self) -> None:
+        folders = self.settings.bin_folder, self.settings.bundled_plugins
+        if self.settings.bandwidth and not any(Path(f, "bandwidth").is_file() for f in folders):
+            lack = f"neither {folders[0]} nor {folders[1]} has the bandwidth plugin"
+            remedy = "put it there and restart ipamd"
+            self._fall_back("ENABLE_BANDWIDTH_PLUGIN", "false", lack, "no limits", remedy)
+
+    def _choose_nat_backend(self, instance: Instance) -> None:
+        primary = Eni(
+            "the primary ENI",
+            instance.mac,
+            instance.subnet,
+            instance.address,
+            frozenset(),
+            Tenure.BORROWED,
+            Attachment("", device=0),
+        )
+        with closing(Netlink()) as netlink:
+            rules = nat.declare(
+                Node(self.settings, instance, [primary], []), kernel.snapshot(netlink)
+            )
+        asked = self.settings.nat_backend
+        first, second = reversed(backend.NAMES) if asked == "nftables" else backend.NAMES
+        if not (lack := backend.lacking(first, rules)):
+            self._use("IPAMD_NAT_BACKEND", first)
+        elif other_lack := backend.lacking(second, rules):
+            raise KernelError(
+                f"neither back end for NAT works on this node: {lack}; and {other_lack}",
+                "run ipamd as root, on a kernel that has nf_tables or iptables' modules",
+            )
+        elif asked == "auto":
+            log.info("using %s for NAT, since %s", second, lack)
+            self._use("IPAMD_NAT_BACKEND", second)
+        else:
+            self._fall_back(
+                "IPAMD_NAT_BACKEND", second, lack, second, f"install what {first} lacks"
+            )
+
+    def _fall_back(self, name: str, value: str, lack: str, instead: str, remedy: str) -> None:
+        missing = MissingFeature(
+            name,
+            f"{name} is {self.in_force[name]!r}, but {lack}, so this node runs with {instead}",
+            f"{remedy}, or set {name} to {value} for nodes like this one",
+        )
+        log.warning("%s; %s", missing.cause, missing.remedy)
+        self.missing.append(missing)
+        self._use(name, value)
+
+    def _use(self, name: str, value: str) -> None:
+        self.in_force[name] = value
+        self.settings = config.load(self.in_force)

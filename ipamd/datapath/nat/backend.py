@@ -1,0 +1,78 @@
+"""The two back ends for NAT behind one interface: what differs from the declared rules."""
+
+from collections.abc import Iterable, Iterator
+from functools import partial
+
+from pyroute2.netlink import NETLINK_NETFILTER
+
+from ipamd.datapath import nftcode as nft
+from ipamd.datapath.namespace import scratch
+from ipamd.datapath.nat import declared, iptables, iptables_nft, nft_table
+from ipamd.datapath.nat.rules import Change, Rules, RulesByFamily
+from ipamd.datapath.netlink import Netlink
+from ipamd.errors import KernelError
+
+NAMES = ("iptables", "nftables")
+
+# amazon-vpc-cni-k8s may mark connections here. It would overwrite our marks.
+_UPSTREAMS_TABLE = "aws-cni"
+
+
+def lacking(name: str, wanted: RulesByFamily) -> str | None:
+    """Why this host cannot use that back end, found by trying it in a scratch namespace."""
+    try:
+        namespace = scratch()
+    except KernelError:
+        return None  # the first real attempt will tell
+    try:
+        with namespace:
+            (iptables if name == "iptables" else nft_table).try_out(namespace, wanted)
+    except KernelError as error:
+        return error.cause
+    except OSError as error:  # there is no netlink for netfilter
+        return f"the kernel has no {name} ({error.strerror})"
+    return None
+
+
+class Backend:
+    """Its methods may run programs. They raise KernelError."""
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+        self.netlink = Netlink(NETLINK_NETFILTER)
+
+    def close(self) -> None:
+        self.netlink.close()
+
+    def compare(self, wanted: RulesByFamily, rewrite: bool = False) -> list[Change]:
+        """For the place where this back end keeps its rules."""
+        if self.name == "iptables":
+            return iptables.compare(wanted)
+        return nft_table.compare(self.netlink, wanted, rewrite)
+
+    def compare_elsewhere(self, wanted: RulesByFamily) -> Iterator[Change]:
+        """For the other places. Apply these afterwards, so that no packet meets no rules."""
+        for family in (4, nft.INET):
+            table = nft.Table(family, _UPSTREAMS_TABLE)
+            if table.exists(self.netlink):
+                what = f"nftables table {_UPSTREAMS_TABLE}"
+                delete = partial(nft.commit, self.netlink, [table.delete()], f"delete the {what}")
+                yield Change(what, {declared.PREROUTING: False}, delete)
+        if self.name == "iptables":
+            yield from nft_table.compare(self.netlink, nothing(wanted))
+        else:
+            yield from iptables_nft.compare(self.netlink, wanted)
+            yield from iptables.compare_legacy(wanted)
+
+    def generation(self) -> int | None:
+        """While it is the same, so are all rules. None if it is unknown, as in legacy mode."""
+        if any(map(iptables.legacy_tables, iptables.PROGRAMS)):
+            return None
+        try:
+            return nft.generation(self.netlink)
+        except (KernelError, OSError):  # a kernel without nftables
+            return None
+
+
+def nothing(families: Iterable[int]) -> dict[int, Rules]:
+    return {family: {} for family in families}

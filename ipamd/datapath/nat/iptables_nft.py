@@ -1,0 +1,51 @@
+"""What the nftables back end must do in the tables of iptables-nft, without running that program.
+
+It removes the rules that the iptables back end or amazon-vpc-cni-k8s left there. And if the FORWARD
+policy is DROP, it accepts pods' traffic in that chain, since no other table can overrule a drop.
+"""
+
+from functools import partial
+
+from ipamd.datapath import nftcode as nft
+from ipamd.datapath.family import BOTH
+from ipamd.datapath.nat import declared, iptables
+from ipamd.datapath.nat.nft_expressions import expressions
+from ipamd.datapath.nat.rules import Chain, Change, Rules, RulesByFamily
+from ipamd.datapath.netlink import Netlink
+
+FILTER_TABLES = [nft.Table(family, declared.FORWARD.table) for family in BOTH]
+
+
+def compare(netlink: Netlink, wanted: RulesByFamily) -> list[Change]:
+    changes = (_compare(netlink, family, rules) for family, rules in wanted.items())
+    return [change for change in changes if change.chains]
+
+
+def _compare(netlink: Netlink, family: int, rules: Rules) -> Change:
+    chains: dict[Chain, bool] = {}
+    edits: list[bytes] = []
+    deletions: list[bytes] = []  # a chain can go only after the jumps to it
+    for chain in declared.CHAINS:
+        table = nft.Table(family, chain.table)
+        if not (found := table.find_chain(netlink, chain.name)):
+            continue
+        if chain.is_ours:
+            chains[chain] = False
+            edits.append(table.delete_all_rules(chain.name))
+            deletions.append(table.delete_chain(chain.name))
+            continue
+        present = list(filter(_is_ours, table.rules(netlink, chain.name)))
+        accepts = declared.accepts(rules) if chain == declared.FORWARD and found.drops else []
+        needed = [(rule.comment, expressions(family, rule)) for rule in accepts]
+        if [rule.summary for rule in present] != [nft.summary(*rule) for rule in needed]:
+            chains[chain] = bool(needed)
+            edits += [table.delete_rule(chain.name, rule.handle) for rule in present]
+            edits += [table.rule(chain.name, *rule) for rule in needed]
+    place = iptables.PROGRAMS[family] + iptables.NFT
+    what, remedy = f"change the tables of {place}", "look at `nft list ruleset`"
+    return Change(place, chains, partial(nft.commit, netlink, edits + deletions, what, remedy))
+
+
+def _is_ours(rule: nft.FoundRule) -> bool:
+    branch_links = declared.BRANCH_LINKS.removesuffix("+").encode()
+    return declared.is_ours(rule.comment, branch_links in rule.compared)
