@@ -91,6 +91,7 @@ class Agent:
         errands = Errands(ec2, blind if settings.metadata_only else ec2.look)
         ledger = Ledger(pool, database, instance)
         ledger.overrides |= record.overrides if record and cluster else {}
+        ledger.former_sysctls = record.former_sysctls if record else {}
         queue = Queue(ledger, settings.add_timeout)
         surveyor = Surveyor(settings, ec2, ledger, queue, record.spec if record else None)
         await asyncio.gather(startup.first_look(pool, errands), surveyor.start())

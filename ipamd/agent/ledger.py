@@ -24,6 +24,7 @@ class Ledger:
         self.book = pool.book
         self.instance = instance
         self.overrides: dict[str, str] = {}  # the Node's settings that are in force
+        self.former_sysctls: dict[str, str] = {}  # the host's values, before we changed them
         self._database = database
         self._listeners: list[Callable[[], None]] = []
         self._saved: NodeRecord | None = None
@@ -92,6 +93,11 @@ class Ledger:
         self.instance = replace(self.instance, peered_cidrs=cidrs)
         self.note_node()
 
+    def set_former_sysctls(self, values: dict[str, str]) -> None:
+        if values != self.former_sysctls:
+            self.former_sysctls = values
+            self.note_node()
+
     def retarget(self, settings: Settings) -> None:
         """Takes new targets for the pool. Raises SettingsError if the instance cannot meet them."""
         check_prefixes(settings, self.instance.type, self.pool.limits)
@@ -106,6 +112,7 @@ class Ledger:
             self.pool.confirmed(),
             self.pool.specs.get(NODE_POOL),
             dict(self.overrides),
+            self.former_sysctls,
         )
         if record != self._saved:
             self._database.put_node(record)

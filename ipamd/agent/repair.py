@@ -10,7 +10,7 @@ from ipamd.agent.nat_repair import NatRepair
 from ipamd.agent.sandboxes import Sandboxes
 from ipamd.agent.wiring import Wiring
 from ipamd.config import Settings
-from ipamd.datapath import conntrack, declared, drift, kernel, naming
+from ipamd.datapath import conntrack, declared, drift, ipv6_sysctls, kernel, naming
 from ipamd.datapath.declared import Carried, Node
 from ipamd.datapath.drift import Drift
 from ipamd.datapath.family import BOTH
@@ -84,6 +84,8 @@ class Repair:
         self._routed_for, self._own_addresses = node.instance, own
         failed: list[tuple[Drift, str]] = []
         drifts = self._compare(node, found)
+        former = ipv6_sysctls.before_change(node, drifts) | self._ledger.former_sysctls
+        self._ledger.set_former_sysctls(ipv6_sysctls.restore(former, node, found))
         for _ in range(_PASSES):
             if len(failed) == len(drifts):
                 break

@@ -329,8 +329,11 @@ def _rules_for_marks(node: Node, found: Snapshot) -> Iterator[Rule]:
     connmark = node.settings.connmark
     if node.does_snat:
         yield Rule.for_all(4, AFTER_MARKED, 0)._replace(goto=0)
+        mark = marks.by_destination(connmark)
         for cidr in node.spared:
-            yield Rule(SPARED, 0, ANYWHERE[4], cidr, marks.by_destination(connmark), AFTER_MARKED)
+            # The kernel takes a rule without a destination for a copy of any other rule here.
+            for part in [cidr] if cidr.prefixlen else cidr.subnets():
+                yield Rule(SPARED, 0, ANYWHERE[4], part, mark, AFTER_MARKED)
     for own in own_addresses(node, found) if node.marks_replies else ():
         if own.table != MAIN_TABLE:
             yield Rule.for_all(own.address.version, MARKED_FOR_ENI, own.table, own.mark)

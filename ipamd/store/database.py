@@ -59,6 +59,7 @@ class NodeRecord:
     confirmed: Confirmed
     spec: PoolSpec | None = None  # the node's own pool
     overrides: dict[str, str] = field(default_factory=dict)  # settings that its Node gave
+    former_sysctls: dict[str, str] = field(default_factory=dict)  # before we changed them
 
 
 @dataclass(frozen=True)

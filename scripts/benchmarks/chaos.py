@@ -14,11 +14,13 @@ from concurrent.futures import ThreadPoolExecutor
 from ipamd.lab.client import Lab, LabSpec, Node
 from ipamd.lab.cloud.faults import FAULTS
 from scripts.benchmarks import chaos_cluster, chaos_site
-from scripts.benchmarks.chaos_audit import Audit, LongConnection
+from scripts.benchmarks.chaos_audit import Audit
+from scripts.benchmarks.chaos_connections import LongConnections
 from scripts.benchmarks.chaos_faults import Saboteur
 from scripts.benchmarks.chaos_refusals import Refusals
 from scripts.benchmarks.chaos_site import Terms
 from scripts.benchmarks.figures import Figure, Options, progress
+from scripts.benchmarks.nodes import report
 
 _COMMON = {
     "IP_COOLDOWN_PERIOD": "1",
@@ -47,7 +49,8 @@ def run(options: Options) -> list[Figure]:
         terms = chaos_site.build(lab, cluster)
         nodes = list(terms)
         audit = Audit(lab, terms)
-        with LongConnection(lab, audit, nodes[0], nodes[1]) as connection:
+        by_backend = {report(lab, node.name)["nat"]["backend"]: node for node in nodes[:2]}
+        with LongConnections(lab, audit, by_backend) as connections:
             saboteur = Saboteur(lab, terms, audit, random.Random(options.seed))
             load = _Load(lab, terms, audit, options.seed)
             for number in range(rounds):
@@ -63,7 +66,7 @@ def run(options: Options) -> list[Figure]:
             absent = _await("the daemons", audit.absent_daemons, 120)
             unassigned = _await("every pod's addresses to be assigned", audit.unassigned, 120)
             unreachable = _await("every pod to be reachable", audit.unreachable, 60)
-            progress("closing the long connection")
+            progress("closing the long connections")
         for node in nodes:
             progress(f"deleting the last pods of {node.name}")
             for pod in lab.pods(node.name):
@@ -95,7 +98,10 @@ def run(options: Options) -> list[Figure]:
         Figure("pods in the wrong pool or families", audit.misplaced, at_most=0),
         Figure("addresses unreachable at the end", len(unreachable), at_most=0),
         *(Figure(f"leaked {what}", count, at_most=0) for what, count in leaks.items()),
-        Figure("breaks in the long connection", connection.breaks, at_most=0),
+        *(
+            Figure(f"breaks in the long connection {name}", count, at_most=0)
+            for name, count in connections.breaks.items()
+        ),
         Figure("tracebacks in the daemons' logs", crashes, at_most=0),
     ]
 

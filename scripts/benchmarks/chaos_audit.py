@@ -1,13 +1,11 @@
 """The judge of the chaos run. It asks the kernel and the lab's EC2, never a daemon."""
 
 import json
-import socket
 import threading
 import time
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack
 from ipaddress import ip_address
-from typing import Any, Self
+from typing import Any
 
 from cni import grpc
 from ipamd.lab.client import Lab, Node
@@ -186,50 +184,3 @@ class Audit:
 
     def _ip(self, node: Node, *words: str) -> Any:
         return json.loads(self._lab.run(node.name, ["ip", "-json", *words]).stdout)
-
-
-class LongConnection:
-    """TCP between pods on secondary ENIs of two nodes, with a message each way every 20 ms.
-
-    It breaks if it is reset, or if a message is not back in two seconds.
-    """
-
-    def __init__(self, lab: Lab, audit: Audit, one: Node, other: Node) -> None:
-        self.breaks = 0
-        self._stack = ExitStack()
-        self._over = threading.Event()
-        ends = []
-        for node in (one, other):
-            fillers = [f"filler-{number}" for number in range(9)]  # they take the primary ENI
-            lab.pod_add(node.name, *fillers)
-            [pod] = lab.pod_add(node.name, "steady")
-            lab.pod_del(node.name, *fillers)
-            assert pod.address
-            audit.added(node, "steady", "default", pod.addresses)
-            audit.spared.add(pod.address)
-            ends.append(self._stack.enter_context(lab.socket(f"{node.name}/steady")))
-        self._client, listener = ends
-        listener.listen()
-        self._client.settimeout(2)
-        self._client.connect((str(pod.address), listener.getsockname()[1]))
-        self._server: socket.socket = self._stack.enter_context(listener.accept()[0])
-        self._server.settimeout(2)
-        self._thread = threading.Thread(target=self._talk)
-
-    def __enter__(self) -> Self:
-        self._thread.start()
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self._over.set()
-        self._thread.join()
-        self._stack.close()
-
-    def _talk(self) -> None:
-        while not self._over.wait(0.02):
-            try:
-                self._client.sendall(b"x")
-                self._server.sendall(self._server.recv(1))
-                self.breaks += self._client.recv(1) != b"x"
-            except OSError:
-                self.breaks += 1

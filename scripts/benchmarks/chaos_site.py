@@ -16,6 +16,7 @@ _APART = IPv4Network("100.127.0.0/20")
 _NAMED = {"pay": IPv4Network("100.127.16.0/20"), "web": IPv4Network("100.127.32.0/20")}
 # Four ENIs of 14 addresses: one for each of three pools, and one for them to contend for.
 _SHARED_TYPE = "m5.xlarge"
+_NFTABLES = {"IPAMD_NAT_BACKEND": "nftables"}
 
 
 @dataclass(frozen=True)
@@ -45,7 +46,7 @@ class Terms:
 
 
 def build(lab: Lab, cluster: Cluster) -> dict[Node, Terms]:
-    """Starts the nodes. The first two suit the long connection: IPv4, on any ENI."""
+    """Starts the nodes. The first two suit the long connections: IPv4, and one of each back end."""
     first = lab.add_node(start_daemon=False)
     [primary] = nodes.attached(lab, first)
     vpc = primary["VpcId"]
@@ -59,9 +60,9 @@ def build(lab: Lab, cluster: Cluster) -> dict[Node, Terms]:
     own = Pool(subnets, groups)
     plain = {"default": own}
     others = (
-        ({"WARM_ENI_TARGET": "1"}, Terms(plain, 9)),
+        ({"WARM_ENI_TARGET": "1"} | _NFTABLES, Terms(plain, 9)),
         ({"ENABLE_PREFIX_DELEGATION": "true", "WARM_PREFIX_TARGET": "1"}, Terms(plain, 16)),
-        ({"ENABLE_IPv6": "true"}, Terms(plain, 5, families=(4, 6))),
+        ({"ENABLE_IPv6": "true"} | _NFTABLES, Terms(plain, 5, families=(4, 6))),
         (
             {"IPAMD_SUBNET_TAGS": "pods=apart", "IPAMD_SECURITY_GROUPS": group},
             Terms({"default": Pool(frozenset([apart]), frozenset([group]))}, 5, idle_enis=2),
@@ -70,7 +71,9 @@ def build(lab: Lab, cluster: Cluster) -> dict[Node, Terms]:
     lab.daemon_start(first.name)
     terms = {first: Terms(plain, 5)} | {lab.add_node(env=env): its for env, its in others}
     pools = {cluster.plain_namespace(): own} | _named_pools(lab, vpc, cluster)
-    return terms | {cluster.join(_SHARED_TYPE, {"WARM_IP_TARGET": "2"}): Terms(pools, 2)}
+    return terms | {
+        cluster.join(_SHARED_TYPE, {"WARM_IP_TARGET": "2"} | _NFTABLES): Terms(pools, 2)
+    }
 
 
 def _named_pools(lab: Lab, vpc: str, cluster: Cluster) -> dict[str, Pool]:

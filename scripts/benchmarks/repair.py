@@ -6,7 +6,6 @@ from ipamd.lab.client import INTERNET_ADDRESS, PEER_ADDRESS, Lab, LabSpec
 from scripts.benchmarks.figures import Figure, Options, wait_for
 
 _ROUTING = ("ip rule flush", "ip route flush table 2", "ip link set ens6 down")
-_FIREWALL = "iptables -t nat -F"
 
 
 def run(options: Options) -> list[Figure]:
@@ -30,8 +29,12 @@ def run(options: Options) -> list[Figure]:
         rounds = 1 if options.short else 3
         routing = max(outage(damage) for damage in _ROUTING * rounds)
         # Each but the first comes just after a check, and so waits longest for the next.
-        firewall = max(outage(_FIREWALL) for _ in range(rounds))
+        iptables = max(outage("iptables -t nat -F") for _ in range(rounds))
+        lab.daemon_stop(node)
+        lab.daemon_start(node, {"IPAMD_NAT_BACKEND": "nftables"})
+        nftables = max(outage("nft flush ruleset") for _ in range(rounds))
     return [
         Figure("rules, routes or a link, longest", routing, "s", 2),
-        Figure("NAT, longest", firewall, "s", 30),
+        Figure("NAT, longest", iptables, "s", 30),
+        Figure("NAT in nftables, longest", nftables, "s", 2),
     ]

@@ -3,9 +3,11 @@
 import http.client
 import json
 import secrets
+import signal
 import socket
 import ssl
 import subprocess
+from typing import NamedTuple
 
 from ipamd.lab.kubernetes import programs
 from tests.kube.pki import Authority
@@ -15,17 +17,23 @@ PORT = 6443
 RBAC = "/apis/rbac.authorization.k8s.io/v1"
 
 
+class Host(NamedTuple):
+    name: str
+    address: object
+
+
 class ApiServer:
-    def __init__(self, lab, folder):
+    def __init__(self, lab, folder, host=None, start_seconds=180):
         self.authority = Authority()
         self._lab = lab
         self._folder = folder
-        self._host = lab.add_node("t3.small", start_daemon=False)
-        self._token = secrets.token_hex(16)
+        self._host = host or lab.add_node("t3.small", start_daemon=False)
+        self._start_seconds = start_seconds
+        self.admin_token = secrets.token_hex(16)
         self._tls = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
         self._tls.load_verify_locations(cadata=self.authority.pem)
         (folder / "ca.crt").write_text(self.authority.pem)
-        (folder / "tokens").write_text(f"{self._token},admin,admin,system:masters\n")
+        (folder / "tokens").write_text(f"{self.admin_token},admin,admin,system:masters\n")
         self.authority.issue("server").write(folder, "server")
         self._etcd = self._spawn("etcd", "--data-dir=/run/etcd")
         self.start()
@@ -45,11 +53,15 @@ class ApiServer:
             f"--service-account-key-file={folder}/server.key",
             f"--service-account-signing-key-file={folder}/server.key",
             "--service-account-issuer=https://lab",
-            "--service-cluster-ip-range=172.20.0.0/24",
+            "--service-cluster-ip-range=172.20.0.0/24,fd00:20::/120",
             # No controller runs here, to make service accounts or to lift the not-ready taint.
             "--disable-admission-plugins=ServiceAccount,TaintNodesByCondition",
         )
-        eventually(self._ready, 180, every=0.3)
+        eventually(self._ready, self._start_seconds, every=0.3)
+
+    def pause(self):
+        for process in (self._server, self._etcd):
+            process.send_signal(signal.SIGSTOP)
 
     def kill(self):
         self._server.kill()
@@ -80,7 +92,7 @@ class ApiServer:
         """Leaves the answer to be read."""
         form = "strategic-merge-patch+json" if method == "PATCH" else "json"
         headers = {
-            "Authorization": f"Bearer {token or self._token}",
+            "Authorization": f"Bearer {token or self.admin_token}",
             "Content-Type": f"application/{form}",
         }
         connection.request(method, path, body and json.dumps(body), headers)

@@ -37,14 +37,14 @@ class Reply(NamedTuple):
     source: str  # the client's address, as the pod saw it
 
 
-def template(app, node=None, host_port=None):
+def template(app, node=None):
     container = {
         "name": "main",
         "image": images.BUSYBOX,
         "imagePullPolicy": "Never",
         "command": ["sh", "-c", _SERVE],
         "readinessProbe": {"httpGet": {"port": 80}, "periodSeconds": 1, "timeoutSeconds": 10},
-        "ports": [{"containerPort": 80} | ({"hostPort": host_port} if host_port else {})],
+        "ports": [{"containerPort": 80}],
     }
     spread = {
         "maxSkew": 1,

@@ -90,9 +90,12 @@ class Cluster:
         command = ("upgrade", "--install", RELEASE, str(CHART), f"--values={VALUES}", "--values=-")
         self.helm(*command, *options, input=json.dumps({"env": dict(env or {})}))
 
-    def set_proxy(self, mode: ProxyMode | None) -> None:
-        """Restart kube-proxy on every node in this mode, or with None remove it."""
-        control.request(self._state, "kube_proxy", mode=mode)
+    def set_proxy(self, mode: ProxyMode | None, on_all_addresses: bool = False) -> None:
+        """Restart kube-proxy on every node in this mode, or with None remove it.
+
+        In nftables mode it serves NodePorts only on the node's primary addresses, unless told to.
+        """
+        control.request(self._state, "kube_proxy", mode=mode, on_all_addresses=on_all_addresses)
 
     def daemon_log(self, node: str) -> str:
         """Of the node's pod, over the starts that the kubelet has kept."""

@@ -38,6 +38,6 @@ class Machines:
         for worker in self._workers:
             worker.services.check()
 
-    def _set_proxy(self, mode: str | None) -> None:
+    def _set_proxy(self, mode: str | None, on_all_addresses: bool) -> None:
         for worker in self._workers:
-            worker.set_proxy(mode)
+            worker.set_proxy(mode, on_all_addresses)

@@ -49,7 +49,7 @@ class Worker:
             for descriptor in memberships.values():
                 os.close(descriptor)
 
-    def set_proxy(self, mode: str | None) -> None:
+    def set_proxy(self, mode: str | None, on_all_addresses: bool) -> None:
         """Start kube-proxy afresh in this mode. With None, leave the node without its rules."""
         program = self._programs / "kube-proxy"
         kubeconfig = self._authority.kubeconfig("system:kube-proxy")
@@ -58,6 +58,7 @@ class Worker:
             "kind": "KubeProxyConfiguration",
             "clientConnection": {"kubeconfig": str(self.services.write("proxy.conf", kubeconfig))},
             "mode": mode or "iptables",
+            "nodePortAddresses": ["0.0.0.0/0", "::/0"] if on_all_addresses else [],
             "oomScoreAdj": 0,
             # The size of the table is machine-wide.
             "conntrack": {"maxPerCore": 0},
