@@ -71,7 +71,8 @@ class Settings(BaseModel):
     prefix_delegation: bool = switch(
         "ENABLE_PREFIX_DELEGATION",
         False,
-        "Fill each slot of an ENI with a /28. Nitro and bare metal instances only.",
+        "Fill each slot of an ENI with a /28. A node that is not Nitro or bare metal uses single "
+        "addresses.",
     )
     no_provisioning: bool = switch(
         "DISABLE_NETWORK_RESOURCE_PROVISIONING",

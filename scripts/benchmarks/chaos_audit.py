@@ -111,13 +111,15 @@ class Audit:
 
     def _stray_routing(self, node: Node, family: str, enis: Sequence[dict[str, Any]]) -> int:
         routes = [r for r in self._ip(node, family, "route") if r.get("dev", "").startswith("eni")]
-        # A secondary ENI that stays has one rule, for its own address.
+        # A secondary ENI that stays has two rules: for its own address, and for its replies.
         own = {eni["PrivateIpAddress"] for eni in enis if eni["Attachment"]["DeviceIndex"]}
+        tables = {str(eni["Attachment"]["DeviceIndex"] + 1) for eni in enis}
         rules = [
             rule
             for rule in self._ip(node, family, "rule")
             if rule["priority"] in (512, 1536)
             or (rule["priority"] == 32765 and rule["src"] not in own)
+            or (rule["priority"] == 1021 and rule["table"] not in tables)
         ]
         return len(routes) + len(rules)
 
