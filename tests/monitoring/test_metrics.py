@@ -121,3 +121,14 @@ def test_subnet_room_is_absent_and_not_zero_when_ec2_will_not_say(launch):
     node.start()
     eventually(lambda: node.metric("awscni_ec2api_error_count", fn="DescribeSubnets"))
     assert "ipamd_subnet_free_addresses{subnet}" not in families(node)
+
+
+def test_steps_have_the_names_that_were_released_in_metrics_and_in_json(launch):
+    node = launch(start=False, WARM_IP_TARGET=4)
+    node.fault("slow", action="ModifyNetworkInterfaceAttribute", seconds=3)
+    node.start()
+    eventually(lambda: node.report()["pool"]["under_way"] == ["bind"])
+    text = node.get(61678, "/metrics")[1]
+    running = dict(re.findall(r'^awscni_ipamd_action_inprogress{fn="(\w+)"} (\S+)$', text, re.M))
+    idle = "Look Assign AssignPrefix6 Reclaim Unassign Create Attach Remove"
+    assert running == {"Bind": "1.0"} | dict.fromkeys(idle.split(), "0.0")

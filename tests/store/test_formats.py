@@ -1,5 +1,6 @@
 """What a release has stored must open in every later one. The samples in formats/ never change."""
 
+import json
 import shutil
 import sqlite3
 from dataclasses import replace
@@ -8,7 +9,7 @@ from pathlib import Path
 
 from cni import spool
 from ipamd.datapath import naming
-from ipamd.model import Allocation, Pod, Sandbox
+from ipamd.model import Allocation, Pod, Sandbox, Tenure
 from ipamd.store import checkpoint
 from ipamd.store.database import Database
 
@@ -81,3 +82,19 @@ def test_a_spooled_del_and_an_alias_of_version_1_are_understood(tmp_path):
     assert naming.from_alias("routed-eni/1 3f2a eth0 10.0.1.17 default/web-0", "v") == Allocation(
         Sandbox("3f2a", "eth0"), IPv4Address("10.0.1.17"), "v", Pod("default", "web-0")
     )
+
+
+def test_the_nodes_record_is_written_with_the_keys_and_values_that_were_released(tmp_path):
+    """So that the last release can read it after a rollback."""
+
+    def document():
+        [(text,)] = connection.execute("SELECT json FROM documents")
+        return json.loads(text)
+
+    connection = sqlite3.connect(tmp_path / "ipamd.db")
+    connection.executescript((FORMATS / "database-2.sql").read_text())
+    released = document()
+    database = Database(tmp_path)
+    database.put_node(database.stored.node)
+    assert released.items() <= document().items()
+    assert {kind.value for kind in Tenure} == {"created", "borrowed", "stranger", "forbidden"}
