@@ -1,18 +1,25 @@
-"""Where the API server is, and what proves each side to the other."""
+"""The API server's address, the credentials for it, and the TLS settings."""
 
+import contextlib
 import os
+import re
 import ssl
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Protocol, Self
-from urllib.parse import urlsplit
+
+import httpx2
 
 from ipamd.config import SERVICE_ACCOUNT, Settings
 from ipamd.errors import SettingsError
 from ipamd.kube.errors import ApiError
 
-# A file is read for each connection, since whoever rotates it does not tell us.
+# A path is read again for each request, because the file can be replaced at any time.
 Material = Path | bytes
+
+_CERTIFICATE = re.compile(r"-----BEGIN CERTIFICATE-----[^-]*-----END CERTIFICATE-----")
+# kubectl accepts a cluster's CA with an RSA key of 1024 bits, which Python's level 2 refuses.
+_KUBECTL_CIPHERS = "@SECLEVEL=1:ECDHE+AESGCM:ECDHE+CHACHA20:ECDHE+AES:!SHA1"
 
 
 @dataclass(frozen=True)
@@ -24,24 +31,20 @@ class Server:
     @classmethod
     def at(cls, url: str, origin: str) -> Self:
         """`origin` says where the URL was found. As with kubectl, the scheme may be left out."""
-        try:
-            parts = urlsplit(url if "://" in url else f"https://{url}")
-            if parts.scheme == "https" and parts.hostname and " " not in url and url.isascii():
-                parts.hostname.encode("idna")  # refuses what the resolver would
-                return cls(parts.hostname, parts.port or 443, parts.path.rstrip("/"))
-        except ValueError:
-            pass
+        with contextlib.suppress(httpx2.InvalidURL, ValueError):
+            parts = httpx2.URL(url if "://" in url else f"https://{url}")
+            host, port = parts.raw_host.decode(), parts.port or 443
+            host.encode("idna")  # raises for a name that the resolver would refuse
+            if parts.scheme == "https" and host and 0 < port < 65536 and " " not in url:
+                return cls(host, port, parts.raw_path.decode().partition("?")[0].rstrip("/"))
         shown = url.rpartition("@")[2]
         raise SettingsError(
             f"{origin} is {shown!r}", "it must be an https:// URL, such as https://10.0.0.5:6443"
         )
 
-    @property
-    def authority(self) -> str:
-        return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
-
     def __str__(self) -> str:
-        return f"https://{self.authority}{self.prefix}"
+        host = f"[{self.host}]" if ":" in self.host else self.host
+        return f"https://{host}:{self.port}{self.prefix}"
 
 
 @dataclass(frozen=True, repr=False)
@@ -57,7 +60,7 @@ class Source(Protocol):
         """Raises ApiError."""
 
     def refused(self, credential: Credential) -> None:
-        """The API server has answered it with a 401."""
+        """Called when the credential proved unusable, as after a 401."""
 
 
 @dataclass(frozen=True, repr=False)
@@ -75,7 +78,7 @@ class Stored:
         return self.read()
 
     def refused(self, credential: Credential) -> None:
-        """Nothing is kept, so there is nothing to forget."""
+        """Does nothing: the files are read for each request anyway."""
 
 
 @dataclass(frozen=True)
@@ -88,17 +91,14 @@ class Access:
 
     def tls(self, authorities: bytes, credential: Credential) -> ssl.SSLContext:
         context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
-        try:
-            if not self.verify:
-                context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
-            elif authorities:
-                context.load_verify_locations(cadata=authorities.decode("ascii", "ignore"))
-            else:
-                context.load_default_certs()
-        except (ssl.SSLError, ValueError):
-            raise ApiError(
-                "the certificate authority holds no certificate", "give the cluster's CA, in PEM"
-            ) from None
+        # As with kubectl, a chain may end at any trusted certificate, not only at a root.
+        context.verify_flags |= ssl.VERIFY_X509_PARTIAL_CHAIN
+        if not self.verify:
+            context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
+        elif authorities:
+            _trust(context, authorities)
+        else:
+            context.load_default_certs()
         if credential.certificate or credential.key:
             _present(context, credential)
         return context
@@ -136,8 +136,20 @@ def bearer(text: bytes) -> bytes:
     return token
 
 
+def _trust(context: ssl.SSLContext, bundle: bytes) -> None:
+    """Like kubectl, skips what is not a valid certificate. OpenSSL would refuse the whole file."""
+    context.set_ciphers(_KUBECTL_CIPHERS)
+    for certificate in _CERTIFICATE.findall(bundle.decode("ascii", "ignore")):
+        with contextlib.suppress(ssl.SSLError):
+            context.load_verify_locations(cadata=certificate)
+    if not context.cert_store_stats()["x509"]:
+        raise ApiError(
+            "the certificate authority holds no certificate", "give the cluster's CA, in PEM"
+        )
+
+
 def _present(context: ssl.SSLContext, credential: Credential) -> None:
-    # OpenSSL takes a key only from a path, and this one is on no disk.
+    # Python loads a key only from a path. A memfd gives it one, and keeps the key off the disk.
     with open(os.memfd_create("client-certificate"), "wb", buffering=0) as pem:
         pem.write(credential.certificate + b"\n" + credential.key)
         try:

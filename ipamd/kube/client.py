@@ -1,23 +1,20 @@
-"""Requests to the API server, with the current credentials. A lasting failure is logged once.
-
-The usual clients each add 10 MiB or more to the daemon; docs/performance.md has the figures.
-"""
+"""Requests to the API server. It obeys Retry-After, and logs a lasting failure once."""
 
 import asyncio
 import json
 import logging
-import ssl
+import random
 import time
 from collections.abc import AsyncIterator, Mapping
-from contextlib import asynccontextmanager
+from contextlib import aclosing, asynccontextmanager
 from dataclasses import dataclass
 from typing import Any, Literal
-from urllib.parse import quote, urlencode
+from urllib.parse import quote
 
-from ipamd import __version__, metrics
-from ipamd.kube.access import Access, Credential, read
-from ipamd.kube.connection import Connection
+from ipamd import metrics
+from ipamd.kube.access import Access
 from ipamd.kube.errors import ApiError, Superseded
+from ipamd.kube.transport import Exchange, Transport
 
 log = logging.getLogger(__name__)
 
@@ -25,10 +22,11 @@ Json = dict[str, Any]
 Verb = Literal["get", "list", "watch", "create", "patch"]
 
 _CALL_SECONDS = 60
+_LONGEST_RETRY_AFTER = 300  # seconds, so that one wrong header cannot stop a watch for days
 _METHODS = {"create": "POST", "patch": "PATCH"}
-_EVERYTHING = "everything"
-# Answers that callers expect, and act on: not found, conflict, gone, and a failed precondition.
-_ORDINARY = (404, 409, 410, 422)
+_ALL_REQUESTS = "all requests"
+# Callers handle these, so they are not logged: not found, conflict, gone, failed precondition.
+_EXPECTED = (404, 409, 410, 422)
 
 
 @dataclass(frozen=True)
@@ -55,13 +53,9 @@ class Resource:
 class Client:
     def __init__(self, access: Access) -> None:
         self.server = access.server
-        self._access = access
-        self._turn = asyncio.Lock()
-        self._credential = Credential()
-        self._tls: tuple[tuple[bytes, ...], ssl.SSLContext] | None = None
-        self._expiry: asyncio.TimerHandle | None = None
-        self._open: set[Connection] = set()
-        self._failing: dict[str, set[int]] = {}
+        self._transport = Transport(access)
+        self._logged: dict[str, set[int]] = {}  # the statuses of logged failures, by topic
+        self._not_before: dict[str, float] = {}  # from Retry-After, by verb and resource
 
     async def call(
         self,
@@ -71,8 +65,8 @@ class Client:
         query: Mapping[str, object] | None = None,
     ) -> Json:
         """A patch is a strategic merge patch. Raises ApiError."""
-        async with self.open(verb, resource, body, query) as connection:
-            answer = await connection.body()
+        async with self.open(verb, resource, body, query) as exchange:
+            answer = await exchange.body()
         try:
             return decode(answer)
         except ApiError as error:
@@ -87,100 +81,51 @@ class Client:
         body: Json | None = None,
         query: Mapping[str, object] | None = None,
         seconds: float = _CALL_SECONDS,
-    ) -> AsyncIterator[Connection]:
-        """The connection, once the server has accepted the request."""
+    ) -> AsyncIterator[Exchange]:
+        """Yields once the server has accepted the request. Raises ApiError."""
         what = f"{verb} {resource}"
-        target = quote(self.server.prefix, safe="/%") + resource.path
-        target += f"?{urlencode(query)}" if query else ""
-        try:
+        if wait := self._not_before.get(what):
+            await asyncio.sleep(wait - time.monotonic())
+        for last_try in (False, True):  # the second try has fresh credentials
             try:
-                connection = await self._ask(verb, what, target, body, seconds)
-            except ApiError as error:
-                if error.status != 401 and not isinstance(error, Superseded):
+                exchange = await self._transport.exchange(seconds)
+                await exchange.send(_METHODS.get(verb, "GET"), resource.path, query, body)
+                await self._check(what, exchange)
+                break
+            except Superseded:
+                if last_try:
                     raise
-                connection = await self._ask(verb, what, target, body, seconds)
-        except ApiError as error:
-            if error.status not in _ORDINARY and not isinstance(error, Superseded):
-                self.complain(_EVERYTHING if error.status in (0, 401) else what, error)
-            raise
-        self._failing.pop(what, None)
-        if self._failing.pop(_EVERYTHING, None):
+            except ApiError as error:
+                if error.status == 401 and not last_try:
+                    continue
+                if error.status not in _EXPECTED:
+                    self.complain(_ALL_REQUESTS if error.status in (0, 401) else what, error)
+                raise
+        self._logged.pop(what, None)
+        if self._logged.pop(_ALL_REQUESTS, None):
             log.info("the API server at %s answers again", self.server)
-        try:
-            yield connection
-        finally:
-            self._close(connection)
+        async with aclosing(exchange.response):
+            yield exchange
 
     def complain(self, topic: str, error: ApiError) -> None:
-        """Logs a failure, unless one like it has been logged since the topic last went well."""
+        """Counts a failure. Warns once for each status, until the topic next succeeds."""
         metrics.ERRORS.labels("kubernetes").inc()
-        known = self._failing.setdefault(topic, set())
+        known = self._logged.setdefault(topic, set())
         level = logging.DEBUG if error.status in known else logging.WARNING
         log.log(level, "%s. Running pods are not affected", error)
         known.add(error.status)
 
-    async def _ask(
-        self, verb: Verb, what: str, target: str, body: Json | None, seconds: float
-    ) -> Connection:
-        credential, tls = await self._credentials()
-        headers = [
-            ("Accept", "application/json"),
-            ("User-Agent", f"routed-eni/{__version__}"),
-        ]
-        if credential.token:
-            headers.append(("Authorization", f"Bearer {credential.token.decode()}"))
-        if body is not None:
-            form = "strategic-merge-patch+json" if verb == "patch" else "json"
-            headers.append(("Content-Type", f"application/{form}"))
-        content = b"" if body is None else json.dumps(body).encode()
-        connection = Connection(self._access, tls, seconds)
-        self._open.add(connection)
-        try:
-            status = await connection.send(_METHODS.get(verb, "GET"), target, headers, content)
-            if status == 401:
-                self._access.source.refused(credential)
-            if status >= 300:
-                raise refusal(what, status, _message(await connection.body()))
-        except BaseException:
-            self._close(connection)
-            raise
-        return connection
+    def retry_after(self, what: str, seconds: object) -> None:
+        """Delays the next such request. Like client-go, it accepts only a number of seconds."""
+        if str(seconds).isdecimal():
+            wait = min(float(str(seconds)), _LONGEST_RETRY_AFTER) * random.uniform(1, 1.25)
+            self._not_before[what] = time.monotonic() + wait
 
-    async def _credentials(self) -> tuple[Credential, ssl.SSLContext]:
-        async with self._turn:  # so that several requests run a plugin once
-            credential = await self._access.source.current()
-        made_from = read(self._access.authorities), credential.certificate, credential.key
-        if self._tls is None or self._tls[0] != made_from:
-            try:
-                self._tls = made_from, self._access.tls(made_from[0], credential)
-            except ApiError:
-                self._access.source.refused(credential)
-                if self._tls is None:
-                    raise
-                # Certificate and key are two files, so we may have come between their changes.
-                return self._credential, self._tls[1]
-            self._hang_up()
-        if credential != self._credential:
-            self._credential = credential
-            if self._expiry:
-                self._expiry.cancel()
-            if credential.expires is not None:
-                # The server checks a watch's credentials only at its start.
-                left = credential.expires - time.time()
-                self._expiry = asyncio.get_running_loop().call_later(left, self._expire, credential)
-        return credential, self._tls[1]
-
-    def _expire(self, credential: Credential) -> None:
-        self._access.source.refused(credential)
-        self._hang_up()
-
-    def _hang_up(self) -> None:
-        for connection in self._open:
-            connection.supersede()
-
-    def _close(self, connection: Connection) -> None:
-        self._open.discard(connection)
-        connection.close()
+    async def _check(self, what: str, exchange: Exchange) -> None:
+        if not (response := exchange.response).is_success:
+            self.retry_after(what, response.headers.get("Retry-After"))
+            async with aclosing(response):
+                raise refusal(what, response.status_code, _message(await exchange.body()))
 
 
 def decode(text: bytes | bytearray) -> Json:

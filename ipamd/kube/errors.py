@@ -16,7 +16,7 @@ class ApiError(Problem):
 
 
 class Superseded(ApiError):
-    """We closed the connection ourselves, since its credentials are no longer the current ones."""
+    """The client ended the request itself, because its credentials expired or were replaced."""
 
     def __init__(self) -> None:
         super().__init__("the credentials changed during a request", "it will be sent again")

@@ -1,10 +1,13 @@
-"""A copy of the objects that match a selector, kept current by list and watch."""
+"""A cache of the objects that match a selector, kept current by list and watch."""
 
 import asyncio
 import logging
 import random
 import time
-from collections.abc import Callable
+from collections import deque
+from collections.abc import Callable, Iterator
+from contextlib import aclosing, contextmanager
+from functools import partial
 from typing import Generic, TypeVar
 
 from ipamd.kube import listing
@@ -20,20 +23,20 @@ Key = tuple[str, str]  # namespace and name
 _PAGE = 100
 _PAGE_OF_MANY = 250
 _GRACE_SECONDS = 30
-# A watch that has lasted this long was sound, however it ended.
-_SOUND_SECONDS = 5
-# By then a resumed watch has brought what was missed, or been told that its version is too old.
+# A watch that lasted this long resets the backoff, however it ended.
+_STABLE_SECONDS = 5
+# By then a resumed watch has received the missed events, or the error that its version is too old.
 _CATCH_UP_SECONDS = 0.25
 
 
 class Watch(Generic[T]):
     """Keeps of each object only what `reduce` returns, and nothing if that is None.
 
-    The server is asked to end each watch after one to two times `seconds`. One that outlasts that
-    is taken for dead, which finds a proxy that holds the connection open and passes nothing on.
+    The server is asked to end each watch after one to two times `seconds`. If it does not, the
+    client ends it, because a proxy can hold a connection open and pass nothing on.
 
-    `paged` is for objects that may be many: each list is then a current one, read in pages. Else
-    the server's cache may answer, which is cheaper, but may be behind and comes in one piece.
+    Set `paged` where the objects may be many: each list is then current, and read in pages.
+    Otherwise the server's cache may answer, which is cheaper, but can be stale and is not paged.
     """
 
     def __init__(
@@ -50,7 +53,7 @@ class Watch(Generic[T]):
         self.objects: dict[Key, T] = {}
         self.synced = False  # a list has been read; since then, `objects` may have fallen behind
         self.live = False  # `objects` is current, as far as can be known
-        self.failure: ApiError | None = None  # of the last try, until one goes well
+        self.failure: ApiError | None = None  # of the last try, until one succeeds
         self._client = client
         self._resource = resource
         self._reduce = reduce
@@ -61,6 +64,7 @@ class Watch(Generic[T]):
         self._listeners: list[Callable[[T | None, T | None], None]] = []
         self._list_listeners: list[Callable[[], None]] = []
         self._news_listeners: list[Callable[[], None]] = []
+        self._undelivered: deque[Callable[[], None]] = deque()  # calls to `_listeners`
         self._version = "0"
         self._must_list = True
         self._backoff = Backoff()
@@ -74,23 +78,39 @@ class Watch(Generic[T]):
         self._list_listeners.append(listener)
 
     def on_news(self, listener: Callable[[], None]) -> None:
-        """Called after a change, a list or a failure, and never with a list half taken in."""
+        """Called after a change, a list or a failure, but not in the middle of a list."""
         self._news_listeners.append(listener)
 
     async def run(self) -> None:
+        """Ends only by raising a listener's error. If run again, it repeats the failed call."""
+        self._deliver()
         while True:
             try:
-                if self._must_list:
-                    await self._list()
-                if await self._follow():
-                    continue
+                await self._list_and_follow()
             except ApiError as error:
                 self._failed(error)
-            except (KeyError, TypeError, AttributeError) as error:
-                odd = f"the API server's {self._resource} have an unexpected form ({error!r})"
-                self._client.complain(odd, ApiError(odd, "check the server's address"))
-                self._must_list = True
             await self._backoff.pause()
+
+    async def _list_and_follow(self) -> None:
+        try:
+            if self._must_list:
+                await self._list()
+            while await self._follow():
+                pass
+        finally:
+            self.live = False
+
+    @contextmanager
+    def _parsing(self) -> Iterator[None]:
+        """Wraps code that reads the server's objects. No listener may be called inside it."""
+        try:
+            yield
+        except (LookupError, TypeError, AttributeError, ValueError, RecursionError) as fault:
+            odd = f"the API server's {self._resource} have an unexpected form ({fault!r})"
+            error = ApiError(odd, "check the server's address")
+            self._client.complain(odd, error)
+            self._must_list = True
+            raise error from None
 
     def _failed(self, error: ApiError) -> None:
         log.debug("the watch of %s ended: %s", self._resource, error.cause)
@@ -115,8 +135,8 @@ class Watch(Generic[T]):
         size = _PAGE
         if self._paged:
             self._version, size = "", _PAGE_OF_MANY
-        # Any version but "" lets the server answer from its cache. Asked to page from a given
-        # version, it would instead read the whole cluster's objects from etcd, for every node.
+        # Any version but "" lets the server answer from its cache. But with both a limit and a
+        # version other than "0", it reads the whole cluster's objects from etcd, for every node.
         query: dict[str, object] = {"limit": size} if self._version in ("", "0") else {}
         if self._version:
             query |= {"resourceVersion": self._version, "resourceVersionMatch": "NotOlderThan"}
@@ -125,26 +145,36 @@ class Watch(Generic[T]):
         def take(item: Json) -> None:
             key, value = _key(item), self._reduce(item)
             known = self.objects.get(key)
-            found[key] = known if known == value else value  # so as not to hold everything twice
+            found[key] = known if known == value else value  # reuse it, to save memory
 
-        while True:
-            query |= self._selectors
-            async with self._client.open("list", self._resource, query=query) as connection:
-                page = listing.read(await connection.body(), take)
-            if not (more := page["metadata"].get("continue")):
-                break
-            query = {"limit": size, "continue": more}
-        self._version, self._must_list = page["metadata"]["resourceVersion"], False
+        version, more = await self._page(query, take)
+        while more:
+            try:
+                _, more = await self._page({"limit": size, "continue": more}, take)
+            except ApiError as error:
+                if not error.transient:  # such as the 410 for a continue token that has expired
+                    raise
+                self._failed(error)
+                await self._backoff.pause()
         for key, value in (dict.fromkeys(self.objects) | found).items():
             self._put(key, value)
         self.synced, self.live, self.failure = True, True, None
         log.debug("listed %d %s", len(found), self._resource)
         for listener in self._list_listeners:
             listener()
+        self._version, self._must_list = version, False
         self._announce()
 
+    async def _page(self, query: Json, take: Callable[[Json], None]) -> tuple[str, str]:
+        """Returns the list's resource version, and the continue token if another page follows."""
+        async with self._client.open("list", self._resource, None, query | self._selectors) as page:
+            answer = await page.body()
+        with self._parsing():
+            metadata = listing.read(answer, take)["metadata"]
+            return metadata["resourceVersion"], metadata.get("continue", "")
+
     async def _follow(self) -> bool:
-        """True if the watch ran its time, so that the next can begin at once."""
+        """True if the watch lasted its full time, so that the next one needs no pause."""
         seconds = random.randint(self._seconds, 2 * self._seconds)
         query = self._selectors | {
             "watch": "true",
@@ -152,20 +182,21 @@ class Watch(Generic[T]):
             "resourceVersion": self._version,
             "timeoutSeconds": str(seconds),
         }
-        patience = seconds + min(seconds, _GRACE_SECONDS)
-        try:
-            async with self._client.open("watch", self._resource, None, query, patience) as stream:
-                began, self.failure = time.monotonic(), None
-                timer = asyncio.get_running_loop().call_later(_CATCH_UP_SECONDS, self._caught_up)
-                try:
-                    async for line in stream.lines():
-                        self._take(decode(line))
-                finally:
-                    timer.cancel()
-                    if time.monotonic() - began >= min(_SOUND_SECONDS, self._seconds):
-                        self._backoff.reset()
-        finally:
-            self.live = False
+        limit = seconds + min(seconds, _GRACE_SECONDS)
+        async with (
+            self._client.open("watch", self._resource, None, query, limit) as stream,
+            aclosing(stream.lines()) as lines,
+        ):
+            began, self.failure = time.monotonic(), None
+            timer = asyncio.get_running_loop().call_later(_CATCH_UP_SECONDS, self._caught_up)
+            try:
+                async for line in lines:
+                    self._take(line)
+            finally:
+                timer.cancel()
+                self.live = False
+                if time.monotonic() - began >= min(_STABLE_SECONDS, self._seconds):
+                    self._backoff.reset()
         return time.monotonic() - began >= seconds
 
     def _caught_up(self) -> None:
@@ -173,14 +204,20 @@ class Watch(Generic[T]):
             self.live = True
             self._announce()
 
-    def _take(self, event: Json) -> None:
-        kind, item = event["type"], event["object"]
-        if kind == "ERROR":
-            raise refusal(f"watch {self._resource}", item.get("code", 500), item.get("message", ""))
-        if kind != "BOOKMARK":
-            self._put(_key(item), None if kind == "DELETED" else self._reduce(item))
-            self._announce()
-        self._version = item["metadata"]["resourceVersion"]
+    def _take(self, line: bytes) -> None:
+        with self._parsing():
+            event = decode(line)
+            kind, item = event["type"], event["object"]
+            if kind == "ERROR":
+                what = f"watch {self._resource}"
+                self._client.retry_after(what, item.get("details", {}).get("retryAfterSeconds"))
+                raise refusal(what, item.get("code", 500), item.get("message", ""))
+            self._version = item["metadata"]["resourceVersion"]
+            if kind == "BOOKMARK":
+                return
+            key, value = _key(item), None if kind == "DELETED" else self._reduce(item)
+        self._put(key, value)
+        self._announce()
 
     def _put(self, key: Key, new: T | None) -> None:
         old = self.objects.get(key)
@@ -190,8 +227,13 @@ class Watch(Generic[T]):
             del self.objects[key]
         else:
             self.objects[key] = new
-        for listener in self._listeners:
-            listener(old, new)
+        self._undelivered += (partial(listener, old, new) for listener in self._listeners)
+        self._deliver()
+
+    def _deliver(self) -> None:
+        while self._undelivered:
+            self._undelivered[0]()
+            self._undelivered.popleft()
 
 
 def _key(item: Json) -> Key:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from cryptography import x509
 from cryptography.hazmat.primitives import hashes, serialization
-from cryptography.hazmat.primitives.asymmetric import ec
+from cryptography.hazmat.primitives.asymmetric import ec, rsa
 
 PEM = serialization.Encoding.PEM
 
@@ -23,22 +23,26 @@ class Pair(NamedTuple):
 
 
 class Authority:
-    def __init__(self):
-        self._key = ec.generate_private_key(ec.SECP256R1())
-        self.pem = self._sign("ca", self._key, 86400, x509.BasicConstraints(True, None))
+    """A root, or an intermediate if it has a `parent`. `rsa_bits` gives it an RSA key."""
 
-    def issue(self, name, seconds=86400):
-        """Good for a client of that name, and for a server at 127.0.0.1."""
-        key = ec.generate_private_key(ec.SECP256R1())
-        names = x509.SubjectAlternativeName([x509.IPAddress(IPv4Address("127.0.0.1"))])
+    def __init__(self, name="ca", parent=None, rsa_bits=None):
+        self._name = x509.Name.from_rfc4514_string(f"CN={name}")
+        self._key = rsa.generate_private_key(65537, rsa_bits) if rsa_bits else _new_key()
+        self.pem = (parent or self)._sign(name, self._key, 86400, x509.BasicConstraints(True, None))
+
+    def issue(self, name, seconds=86400, host=None):
+        """Good for a client of that name, and for a server at `host`, or else at 127.0.0.1."""
+        key = _new_key()
+        server = x509.DNSName(host) if host else x509.IPAddress(IPv4Address("127.0.0.1"))
         form = serialization.PrivateFormat.TraditionalOpenSSL
         private = key.private_bytes(PEM, form, serialization.NoEncryption())
-        return Pair(self._sign(name, key, seconds, names), private.decode())
+        certificate = self._sign(name, key, seconds, x509.SubjectAlternativeName([server]))
+        return Pair(certificate, private.decode())
 
     def _sign(self, name, key, seconds, extension):
         now = datetime.now(UTC)
         builder = x509.CertificateBuilder(
-            issuer_name=x509.Name.from_rfc4514_string("CN=ca"),
+            issuer_name=self._name,
             subject_name=x509.Name.from_rfc4514_string(f"CN={name}"),
             public_key=key.public_key(),
             serial_number=x509.random_serial_number(),
@@ -46,3 +50,7 @@ class Authority:
             not_valid_after=now + timedelta(seconds=seconds),
         ).add_extension(extension, critical=False)
         return builder.sign(self._key, hashes.SHA256()).public_bytes(PEM).decode()
+
+
+def _new_key():
+    return ec.generate_private_key(ec.SECP256R1())

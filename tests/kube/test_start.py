@@ -99,4 +99,4 @@ def test_a_setting_that_needs_kubernetes_is_refused_by_name_without_it(launch):
 def test_the_daemon_loads_nothing_of_kubernetes_until_it_is_used():
     program = "import sys, ipamd.server.daemon; print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", program], text=True).split()
-    assert not {"ipamd.kube", "ipamd.agent.cluster", "h11", "yaml"} & set(loaded)
+    assert not {"ipamd.kube", "ipamd.agent.cluster", "httpx2", "yaml"} & set(loaded)

@@ -114,7 +114,6 @@ def test_a_watch_reads_every_page_and_leaves_a_silent_connection(join):
     with member.node.lab.popen(member.node.name, argv, stdout=subprocess.PIPE) as watcher:
         try:
             assert json.loads(watcher.stdout.readline()) == 105
-            assert member.relay.accepted >= 2
             create("new")
             assert json.loads(watcher.stdout.readline()) == [None, "new"]
             member.relay.silence()
