@@ -1,80 +1,25 @@
-"""The daemon's two HTTP servers: metrics and probes on one, introspection on the other."""
+"""The daemon's HTTP ports and their routes: metrics and probes on one, introspection on another."""
 
-import asyncio
-import contextlib
-import functools
 import json
-import os
+import logging
 import socket
-import socketserver
-import threading
-from collections.abc import Callable
-from http.server import BaseHTTPRequestHandler
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
 from typing import Any
+
+from tornado.netutil import bind_sockets, bind_unix_socket
 
 from ipamd.agent.agent import Agent
 from ipamd.config import METRICS_PORT, Settings
 from ipamd.errors import Problem
 from ipamd.server import introspection
 from ipamd.server.exposition import exposition
+from ipamd.server.http_server import LOOPBACK, Page, Reply, Server, throttled
 
-_TEXT = "text/plain; version=0.0.4; charset=utf-8"
-# The port is open to the VPC. Past this many connections at once, more are closed unanswered.
-_MOST_CONNECTIONS = 16
-_TIMEOUT_SECONDS = 5
+log = logging.getLogger(__name__)
 
-_Page = Callable[[], tuple[int, str, bytes]]  # status, content type, body
-
-
-class _Server(socketserver.ThreadingTCPServer):
-    allow_reuse_address = daemon_threads = True
-    request_queue_size = 64
-    timeout = 0
-
-    def __init__(self, family: socket.AddressFamily, address: Any) -> None:
-        self.address_family = family
-        self.pages: dict[str, _Page] = {}
-        self.loop = asyncio.get_running_loop()
-        self._connections = threading.Semaphore(_MOST_CONNECTIONS)
-        super().__init__(address, _Handler)
-        self.socket.setblocking(False)
-        # The event loop accepts connections, where serve_forever() would poll.
-        self.loop.add_reader(self.fileno(), self.handle_request)
-
-    def verify_request(self, request: Any, client_address: Any) -> bool:
-        return self._connections.acquire(blocking=False)
-
-    def finish_request(self, request: Any, client_address: Any) -> None:
-        try:
-            with contextlib.suppress(OSError):  # a client that has gone
-                super().finish_request(request, client_address)
-        finally:
-            self._connections.release()
-
-
-class _Handler(BaseHTTPRequestHandler):
-    server: _Server
-    timeout = _TIMEOUT_SECONDS
-
-    def do_GET(self) -> None:
-        async def render() -> tuple[int, str, bytes]:  # on the loop, which owns the pool
-            pages = self.server.pages
-            if page := pages.get(self.path.partition("?")[0]):
-                return page()
-            if not pages:
-                return 503, _TEXT, b"ipamd is starting\n"
-            return 404, _TEXT, f"Try {', '.join(pages)}\n".encode()
-
-        future = asyncio.run_coroutine_threadsafe(render(), self.server.loop)
-        status, content_type, body = future.result(_TIMEOUT_SECONDS)
-        self.send_response(status)
-        self.send_header("Content-Type", content_type)
-        self.send_header("Content-Length", str(len(body)))
-        self.end_headers()
-        self.wfile.write(body)
-
-    def log_message(self, format: str, *args: Any) -> None:
-        """Requests are not worth a line."""
+_BACKLOG = 1024
 
 
 class Web:
@@ -82,47 +27,68 @@ class Web:
 
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
-        self._open = _listen(f":{METRICS_PORT}")
-        self._open.pages = {"/livez": lambda: _verdict(True), "/readyz": lambda: _verdict(False)}
-        self._introspection = None
+        self._public: dict[str, Page] = {
+            "/livez": lambda: _probe(True),
+            "/readyz": lambda: _probe(False),
+        }
+        self._introspection: dict[str, Page] = {}
+        # Loopback has a socket of its own, so that pods cannot fill the queue that probes wait in.
+        with _listening(f":{METRICS_PORT}"):
+            for host in (LOOPBACK, None):
+                listeners = bind_sockets(METRICS_PORT, host, backlog=_BACKLOG, reuse_port=True)
+                Server(listeners, partial(_route, self._public))
         if not settings.no_introspection:
             address = settings.introspection_address
-            self._introspection = _listen(address, ", or change INTROSPECTION_BIND_ADDRESS")
+            with _listening(address, ", or change INTROSPECTION_BIND_ADDRESS"):
+                Server(_bind_introspection(address), partial(_route, self._introspection))
 
     def start(self, agent: Agent, ready: Callable[[], bool]) -> None:
-        self._open.pages["/readyz"] = lambda: _verdict(ready())
+        self._public["/readyz"] = lambda: _probe(ready())
         if not self._settings.no_metrics:
-            self._open.pages["/metrics"] = lambda: (200, _TEXT, exposition(agent))
-        if self._introspection:
-            self._introspection.pages = {
-                path: functools.partial(_json, document)
-                for path, document in introspection.routes(agent).items()
-            }
+            self._public["/metrics"] = throttled(lambda: Reply(200, exposition(agent)))
+        for path, document in introspection.routes(agent).items():
+            self._introspection[path] = throttled(partial(_json, document))
 
 
-def _verdict(well: bool) -> tuple[int, str, bytes]:
-    return (200, _TEXT, b"ok\n") if well else (503, _TEXT, b"not yet\n")
+def _route(pages: dict[str, Page], path: str) -> Reply:
+    if page := pages.get(path):
+        return page()
+    if not pages:
+        return Reply(503, b"ipamd is starting\n")
+    return Reply(404, f"Try {', '.join(pages)}\n".encode())
 
 
-def _json(document: Callable[[], Any]) -> tuple[int, str, bytes]:
-    return 200, "application/json", json.dumps(document()).encode()
+def _probe(passes: bool) -> Reply:
+    return Reply(200, b"ok\n") if passes else Reply(503, b"not yet\n")
 
 
-def _listen(address: str, other_remedy: str = "") -> _Server:
-    try:
-        if address.startswith("unix:"):
-            path = address.removeprefix("unix:")
-            if os.path.exists(path) and not os.path.isfile(path):
-                os.unlink(path)
-            return _Server(socket.AF_UNIX, path)
-        host, _, port = address.rpartition(":")
-        host = host.strip("[]")
-        both = not host and socket.has_dualstack_ipv6()
-        return _Server(
-            socket.AF_INET6 if both or ":" in host else socket.AF_INET, (host, int(port))
+def _json(document: Callable[[], Any]) -> Reply:
+    return Reply(200, json.dumps(document()).encode(), "application/json")
+
+
+def _bind_introspection(address: str) -> list[socket.socket]:
+    if address.startswith("unix:"):
+        return [bind_unix_socket(address.removeprefix("unix:"))]
+    host, _, port = address.rpartition(":")
+    host = host.strip("[]")
+    # The resolver takes "", "*" and "0" for every address. The routes name pods, so we do not.
+    if host != "0.0.0.0" and not host.strip("*0."):
+        log.warning(
+            "INTROSPECTION_BIND_ADDRESS is %r, which names no host, so introspection listens on "
+            "%s only; to open it to pods and other hosts, set 0.0.0.0:%s",
+            *(address, LOOPBACK, port),
         )
-    except OSError as error:
+        host = LOOPBACK
+    return bind_sockets(int(port), None if host == "::" else host)  # None is IPv4 and IPv6
+
+
+@contextmanager
+def _listening(address: str, other_remedy: str = "") -> Iterator[None]:
+    try:
+        yield
+    except (OSError, ValueError) as error:
+        reason = error.strerror if isinstance(error, OSError) else error
         raise Problem(
-            f"cannot listen at {address} ({error.strerror})",
+            f"cannot listen at {address} ({reason})",
             f"stop what listens there, such as another aws-node{other_remedy}",
         ) from None
