@@ -1,3 +1,3 @@
-"""The Kubernetes API: credentials, requests, watches and events. It knows nothing of the pool."""
+"""The Kubernetes API: credentials, requests, watches and events. Nothing here knows the pool."""
 
 OLDEST = (1, 26)

@@ -1,4 +1,4 @@
-"""The pause between tries. It is jittered, since every node loses the API server at once."""
+"""Exponential backoff. It has jitter, because all nodes lose the API server at the same time."""
 
 import asyncio
 import random

@@ -45,11 +45,11 @@ def _reduce(config: Json) -> EniConfig:
 
 
 def _choice(name: str, spec: Any) -> PoolChoice:
-    """The definition has no schema, so the API server lets anything through."""
+    """The CRD has no schema, so the API server accepts any spec."""
     if not isinstance(spec, dict) or not spec.get("subnet"):
         raise ValueError("has no spec.subnet")
     for key in spec:
-        # Passed over, a misspelling would give pods the node's groups instead.
+        # If a misspelt key were ignored, pods would get the node's security groups.
         if "group" in key.lower() and key != "securityGroups":
             raise ValueError(f"has spec.{key[:40]}, which should be spec.securityGroups")
     groups = spec.get("securityGroups") or []

@@ -1,4 +1,4 @@
-"""Warning events. Repeats raise the count of one Event, less and less often."""
+"""Writes Warning events. A repeat raises the count of the same Event, at growing intervals."""
 
 import asyncio
 import contextlib
@@ -15,7 +15,7 @@ _MESSAGE_CHARACTERS = 1024
 _FIRST_PAUSE, _LONGEST_PAUSE = 2.0, 300.0
 # After this long without a repeat, the next begins a new Event.
 _SERIES_SECONDS = 600.0
-# The whole node writes this many at once, and after that one every so many seconds.
+# The rate limit of the node: a burst of this many events, then one every this many seconds.
 _BURST, _SPACING = 25, 2.0
 
 
@@ -49,11 +49,11 @@ class Recorder:
         # The kubelet gives a Node's name as its UID, and `kubectl describe` looks for that.
         self.node = Subject("Node", "", node, node)
         self._client = client
-        self._series: dict[tuple[Subject, str], _Series] = {}  # the latest last
+        self._series: dict[tuple[Subject, str], _Series] = {}  # least recently seen first
         self._news = asyncio.Event()
 
     def warn(self, subject: Subject, reason: str, message: str) -> None:
-        """Only takes note; `run` does the writing."""
+        """Queues the event and returns at once. `run` writes it."""
         at = time.monotonic()
         series = self._series.pop((subject, reason), None)
         if series is None or at - series.seen > _SERIES_SECONDS:
@@ -116,6 +116,6 @@ class Recorder:
         try:
             await self._client.call("create", Resource("events", namespace=namespace), whole)
         except ApiError as error:
-            if error.status != 409:  # an earlier try arrived, and its answer did not
+            if error.status != 409:  # an earlier try created it, but the reply was lost
                 raise
         series.exists = True

@@ -34,7 +34,7 @@ class _Section(BaseModel):
 
 
 class _Entry(_Section):
-    """An item of a named list. Only those of the current context are looked into."""
+    """An item of a named list. Only those that the current context uses are validated."""
 
     name: str
     value: str = ""
@@ -123,7 +123,7 @@ def _access(path: Path, server: Server | None) -> Access:
     )
     credential = stored.read()
     source: Source = stored
-    if credential == Credential():  # as with kubectl, what is stored comes before a plugin
+    if credential == Credential():  # as with kubectl, stored credentials win over a plugin
         if user.exec is None:
             raise Problem(
                 f"the user {context.user!r} has no credentials",

@@ -1,6 +1,6 @@
 """Reads a list's items one at a time.
 
-Parsed whole, a node's pods take megabytes for a moment, and Python's heap does not shrink again.
+Parsing a node's pods all at once takes megabytes, which Python does not give back to the system.
 """
 
 import json

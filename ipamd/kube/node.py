@@ -1,4 +1,4 @@
-"""The little that the daemon keeps of its Node, and the condition and taint that it puts there."""
+"""The fields that the daemon caches of its Node, and the condition and taint that it sets."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass

@@ -13,7 +13,7 @@ from ipamd.kube.access import Credential, bearer
 from ipamd.kube.errors import ApiError
 
 _TIMEOUT_SECONDS = 60
-# A plugin whose clock is behind ours must not be run without pause.
+# Credentials are kept at least this long, or already expired ones would run the plugin in a loop.
 _SHORTEST_SECONDS = 5
 
 

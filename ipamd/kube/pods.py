@@ -1,4 +1,4 @@
-"""The little that the daemon keeps of its node's pods, and the one thing it writes on them."""
+"""The fields that the daemon caches of its node's pods, and the annotation that it writes."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -17,15 +17,15 @@ class PodState:
     address: str  # as the kubelet reports it, some time after the ADD
     annotation: str
     ending: bool
-    requests: Mapping[str, str]  # the annotations that are addressed to us
-    static_uid: str  # what the kubelet calls a static pod, of which this is the mirror
+    requests: Mapping[str, str]  # the annotations under routed-eni/
+    static_uid: str  # for a mirror pod, the UID that the kubelet gives its static pod
 
     @property
     def needs_address(self) -> bool:
         return not (self.address or self.ending)
 
     def answers_to(self, uid: str) -> bool:
-        """Whether an ADD is for this pod and not a namesake. A runtime may give no UID."""
+        """Whether an ADD is for this pod, not another of the same name. `uid` may be empty."""
         return uid in (self.uid, self.static_uid) if uid else not self.ending
 
 

@@ -14,7 +14,7 @@ log = logging.getLogger(__name__)
 
 
 async def ask(client: Client) -> Json:
-    """Waits for as long as the API server is away. Empty if it will not say."""
+    """Retries until the API server answers. The result is empty if the server refuses."""
     backoff = Backoff()
     while True:
         try:

@@ -18,7 +18,7 @@ from ipamd.model import is_prefix
 from ipamd.pool import outlook
 from ipamd.pool.steps import Step
 
-# prometheus-client ends every counter in _total, and amazon-vpc-cni-k8s ends none so.
+# prometheus-client adds _total to every counter's name. Those of amazon-vpc-cni-k8s lack it.
 _TOTAL = re.compile(rb"^((?:# HELP |# TYPE )?awscni_\w+)_total\b", re.MULTILINE)
 _RESERVED = 5  # EC2 keeps a subnet's first four addresses and its last
 
