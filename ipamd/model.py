@@ -97,13 +97,13 @@ class Limits:
         return self.addresses_per_eni - 1
 
 
-class Tenure(Enum):
+class Ownership(Enum):
     """How far an ENI is ours."""
 
     CREATED = "created"  # by us or by amazon-vpc-cni-k8s: it may be detached and deleted
-    BORROWED = "borrowed"  # we manage its addresses, but somebody else made it
-    STRANGER = "stranger"  # nothing marks it as ours
-    FORBIDDEN = "forbidden"  # tagged no_manage, a trunk, an EFA, or on another network card
+    ADOPTED = "borrowed"  # we manage its addresses, but somebody else made it
+    UNTAGGED = "stranger"  # nothing marks it as ours
+    UNMANAGED = "forbidden"  # tagged no_manage, a trunk, an EFA, or on another network card
 
 
 @dataclass(frozen=True)
@@ -121,7 +121,7 @@ class Eni:
     subnet: Subnet
     address: IPv4Address
     blocks: frozenset[Block]
-    tenure: Tenure
+    ownership: Ownership
     attachment: Attachment | None
     groups: frozenset[str] = frozenset()
     pool: str = NODE_POOL  # the one that it was made for

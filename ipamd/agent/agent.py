@@ -8,34 +8,37 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
-from ipamd.agent import hints, leaks, peering, placement, startup, upkeep
-from ipamd.agent.bell import now
-from ipamd.agent.errands import Errands
+from ipamd.agent import startup
+from ipamd.agent.addresses import cooldown, leaks, metadata_watch, peering
+from ipamd.agent.addresses.ec2_steps import Ec2Steps
+from ipamd.agent.addresses.node_state import NodeState
+from ipamd.agent.addresses.reconciler import Reconciler
+from ipamd.agent.addresses.subnet_discovery import SubnetDiscovery
+from ipamd.agent.addresses.warm_pool import Queue
 from ipamd.agent.features import Features
-from ipamd.agent.ledger import Ledger
-from ipamd.agent.queue import Queue
-from ipamd.agent.reconciler import Reconciler
-from ipamd.agent.repair import Repair
+from ipamd.agent.repair.routing import Repair
 from ipamd.agent.report import report
-from ipamd.agent.sandboxes import Sandboxes
-from ipamd.agent.surveyor import Surveyor
-from ipamd.agent.wiring import Wiring
+from ipamd.agent.sandboxes import placement
+from ipamd.agent.sandboxes.lifecycle import Sandboxes
+from ipamd.agent.sandboxes.wiring import Wiring
+from ipamd.agent.wakeup import now
 from ipamd.aws.ec2 import Ec2
 from ipamd.aws.metadata import Metadata
 from ipamd.config import Settings, has_kubernetes
-from ipamd.datapath import conntrack, nftables
-from ipamd.datapath.netlink import Netlink
-from ipamd.datapath.nft_monitor import TableMonitor
+from ipamd.datapath import conntrack
+from ipamd.datapath.netlink.nft_monitor import TableMonitor
+from ipamd.datapath.netlink.sockets import Netlink
+from ipamd.datapath.policy import presence
 from ipamd.errors import KernelError, NoAddress
 from ipamd.model import Confirmed, Placement, Pod
-from ipamd.pool import outlook
+from ipamd.pool import shortage
 from ipamd.pool.pool import Pool
 from ipamd.pool.targets import Targets
 from ipamd.store.database import Database
 
 if TYPE_CHECKING:
-    from ipamd.agent.cluster import Cluster
-    from ipamd.agent.cluster_policy import Enforcer
+    from ipamd.agent.cluster.assembly import Cluster
+    from ipamd.agent.cluster.policy import Enforcer
 
 log = logging.getLogger(__name__)
 
@@ -43,16 +46,16 @@ log = logging.getLogger(__name__)
 @dataclass(frozen=True)
 class Agent:
     settings: Settings
-    ledger: Ledger
+    node_state: NodeState
     queue: Queue
     wiring: Wiring
     sandboxes: Sandboxes
     repair: Repair
     reconciler: Reconciler
-    checkpointer: upkeep.Checkpointer
+    checkpointer: cooldown.Checkpointer
     metadata: Metadata
     ec2: Ec2
-    surveyor: Surveyor
+    discovery: SubnetDiscovery
     cluster: "Cluster | None"
     tables: TableMonitor
     features: Features
@@ -81,31 +84,33 @@ class Agent:
         policy = cluster.policy if cluster else None
         host = Netlink()
         recovered = startup.take_over_pods(settings, host, stored, folder)
-        book = startup.open_book(stored, recovered, settings)
+        table = startup.open_table(stored, recovered, settings)
         if policy:
-            policy.adopt(book.allocations, recovered.foreign_egress)
+            policy.adopt(table.allocations, recovered.foreign_egress)
         confirmed = record.confirmed if record else Confirmed()
-        pool = Pool({}, limits, Targets.of(settings), book, confirmed, now())
+        pool = Pool({}, limits, Targets.of(settings), table, confirmed, now())
         # The look gets a connection of its own, since it runs beside the hints.
         blind = startup.look_in_metadata(Metadata(settings.metadata_endpoint))
-        errands = Errands(ec2, blind if settings.metadata_only else ec2.look)
-        ledger = Ledger(pool, database, instance)
-        ledger.overrides |= record.overrides if record and cluster else {}
-        ledger.former_sysctls = record.former_sysctls if record else {}
-        queue = Queue(ledger, settings.add_timeout)
-        surveyor = Surveyor(settings, ec2, ledger, queue, record.spec if record else None)
-        await asyncio.gather(startup.first_look(pool, errands), surveyor.start())
+        ec2_steps = Ec2Steps(ec2, blind if settings.metadata_only else ec2.look)
+        node_state = NodeState(pool, database, instance)
+        node_state.overrides |= record.overrides if record and cluster else {}
+        node_state.former_sysctls = record.former_sysctls if record else {}
+        queue = Queue(node_state, settings.add_timeout)
+        discovery = SubnetDiscovery(
+            settings, ec2, node_state, queue, record.spec if record else None
+        )
+        await asyncio.gather(startup.first_look(pool, ec2_steps), discovery.start())
 
-        ledger.rewrite()
-        wiring = Wiring(settings, ledger, host, recovered.pods)
+        node_state.rewrite()
+        wiring = Wiring(settings, node_state, host, recovered.pods)
         place = cluster.place if cluster else partial(_place_alone, settings)
-        sandboxes = Sandboxes(ledger, queue, wiring, place, policy)
-        repair = Repair(settings, ledger, wiring, sandboxes, tables)
-        reconciler = Reconciler(ledger, queue, errands, surveyor, repair.after_our_change)
-        checkpointer = upkeep.Checkpointer(ledger, folder)
+        sandboxes = Sandboxes(node_state, queue, wiring, place, policy)
+        repair = Repair(settings, node_state, wiring, sandboxes, tables)
+        reconciler = Reconciler(node_state, queue, ec2_steps, discovery, repair.after_our_change)
+        checkpointer = cooldown.Checkpointer(node_state, folder)
         return cls(
             settings,
-            ledger,
+            node_state,
             queue,
             wiring,
             sandboxes,
@@ -114,7 +119,7 @@ class Agent:
             checkpointer,
             metadata,
             ec2,
-            surveyor,
+            discovery,
             cluster,
             tables,
             features,
@@ -134,32 +139,32 @@ class Agent:
             self.repair.end_draining(),
             self.wiring.delete_cut_veths(),
             self.checkpointer.run(),
-            upkeep.end_flows(self.ledger),
-            upkeep.end_cooldowns(self.ledger),
-            upkeep.catch_up(self.ledger, self.sandboxes),
-            hints.watch(
+            cooldown.end_flows(self.node_state),
+            cooldown.end_cooldowns(self.node_state),
+            cooldown.catch_up(self.node_state, self.sandboxes),
+            metadata_watch.watch(
                 self.metadata,
                 self.ec2,
-                self.ledger,
+                self.node_state,
                 self.settings.ipv6,
                 self.repair.after_our_change,
             ),
         ]
         if not self.settings.metadata_only:
-            tasks.append(self.surveyor.run())
+            tasks.append(self.discovery.run())
         if self.settings.changes_ec2 and not self.settings.no_leak_sweep:
             tasks.append(leaks.sweep_for_ever(self.ec2, self.settings.leak_sweep_period))
         if self.settings.spare_peered_vpcs:
-            tasks.append(peering.watch(self.ec2, self.ledger, self.repair.after_our_change))
+            tasks.append(peering.watch(self.ec2, self.node_state, self.repair.after_our_change))
         if self.cluster:
             # First, so that the Node's last known settings hold before the pool takes a step.
             tasks.insert(
-                0, self.cluster.run(self.ledger, self.queue, self._shortage, self.surveyor)
+                0, self.cluster.run(self.node_state, self.queue, self._shortage, self.discovery)
             )
         return tasks
 
     async def until_able(self) -> None:
-        await self.ledger.until_able()
+        await self.node_state.until_able()
         if self.cluster:
             await self.cluster.until_accepted()
         if self.policy:
@@ -174,15 +179,15 @@ class Agent:
         return self.policy.explain(**question) if self.policy else {"rulings": []}
 
     def _shortage(self) -> NoAddress | None:
-        pool, at = self.ledger.pool, now()
+        pool, at = self.node_state.pool, now()
         if pool.pick() is not None:
             return None
         deadline = at + self.settings.add_timeout
-        return outlook.hopeless(pool, self.ledger.instance.type, 0, 0, deadline, at)
+        return shortage.hopeless(pool, self.node_state.instance.type, 0, 0, deadline, at)
 
     def report(self, ready: bool) -> dict[str, Any]:
         error, missing = self.reconciler.last_error, self.features.missing
-        return report(self.ledger, self.queue, self.surveyor, error, ready) | {
+        return report(self.node_state, self.queue, self.discovery, error, ready) | {
             "nat": {"backend": self.settings.nat_backend, "draining": self.repair.draining},
             "missing_features": [feature._asdict() for feature in missing],
         }
@@ -190,11 +195,11 @@ class Agent:
     async def take_charge(self) -> None:
         """Returns once the kernel is as declared."""
         asyncio.get_running_loop().add_reader(self.tables.fileno(), self.tables.read)
-        if not self.policy and nftables.remove_policy_table():
+        if not self.policy and presence.remove_policy_table():
             log.info("removed the rules of NetworkPolicy, since IPAMD_NETWORK_POLICY is off")
         self.sandboxes.finish_spooled()
         await self.repair.start()
-        pool, instance = self.ledger.pool, self.ledger.instance
+        pool, instance = self.node_state.pool, self.node_state.instance
         if not any(eni.is_primary and eni.id in pool.linked for eni in pool.managed()):
             raise KernelError(
                 "; ".join(self.repair.unmended)
@@ -204,7 +209,7 @@ class Agent:
         await self.repair.nat.converge()
         if not self.knows_cooldowns:
             held = (a for eni in pool.managed() for block in eni.blocks for a in block)
-            if idle := [address for address in held if address not in pool.book.holders]:
+            if idle := [address for address in held if address not in pool.table.holders]:
                 await asyncio.to_thread(conntrack.forget, idle)
 
 
@@ -222,6 +227,6 @@ def _uses_kubernetes(settings: Settings) -> bool:
 
 
 def _cluster(settings: Settings, tables: TableMonitor) -> "Cluster":
-    from ipamd.agent.cluster import Cluster
+    from ipamd.agent.cluster.assembly import Cluster
 
     return Cluster(settings, tables)

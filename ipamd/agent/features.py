@@ -10,14 +10,16 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ipamd import config
-from ipamd.datapath import ipvlan, kernel, sysctl
-from ipamd.datapath.declared import Node
+from ipamd.datapath import sysctl
 from ipamd.datapath.family import FORWARDING
 from ipamd.datapath.nat import backend
 from ipamd.datapath.nat import declared as nat
-from ipamd.datapath.netlink import Netlink
+from ipamd.datapath.netlink import kernel
+from ipamd.datapath.netlink.sockets import Netlink
+from ipamd.datapath.pods import ipvlan
+from ipamd.datapath.routing.declared import Node
 from ipamd.errors import KernelError, SettingsError
-from ipamd.model import Attachment, Eni, Instance, Limits, Tenure
+from ipamd.model import Attachment, Eni, Instance, Limits, Ownership
 
 log = logging.getLogger(__name__)
 
@@ -96,7 +98,7 @@ class Features:
             instance.subnet,
             instance.address,
             frozenset(),
-            Tenure.BORROWED,
+            Ownership.ADOPTED,
             Attachment("", device=0),
         )
         with closing(Netlink()) as netlink:

@@ -5,28 +5,29 @@ from ipaddress import IPv4Address
 from typing import Any
 
 from ipamd import __version__
-from ipamd.agent.bell import now
-from ipamd.agent.ledger import Ledger
-from ipamd.agent.queue import Queue
-from ipamd.agent.surveyor import Surveyor
+from ipamd.agent.addresses.node_state import NodeState
+from ipamd.agent.addresses.subnet_discovery import SubnetDiscovery
+from ipamd.agent.addresses.warm_pool import Queue
+from ipamd.agent.wakeup import now
 from ipamd.errors import Ec2Error
 from ipamd.model import NODE_POOL, Allocation, Eni, is_prefix
-from ipamd.pool import outlook
+from ipamd.pool import shortage
 from ipamd.pool.pool import Pool
+from ipamd.pool.steps import label
 
 
 def report(
-    ledger: Ledger,
+    node_state: NodeState,
     queue: Queue,
-    room: Surveyor,
+    room: SubnetDiscovery,
     last_error: tuple[float, Ec2Error] | None,
     ready: bool,
 ) -> dict[str, Any]:
-    pool, instance, at = ledger.pool, ledger.instance, now()
-    shelves = pool.book.shelves.values()
-    used, cooling = sum(s.used for s in shelves), sum(s.cooling for s in shelves)
-    used = max(used, sum(shelf.used6 for shelf in shelves))
-    warm = sum(shelf.free for shelf in shelves)
+    pool, instance, at = node_state.pool, node_state.instance, now()
+    entries = pool.table.entries.values()
+    used, cooling = sum(s.used for s in entries), sum(s.cooling for s in entries)
+    used = max(used, sum(entry.used6 for entry in entries))
+    warm = sum(entry.free for entry in entries)
     attached = [eni for eni in pool.inventory.enis.values() if eni.attachment]
     return {
         "version": __version__,
@@ -49,19 +50,19 @@ def report(
             "used": used,
             "warm": warm,
             "cooling": cooling,
-            "held": sum(shelf.used for shelf in shelves) + warm + cooling,
-            "capacity": outlook.capacity(pool),
+            "held": sum(entry.used for entry in entries) + warm + cooling,
+            "capacity": shortage.capacity(pool),
             "enis": len(attached),
             "max_enis": pool.targets.eni_limit(pool.limits) or len(attached),
             "slots_per_eni": pool.limits.slots,
-            "under_way": sorted(type(step).__name__.lower() for step in pool.running),
+            "under_way": sorted(label(type(step)).lower() for step in pool.running),
         },
         "pools": [
             _pool(pool, name)
             for name in sorted({NODE_POOL, *(eni.pool for eni in pool.managed()), *queue.wanted})
         ],
         "enis": [_eni(pool, eni, at) for eni in sorted(attached, key=lambda eni: eni.device)],
-        "pods": [_pod(pool, a) for a in sorted(pool.book.allocations.values(), key=str)],
+        "pods": [_pod(pool, a) for a in sorted(pool.table.allocations.values(), key=str)],
         "waiting": [
             {"pod": str(ticket.pod or ticket.sandbox), "seconds": round(at - ticket.arrived, 1)}
             for ticket in queue.tickets
@@ -89,14 +90,14 @@ def _pool(pool: Pool, name: str) -> dict[str, Any]:
 
 
 def _eni(pool: Pool, eni: Eni, at: float) -> dict[str, Any]:
-    shelf = pool.book.shelves.get(eni.id)
+    entry = pool.table.entries.get(eni.id)
     if eni.id in pool.inventory.leaving:
         state = "leaving"
-    elif shelf is None:
+    elif entry is None:
         state = "not ours"
     else:
         state = "up" if eni.id in pool.linked else "no link"
-    addresses = [address for block in sorted(eni.blocks) for address in block] if shelf else []
+    addresses = [address for block in sorted(eni.blocks) for address in block] if entry else []
     return {
         "id": eni.id,
         "device": eni.device,
@@ -105,31 +106,31 @@ def _eni(pool: Pool, eni: Eni, at: float) -> dict[str, Any]:
         "mac": eni.mac,
         "address": str(eni.address),
         "subnet_id": eni.subnet.id,
-        "pool": shelf.pool if shelf else None,
+        "pool": entry.pool if entry else None,
         "ipv6_prefixes": list(map(str, sorted(eni.prefixes6))),
-        "used": max(shelf.used, shelf.used6) if shelf else 0,
-        "warm": shelf.free if shelf else 0,
-        "cooling": shelf.cooling if shelf else 0,
+        "used": max(entry.used, entry.used6) if entry else 0,
+        "warm": entry.free if entry else 0,
+        "cooling": entry.cooling if entry else 0,
         "prefixes": [str(block) for block in sorted(eni.blocks) if is_prefix(block)],
         "addresses": [_address(pool, address, at) for address in addresses],
     }
 
 
 def _address(pool: Pool, address: IPv4Address, at: float) -> dict[str, Any]:
-    book = pool.book
+    table = pool.table
     entry: dict[str, Any] = {"address": str(address), "state": "warm"}
-    if sandbox := book.holders.get(address):
-        entry |= {"state": "used", "pod": str(book.allocations[sandbox])}
-    elif book.eni_of(address) is None:
+    if sandbox := table.holders.get(address):
+        entry |= {"state": "used", "pod": str(table.allocations[sandbox])}
+    elif table.eni_of(address) is None:
         entry["state"] = "leaving"
-    elif address in book.cooling:
-        entry |= {"state": "cooling", "seconds_left": round(max(book.cooling[address] - at, 0), 1)}
-        entry |= {"kept_for": str(book.kept[address])} if address in book.kept else {}
+    elif address in table.cooling:
+        entry |= {"state": "cooling", "seconds_left": round(max(table.cooling[address] - at, 0), 1)}
+        entry |= {"kept_for": str(table.kept[address])} if address in table.kept else {}
     return entry
 
 
 def _pod(pool: Pool, allocation: Allocation) -> dict[str, Any]:
-    pod, eni = allocation.pod, pool.book.eni_of(allocation.address)
+    pod, eni = allocation.pod, pool.table.eni_of(allocation.address)
     since = datetime.fromtimestamp(allocation.allocated_ns // 10**9, UTC)
     return {
         "namespace": pod.namespace if pod else None,

@@ -8,20 +8,21 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TypeVar
 
-from ipamd.agent.bell import now
-from ipamd.agent.errands import Errands
-from ipamd.agent.recovery import Recovered, recover
+from ipamd.agent.addresses.ec2_steps import Ec2Steps
+from ipamd.agent.sandboxes.recovery import Recovered, recover
+from ipamd.agent.wakeup import now
 from ipamd.aws.client import Client
 from ipamd.aws.ec2 import ACTIONS, FEATURE_ACTIONS, Ec2
 from ipamd.aws.metadata import Metadata
 from ipamd.config import Settings
-from ipamd.datapath import ipvlan, kernel, veth
-from ipamd.datapath.choice import wirer
-from ipamd.datapath.netlink import Netlink
+from ipamd.datapath.netlink import kernel
+from ipamd.datapath.netlink.sockets import Netlink
+from ipamd.datapath.pods import ipvlan, veth
+from ipamd.datapath.pods.interface import wirer
 from ipamd.errors import Ec2Error, MetadataError
 from ipamd.model import Eni, Instance, Limits
+from ipamd.pool.address_table import AddressTable
 from ipamd.pool.backoff import pause
-from ipamd.pool.book import AddressBook
 from ipamd.pool.pool import Pool
 from ipamd.store import checkpoint
 from ipamd.store.database import NodeRecord, Stored
@@ -96,7 +97,7 @@ def look_in_metadata(metadata: Metadata) -> Callable[[bool], list[Eni]]:
     return look
 
 
-def open_book(stored: Stored, recovered: Recovered, settings: Settings) -> AddressBook:
+def open_table(stored: Stored, recovered: Recovered, settings: Settings) -> AddressTable:
     """An allocation whose veth has gone is entered too: the first sweep revives it or frees it."""
     wired = [pod.allocation for pod in recovered.pods]
     sandboxes, veths = {a.sandbox for a in wired}, {a.veth for a in wired}
@@ -113,10 +114,10 @@ def open_book(stored: Stored, recovered: Recovered, settings: Settings) -> Addre
     for address, until in cooling.items():
         longest = max(settings.cooldown, settings.sticky_limit if address in kept else 0)
         cooling[address] = min(until, now() + longest)
-    return AddressBook(wired + unwired, cooling, kept, recovered.foreign_egress)
+    return AddressTable(wired + unwired, cooling, kept, recovered.foreign_egress)
 
 
-async def first_look(pool: Pool, errands: Errands) -> None:
+async def first_look(pool: Pool, ec2_steps: Ec2Steps) -> None:
     """Nothing is served, and no rule removed, before the node's ENIs are known."""
     known = bool(pool.inventory.enis)
     while pool.in_doubt:
@@ -126,7 +127,7 @@ async def first_look(pool: Pool, errands: Errands) -> None:
         [look] = steps  # a pool in doubt asks for nothing else
         try:
             async with asyncio.timeout(_FIRST_LOOK_SECONDS if known else None):
-                pool.succeeded(look, await errands.run(look, None), now())
+                pool.succeeded(look, await ec2_steps.run(look, None), now())
         except (Ec2Error, TimeoutError) as failure:
             error = failure if isinstance(failure, Ec2Error) else _slow()
             pool.failed(look, error, now(), random.random())

@@ -4,7 +4,15 @@ from datetime import datetime, timedelta
 from ipaddress import IPv4Network
 from typing import Any
 
-from ipamd.model import CREATED_TAG, INSTANCE_TAG, NO_MANAGE_TAG, Attachment, Block, Limits, Tenure
+from ipamd.model import (
+    CREATED_TAG,
+    INSTANCE_TAG,
+    NO_MANAGE_TAG,
+    Attachment,
+    Block,
+    Limits,
+    Ownership,
+)
 
 DESCRIPTION = "aws-K8S-"
 # A detached ENI that is any younger may be about to be attached.
@@ -41,21 +49,21 @@ def attachment_of(described: dict[str, Any]) -> Attachment | None:
     return None
 
 
-def tenure_of(described: dict[str, Any], instance_id: str) -> Tenure:
+def ownership_of(described: dict[str, Any], instance_id: str) -> Ownership:
     attachment = attachment_of(described)
     if attachment and attachment.device == attachment.card == 0:
-        return Tenure.BORROWED  # whatever its tags say, SNAT and NodePorts need it
+        return Ownership.ADOPTED  # whatever its tags say, SNAT and NodePorts need it
     if (
         _forbidden(described)
         or (attachment and attachment.card)
         or "PrivateIpAddress" not in described
     ):
-        return Tenure.FORBIDDEN
+        return Ownership.UNMANAGED
     if described.get("Description") == DESCRIPTION + instance_id:
-        return Tenure.CREATED
+        return Ownership.CREATED
     if tags_of(described).get(INSTANCE_TAG) == instance_id:
-        return Tenure.BORROWED
-    return Tenure.STRANGER
+        return Ownership.ADOPTED
+    return Ownership.UNTAGGED
 
 
 def created_at(described: dict[str, Any]) -> datetime | None:

@@ -12,8 +12,8 @@ from ipamd.aws.descriptions import (
     blocks_from,
     blocks_of,
     limits_from,
+    ownership_of,
     tags_of,
-    tenure_of,
     why_spared,
 )
 from ipamd.errors import Ec2Error, MetadataError
@@ -28,9 +28,9 @@ from ipamd.model import (
     Eni,
     Instance,
     Limits,
+    Ownership,
     Subnet,
     SubnetFacts,
-    Tenure,
     is_prefix,
 )
 
@@ -109,7 +109,7 @@ class Ec2:
             eni = self._eni(described)
             if eni.is_primary:
                 self._groups = tuple(group["GroupId"] for group in described.get("Groups", ()))
-            if eni.attachment or eni.tenure is Tenure.CREATED:
+            if eni.attachment or eni.ownership is Ownership.CREATED:
                 enis.append(eni)
         return enis
 
@@ -244,15 +244,15 @@ class Ec2:
         )
 
     def _eni(self, described: dict[str, Any]) -> Eni:
-        attachment, tenure = attachment_of(described), tenure_of(described, self._instance.id)
+        attachment, ownership = attachment_of(described), ownership_of(described, self._instance.id)
         address = IPv4Address(described.get("PrivateIpAddress", 0))  # none if it is IPv6-only
         return Eni(
             id=described["NetworkInterfaceId"],
             mac=described["MacAddress"].lower(),
-            subnet=self._subnet(described, address, tenure),
+            subnet=self._subnet(described, address, ownership),
             address=address,
             blocks=blocks_of(described),
-            tenure=tenure,
+            ownership=ownership,
             attachment=attachment,
             groups=frozenset(group["GroupId"] for group in described.get("Groups", ())),
             pool=tags_of(described).get(POOL_TAG, NODE_POOL),
@@ -261,10 +261,12 @@ class Ec2:
             ),
         )
 
-    def _subnet(self, described: dict[str, Any], address: IPv4Address, tenure: Tenure) -> Subnet:
+    def _subnet(
+        self, described: dict[str, Any], address: IPv4Address, ownership: Ownership
+    ) -> Subnet:
         subnet_id = described["SubnetId"]
         if subnet_id not in self._subnets:
-            if tenure is Tenure.FORBIDDEN:
+            if ownership is Ownership.UNMANAGED:
                 return Subnet(subnet_id, IPv4Network(address))  # not worth a call
             try:
                 cidr = IPv4Network(self._describe_subnet(subnet_id)["CidrBlock"])
@@ -274,7 +276,7 @@ class Ec2:
                 try:
                     cidr = self._subnet_by_mac(described["MacAddress"].lower()).cidr
                 except MetadataError:
-                    if tenure is Tenure.STRANGER or not described.get("Attachment"):
+                    if ownership is Ownership.UNTAGGED or not described.get("Attachment"):
                         return Subnet(subnet_id, IPv4Network(address))
                     raise error from None
             self._subnets[subnet_id] = Subnet(subnet_id, cidr)

@@ -9,7 +9,7 @@ from ipaddress import IPv4Address, IPv4Network, IPv6Address, IPv6Network
 from urllib.parse import urlsplit
 
 from ipamd.errors import MetadataError
-from ipamd.model import Attachment, Block, Eni, Instance, Subnet, Tenure
+from ipamd.model import Attachment, Block, Eni, Instance, Ownership, Subnet
 
 _TOKEN_SECONDS = 21600
 _TIMEOUT_SECONDS = 2
@@ -84,12 +84,12 @@ class Metadata:
             except ValueError as error:
                 raise self._failure(str(error)) from None
             eni_id = self._one(_of(mac, "interface-id"))
-            tenure = Tenure.FORBIDDEN if card else Tenure.STRANGER
+            ownership = Ownership.UNMANAGED if card else Ownership.UNTAGGED
             attachment = Attachment("", device, card)
             own = addresses[0].network_address
             prefixes6 = self.prefixes6(mac)
             enis.append(
-                Eni(eni_id, mac, subnet, own, blocks, tenure, attachment, prefixes6=prefixes6)
+                Eni(eni_id, mac, subnet, own, blocks, ownership, attachment, prefixes6=prefixes6)
             )
         return enis
 

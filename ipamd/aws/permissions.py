@@ -11,7 +11,7 @@ from ipamd.aws.client import Client
 from ipamd.aws.ec2 import Ec2
 from ipamd.config import Settings
 from ipamd.errors import Ec2Error
-from ipamd.model import Eni, Instance, Tenure
+from ipamd.model import Eni, Instance, Ownership
 
 DENIED = "UnauthorizedOperation"
 
@@ -55,7 +55,7 @@ def probe(
                 NetworkInterfaceId=primary.id,
                 PrivateIpAddresses=[str(primary.subnet.gateway)],
             )
-        made = [eni for eni in enis if eni.tenure is Tenure.CREATED]
+        made = [eni for eni in enis if eni.ownership is Ownership.CREATED]
         attached = next((eni for eni in made if eni.attachment), primary)
         some = made[0] if made else primary
         assert attached.attachment

@@ -46,7 +46,7 @@ Cluster = Annotated[
 ]
 Vpc = Annotated[str, typer.Option("--vpc", metavar="ID", parser=_vpc, help="The cluster's VPC.")]
 AnyVpc = Annotated[
-    str | None, typer.Option("--vpc", metavar="ID", parser=_vpc, help="Look in this VPC.")
+    str | None, typer.Option("--vpc", metavar="ID", parser=_vpc, help="Describe in this VPC.")
 ]
 TypeName = Annotated[
     str, typer.Argument(metavar="INSTANCE_TYPE", callback=_type_name, help="Such as m5.large.")

@@ -13,21 +13,22 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ipamd import config
-from ipamd.agent.recovery import recover
+from ipamd.agent.sandboxes.recovery import recover
 from ipamd.aws.client import Client
 from ipamd.aws.ec2 import ACTIONS, Ec2
 from ipamd.aws.metadata import Metadata
 from ipamd.config import STATE_FOLDER, Settings
 from ipamd.ctl import daemon
-from ipamd.datapath import conntrack, kernel
-from ipamd.datapath.declared import Node, WiredPod
+from ipamd.datapath import conntrack
 from ipamd.datapath.nat import declared as nat
 from ipamd.datapath.nat import evaluation, nft_table
 from ipamd.datapath.nat.backend import Backend
 from ipamd.datapath.nat.rules import Change, Rules
-from ipamd.datapath.netlink import Netlink
+from ipamd.datapath.netlink import kernel
+from ipamd.datapath.netlink.sockets import Netlink
+from ipamd.datapath.routing.declared import Node, WiredPod
 from ipamd.errors import Problem
-from ipamd.model import Address, Allocation, Eni, Instance, Tenure
+from ipamd.model import Address, Allocation, Eni, Instance, Ownership
 from ipamd.server import install
 from ipamd.store import checkpoint, database
 from ipamd.store.database import Stored
@@ -196,7 +197,9 @@ class Facts:
 
     @cached_property
     def node(self) -> Node:
-        enis = [eni for eni in self.attached if eni.tenure in (Tenure.CREATED, Tenure.BORROWED)]
+        enis = [
+            eni for eni in self.attached if eni.ownership in (Ownership.CREATED, Ownership.ADOPTED)
+        ]
         pods = [self.placed(pod.allocation, pod.ifindex, enis) for pod in self.sandboxes]
         others = [eni for eni in self.attached if eni not in enis]
         node = Node(self.settings, self.instance, enis, pods, others)
@@ -242,14 +245,14 @@ class Facts:
     def _as_adopted(self, eni: Eni) -> Eni:
         """The daemon takes on some ENIs that no tag marks as ours."""
         record = self.stored.node
-        known = {eni.id: eni.tenure for eni in record.confirmed.enis} if record else {}
-        if eni.tenure is Tenure.STRANGER and (
-            known.get(eni.id) is Tenure.BORROWED
+        known = {eni.id: eni.ownership for eni in record.confirmed.enis} if record else {}
+        if eni.ownership is Ownership.UNTAGGED and (
+            known.get(eni.id) is Ownership.ADOPTED
             or eni.is_primary
             or not self.settings.changes_ec2
             or any(holder([eni], address) for address in self.users)
         ):
-            return replace(eni, tenure=Tenure.BORROWED)
+            return replace(eni, ownership=Ownership.ADOPTED)
         return eni
 
 

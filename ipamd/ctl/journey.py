@@ -6,14 +6,15 @@ from ipaddress import ip_address
 from ipamd.ctl.doctor.pods import namespace_of
 from ipamd.ctl.facts import Facts, Unknown
 from ipamd.ctl.output import plain
-from ipamd.datapath import ipvlan, kernel, lookup
-from ipamd.datapath.declared import WiredPod
-from ipamd.datapath.kernel import Link
-from ipamd.datapath.lookup import NoWay, Way
 from ipamd.datapath.nat import declared as nat
 from ipamd.datapath.nat import evaluation
 from ipamd.datapath.nat.evaluation import Packet, Verdict
 from ipamd.datapath.nat.rules import Chain
+from ipamd.datapath.netlink import kernel, lookup
+from ipamd.datapath.netlink.kernel import Link
+from ipamd.datapath.netlink.lookup import NoWay, Way
+from ipamd.datapath.pods import ipvlan
+from ipamd.datapath.routing.declared import WiredPod
 from ipamd.model import Address, Eni
 
 _BEFORE_ROUTING = (Chain("raw", "PREROUTING"), nat.MANGLE_PREROUTING, nat.PREROUTING)

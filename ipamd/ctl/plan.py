@@ -15,7 +15,7 @@ from ipamd.errors import SettingsError
 
 if TYPE_CHECKING:
     from ipamd.model import Limits
-    from ipamd.pool.settle import Layout, Settled
+    from ipamd.pool.simulation import Layout, Settled
     from ipamd.pool.targets import Targets
 
 app = typer.Typer()
@@ -120,7 +120,7 @@ def _choice(text: str, shared: dict[str, str], extra: tuple[int, ...]) -> _Choic
     from difflib import get_close_matches
 
     from ipamd import config
-    from ipamd.pool.settle import Layout
+    from ipamd.pool.simulation import Layout
     from ipamd.pool.targets import Targets
 
     values = {}
@@ -148,7 +148,7 @@ def _misuse(text: str) -> typer.BadParameter:
 
 
 def _plan(choice: _Choice, limits: Limits, nodes: int, pods: int) -> dict[str, Any]:
-    from ipamd.pool.settle import settle, subnet_length
+    from ipamd.pool.simulation import settle, subnet_length
 
     settings, targets, layout = choice
     ipv4 = 4 in layout.families

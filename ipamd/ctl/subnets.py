@@ -11,7 +11,7 @@ from ipamd.ctl import account_options as options
 from ipamd.ctl.output import Format, Output, coloured, print_json, table
 
 if TYPE_CHECKING:
-    from ipamd.aws.census import Usage
+    from ipamd.aws.subnet_usage import Usage
 
 app = typer.Typer()
 
@@ -29,7 +29,7 @@ def subnets(
     With --vpc, show all of its subnets, not only the cluster's.
     """
     from ipamd.aws.account import Account
-    from ipamd.aws.census import ACTIONS, census
+    from ipamd.aws.subnet_usage import ACTIONS, census
 
     usages = census(Account(ACTIONS, region, instance_role), cluster, vpc)
     if output is Format.JSON:

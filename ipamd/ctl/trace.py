@@ -10,8 +10,8 @@ from ipamd.ctl.doctor import pods
 from ipamd.ctl.facts import Facts
 from ipamd.ctl.journey import Leg
 from ipamd.ctl.output import coloured, plain, wrapped
-from ipamd.datapath.declared import WiredPod
-from ipamd.datapath.kernel import LOCAL_TABLE, MAIN_TABLE
+from ipamd.datapath.netlink.kernel import LOCAL_TABLE, MAIN_TABLE
+from ipamd.datapath.routing.declared import WiredPod
 from ipamd.errors import Problem
 from ipamd.model import Address, is_egress
 

@@ -13,10 +13,12 @@ from ipamd.ctl import daemon
 from ipamd.ctl.doctor import plugin
 from ipamd.ctl.facts import Facts
 from ipamd.ctl.output import plain, wrapped
-from ipamd.datapath import ipvlan, nftables, removal
+from ipamd.datapath import removal
 from ipamd.datapath.family import BOTH
 from ipamd.datapath.nat import backend, iptables, nft_table
 from ipamd.datapath.nat.rules import Change
+from ipamd.datapath.pods import ipvlan
+from ipamd.datapath.policy import presence
 from ipamd.errors import Problem, some
 from ipamd.server import install
 from ipamd.server.install import interpreter
@@ -60,9 +62,9 @@ def uninstall(facts: Facts, force: bool, dry_run: bool) -> dict[str, Any]:
             state[:0] = [*STATE_FOLDER.glob(f"{checkpoint.FILE_NAME}*"), Path(grpc.SOCKET_PATH)]
         elif replaced:
             steps += _beside_upstream(facts)
-        if nftables.has_policy_table():  # no other plugin would ever remove it
-            what = f"the nftables table {nftables.POLICY_TABLE}"
-            steps.append(_Step(what, nftables.remove_policy_table))
+        if presence.has_policy_table():  # no other plugin would ever remove it
+            what = f"the nftables table {presence.POLICY_TABLE}"
+            steps.append(_Step(what, presence.remove_policy_table))
         # Last, so that a run which fails midway leaves the next one what it needs.
         steps += _files(Path(spool.FOLDER), STATE_FOLDER / "botocore", *state)
         enis = [eni.id for eni in facts.node.enis if not eni.is_primary] if in_charge else []
@@ -70,7 +72,7 @@ def uninstall(facts: Facts, force: bool, dry_run: bool) -> dict[str, Any]:
             for step in steps:
                 step.remove()
             if in_charge:
-                ipvlan.empty_graveyard(facts.netlink)  # veths too
+                ipvlan.delete_pending(facts.netlink)  # veths too
                 with contextlib.suppress(OSError):  # it is a mount point, or holds others' files
                     STATE_FOLDER.rmdir()
     return {

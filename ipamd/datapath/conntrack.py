@@ -8,11 +8,11 @@ from pyroute2.netlink import NETLINK_NETFILTER
 from pyroute2.netlink.nfnetlink import NFNL_SUBSYS_CTNETLINK
 from pyroute2.netlink.nfnetlink.nfctsocket import IPCTNL_MSG_CT_DELETE, IPCTNL_MSG_CT_GET
 
-from ipamd.datapath import declared
-from ipamd.datapath.declared import Node
 from ipamd.datapath.family import AF, Ip
-from ipamd.datapath.kernel import MAIN_TABLE, Snapshot
-from ipamd.datapath.netlink import Netlink, attributes, request
+from ipamd.datapath.netlink.kernel import MAIN_TABLE, Snapshot
+from ipamd.datapath.netlink.sockets import Netlink, attributes, request
+from ipamd.datapath.routing import declared
+from ipamd.datapath.routing.declared import Node
 
 _GET = NFNL_SUBSYS_CTNETLINK << 8 | IPCTNL_MSG_CT_GET
 _DELETE = NFNL_SUBSYS_CTNETLINK << 8 | IPCTNL_MSG_CT_DELETE

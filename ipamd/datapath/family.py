@@ -14,6 +14,11 @@ ANYWHERE: dict[int, Network] = {4: IPv4Network("0.0.0.0/0"), 6: IPv6Network("::/
 USUAL_METRIC = {4: 0, 6: 1024}
 FORWARDING = {4: "net/ipv4/ip_forward", 6: "net/ipv6/conf/all/forwarding"}
 
+POD_GATEWAY = IPv4Address("169.254.1.1")
+POD_GATEWAY6 = IPv6Address("fe80::1")
+# The VPC's router answers to this on every ENI's link.
+VPC_GATEWAY6 = IPv6Address("fe80:ec2::1")
+
 
 def only(address: Ip) -> Network:
     return IPv4Network(int(address)) if address.version == 4 else IPv6Network(int(address))

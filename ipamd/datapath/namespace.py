@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from functools import cache
 from typing import Self
 
-from ipamd.datapath.netlink import Netlink
+from ipamd.datapath.netlink.sockets import Netlink
 from ipamd.errors import BadNamespace, KernelError
 
 _CLONE_NEWNET = 0x40000000

@@ -4,12 +4,15 @@ import errno
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from ipamd.datapath import declared, drift, marks, requests, veth
-from ipamd.datapath.declared import Node
+from ipamd.datapath import marks
 from ipamd.datapath.family import only
-from ipamd.datapath.kernel import Address, Route, Rule, Snapshot
-from ipamd.datapath.netlink import Netlink
-from ipamd.model import Tenure
+from ipamd.datapath.netlink import requests
+from ipamd.datapath.netlink.kernel import Address, Route, Rule, Snapshot
+from ipamd.datapath.netlink.sockets import Netlink
+from ipamd.datapath.pods import veth
+from ipamd.datapath.routing import declared, drift
+from ipamd.datapath.routing.declared import Node
+from ipamd.model import Ownership
 
 _GONE = (errno.ENODEV, errno.ENOENT, errno.ESRCH, errno.EADDRNOTAVAIL)
 _STALE = (declared.TO_POD, *declared.FOR_MARKS, declared.TO_EXTERNAL_SERVICE, declared.FROM_POD)
@@ -42,11 +45,11 @@ def of_node(node: Node, found: Snapshot) -> Iterator[Removal]:
         if rule not in wanted and (stale or adrift):
             yield Removal(str(rule), rule.delete())
     for pod in node.pods:
-        bury = requests.set_link(False, index=pod.ifindex, group=veth.GRAVEYARD)
+        bury = requests.set_link(False, index=pod.ifindex, group=veth.PENDING_DELETION)
         yield Removal(f"veth {pod.allocation.veth} of {pod.allocation}", bury)
     for eni in node.enis:
         link = found.link_with_mac(eni.mac)
-        if link and link.up and eni.tenure is Tenure.CREATED:
+        if link and link.up and eni.ownership is Ownership.CREATED:
             down = requests.set_link(False, index=link.ifindex)
             yield Removal(f"link {link.name} of {eni.id} from service", down)
 

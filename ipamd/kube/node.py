@@ -12,7 +12,7 @@ TAINT = "routed-eni/no-address"
 
 
 @dataclass(frozen=True)
-class NodeState:
+class OwnNode:
     cordoned: bool
     tainted: bool
     trouble: str  # the condition's message, while the condition is true
@@ -20,11 +20,11 @@ class NodeState:
     annotations: Mapping[str, str]
 
 
-def watch(client: Client, name: str) -> Watch[NodeState]:
+def watch(client: Client, name: str) -> Watch[OwnNode]:
     return Watch(client, Resource("nodes"), _reduce, fields=f"metadata.name={name}")
 
 
-async def set_condition(client: Client, name: str, before: NodeState, trouble: str) -> NodeState:
+async def set_condition(client: Client, name: str, before: OwnNode, trouble: str) -> OwnNode:
     condition = {
         "type": CONDITION,
         "status": str(bool(trouble)),
@@ -38,7 +38,7 @@ async def set_condition(client: Client, name: str, before: NodeState, trouble: s
     return _reduce(await client.call("patch", status, {"status": {"conditions": [condition]}}))
 
 
-async def set_taint(client: Client, name: str, tainted: bool) -> NodeState:
+async def set_taint(client: Client, name: str, tainted: bool) -> OwnNode:
     """A patch replaces all the taints, so it is made to fail if the Node has changed meanwhile."""
     resource = Resource("nodes", name=name)
     node = await client.call("get", resource)
@@ -50,7 +50,7 @@ async def set_taint(client: Client, name: str, tainted: bool) -> NodeState:
     return _reduce(await client.call("patch", resource, patch))
 
 
-def _reduce(node: Json) -> NodeState:
+def _reduce(node: Json) -> OwnNode:
     metadata, spec = node["metadata"], node.get("spec", {})
     troubles = (
         condition.get("message") or CONDITION
@@ -58,7 +58,7 @@ def _reduce(node: Json) -> NodeState:
         if condition["type"] == CONDITION and condition["status"] == "True"
     )
     tainted = any(taint["key"] == TAINT for taint in spec.get("taints", ()))
-    return NodeState(
+    return OwnNode(
         spec.get("unschedulable", False),
         tainted,
         next(troubles, ""),

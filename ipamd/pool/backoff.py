@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from ipamd.errors import SHORTAGES, THROTTLED, Ec2Error
-from ipamd.pool.steps import GROWTH, Assign, AssignPrefix6, Attach, Create, Look, Reclaim, Step
+from ipamd.pool.steps import GROWTH, Assign, AssignPrefix6, Attach, Create, Describe, Reclaim, Step
 
 _FIRST_SECONDS = 0.5
 _TRANSIENT_SECONDS = 30.0
@@ -27,7 +27,7 @@ Topic = tuple[type, object]
 def topic(step: Step) -> Topic:
     """Steps with one topic share a back-off. A refusal on one ENI does not hold up the others."""
     match step:
-        case Look() | Attach():  # what stops one attach would stop a new ENI's too
+        case Describe() | Attach():  # what stops one attach would stop a new ENI's too
             return type(step), None
         case Create():
             return Create, (step.pool, step.subnet.id, step.groups)
@@ -43,7 +43,7 @@ def pause(failures: int, jitter: float, longest: float = _TRANSIENT_SECONDS) -> 
     return min(longest, _FIRST_SECONDS * 2.0 ** min(failures - 1, 20)) * (0.5 + jitter)
 
 
-class Setback(NamedTuple):
+class Failure(NamedTuple):
     error: Ec2Error
     at: float
     failures: int
@@ -72,17 +72,17 @@ class Setback(NamedTuple):
         return min(2.0 ** min(self.failures - _QUICK_RETESTS, 20), _SLOWEST_RETEST_SECONDS)
 
 
-class Setbacks:
+class Backoff:
     def __init__(self) -> None:
-        self.refusals: dict[Topic, Setback] = {}
+        self.refusals: dict[Topic, Failure] = {}
         # By subnet ID, and by whether it is prefixes that the subnet lacks.
-        self.shortages: dict[tuple[str, bool], Setback] = {}
+        self.shortages: dict[tuple[str, bool], Failure] = {}
         self.calm_at = float("-inf")  # until then, calls that change something are scarce
 
     def refused(self, step: Step, error: Ec2Error, now: float, jitter: float) -> None:
         last = self.refusals.get(topic(step))
         self.refusals[topic(step)] = _after(last, error, now, jitter)
-        if error.code == THROTTLED and isinstance(step, (Look, *GROWTH)):
+        if error.code == THROTTLED and isinstance(step, (Describe, *GROWTH)):
             self.calm_at = now + _CONGESTION_SECONDS * (0.5 + jitter)
 
     def throttles(self, key: Topic) -> bool:
@@ -92,8 +92,8 @@ class Setbacks:
     def favours_create(self, eni_id: str, now: float) -> bool:
         """Whether a new ENI is worth a try in place of an assign. Each action has its own rate."""
         return self.throttles((Assign, eni_id)) and not any(
-            kind is Create and now < setback.at + _DETOUR_SECONDS
-            for (kind, _), setback in self.refusals.items()
+            kind is Create and now < failure.at + _DETOUR_SECONDS
+            for (kind, _), failure in self.refusals.items()
         )
 
     def short(
@@ -104,11 +104,11 @@ class Setbacks:
 
     def forget(self, now: float) -> None:
         """A passing failure of a step that has not been needed since says nothing any longer."""
-        for key, setback in list(self.refusals.items()):
-            if setback.error.transient and setback.at + _LASTING_SECONDS <= now:
+        for key, failure in list(self.refusals.items()):
+            if failure.error.transient and failure.at + _LASTING_SECONDS <= now:
                 del self.refusals[key]
 
-    def barred(self, now: float, last_waiter: float | None) -> dict[Topic, Setback]:
+    def barred(self, now: float, last_waiter: float | None) -> dict[Topic, Failure]:
         return {key: s for key, s in self.refusals.items() if s.due(last_waiter) > now}
 
     def ceilings(self, now: float, last_waiter: float | None) -> dict[tuple[str, bool], int]:
@@ -123,17 +123,17 @@ class Setbacks:
 
     def times(self, last_waiter: float | None) -> Iterator[float]:
         yield self.calm_at
-        for setback in self.refusals.values():
-            yield setback.due(last_waiter)
-            if setback.error.transient:
-                yield setback.at + _LASTING_SECONDS
+        for failure in self.refusals.values():
+            yield failure.due(last_waiter)
+            if failure.error.transient:
+                yield failure.at + _LASTING_SECONDS
         for (_, prefixes), shortage in self.shortages.items():
             yield shortage.due(None if prefixes else last_waiter)
 
 
-def _after(last: Setback | None, error: Ec2Error, now: float, jitter: float) -> Setback:
+def _after(last: Failure | None, error: Ec2Error, now: float, jitter: float) -> Failure:
     failures, since = (last.failures, last.since) if last else (0, now)
-    return Setback(error, now, failures + 1, jitter, since)
+    return Failure(error, now, failures + 1, jitter, since)
 
 
 class HoldDown:

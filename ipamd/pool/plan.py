@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from ipaddress import IPv6Network
 from typing import NamedTuple
 
-from ipamd.model import NODE_POOL, PREFIX_SIZE, Block, Eni, Limits, PoolSpec, Subnet, Tenure
+from ipamd.model import NODE_POOL, PREFIX_SIZE, Block, Eni, Limits, Ownership, PoolSpec, Subnet
 from ipamd.pool.steps import Assign, AssignPrefix6, Attach, Create, Reclaim, Remove, Step, Unassign
 from ipamd.pool.targets import Demand, Sizing, Tally, Targets, by_demand, shortfall
 
@@ -34,7 +34,7 @@ class Holding(NamedTuple):
     @property
     def is_idle(self) -> bool:
         """Whether it could go back now."""
-        ours = self.eni.tenure is Tenure.CREATED and not self.eni.is_primary
+        ours = self.eni.ownership is Ownership.CREATED and not self.eni.is_primary
         return ours and not (self.taken or self.pinned or self.busy)
 
 

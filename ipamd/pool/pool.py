@@ -18,26 +18,26 @@ from ipamd.model import (
     Confirmed,
     Eni,
     Limits,
+    Ownership,
     Pod,
     PoolSpec,
     Subnet,
-    Tenure,
     is_prefix,
 )
-from ipamd.pool.agenda import Agenda
-from ipamd.pool.backoff import Setback, Setbacks, Topic, topic
-from ipamd.pool.book import AddressBook, fullest_first
-from ipamd.pool.doubt import Doubt
+from ipamd.pool.address_table import AddressTable, fullest_first
+from ipamd.pool.backoff import Backoff, Failure, Topic, topic
 from ipamd.pool.inventory import SETTLE_SECONDS, Inventory
+from ipamd.pool.resync import Resync
+from ipamd.pool.scheduler import Scheduler
 from ipamd.pool.steps import (
     Assign,
     AssignPrefix6,
     Attach,
-    Bind,
     Create,
-    Look,
+    Describe,
     Reclaim,
     Remove,
+    SetDeleteOnTermination,
     Step,
     Unassign,
     blocks_asked,
@@ -59,15 +59,15 @@ class Pool(Holdings):
         specs: Mapping[str, PoolSpec],
         limits: Limits,
         targets: Targets,
-        book: AddressBook,
+        table: AddressTable,
         confirmed: Confirmed,
         now: float,
     ) -> None:
-        super().__init__(dict(specs), limits, targets, book, Inventory(confirmed), Setbacks())
+        super().__init__(dict(specs), limits, targets, table, Inventory(confirmed), Backoff())
         self.linked: set[str] = set()
         self.wake_at = NEVER
-        self._agenda = Agenda(self)
-        self._doubt = Doubt(now, confirmed.unsettled)
+        self._scheduler = Scheduler(self)
+        self._doubt = Resync(now, confirmed.unsettled)
         # With this gist, and until that time, there was nothing to do.
         self._idle_for: object = None
         self._idle_until = now
@@ -81,7 +81,7 @@ class Pool(Holdings):
     @property
     def at_rest(self) -> bool:
         """It has what it wants, as far as `next_steps` has been asked."""
-        failing = self.setbacks.refusals or self.setbacks.shortages
+        failing = self.backoff.refusals or self.backoff.shortages
         unsettled = self.running or self.in_doubt or self.unlinked_since
         return NODE_POOL in self.specs and not (failing or unsettled)
 
@@ -96,35 +96,35 @@ class Pool(Holdings):
             self.specs[name] = state
         else:
             self.specs.pop(name, None)
-        if any(shelf.pool != self.pool_of(shelf.eni) for shelf in self.book.shelves.values()):
+        if any(entry.pool != self.pool_of(entry.eni) for entry in self.table.entries.values()):
             self._restock(now)
 
     def arrive(self, name: str, now: float) -> None:
-        self._agenda.arrivals[name].note(now)
+        self._scheduler.arrivals[name].note(now)
 
     def pick(self, name: str = NODE_POOL, pod: Pod | None = None) -> tuple[Address, ...] | None:
         """All the addresses that a pod needs, or None. A sticky pod is named, to get its own."""
         if (spec := self.specs.get(name)) is None:
             return None
-        book = self.book
-        shelves = [shelf for shelf in book.shelves_of(name) if shelf.eni.id in self.linked]
-        kept = [a for a in (book.kept_for(pod) if pod else ()) if book.shelf_of(a) in shelves]
+        table = self.table
+        entries = [entry for entry in table.entries_of(name) if entry.eni.id in self.linked]
+        kept = [a for a in (table.kept_for(pod) if pod else ()) if table.entry_of(a) in entries]
         picked: list[Address | None] = []
         for family in spec.families:
             if own := [address for address in kept if address.version == family]:
                 picked.append(own[0])
             elif family == 4:
-                picked.append(fullest_first(shelves, self.targets.prefixes))
+                picked.append(fullest_first(entries, self.targets.prefixes))
             else:
-                prefixes = [prefix for shelf in shelves for prefix in shelf.eni.prefixes6]
-                picked.append(book.next_in(min(prefixes)) if prefixes else None)
+                prefixes = [prefix for entry in entries for prefix in entry.eni.prefixes6]
+                picked.append(table.next_in(min(prefixes)) if prefixes else None)
         if self.targets.egress:
-            picked.append(book.next_in(V4_EGRESS if self.targets.egress == 4 else V6_EGRESS))
+            picked.append(table.next_in(V4_EGRESS if self.targets.egress == 4 else V6_EGRESS))
         addresses = tuple(address for address in picked if address is not None)
         return addresses if len(addresses) == len(picked) else None
 
     def confirmed(self) -> Confirmed:
-        changing = any(not isinstance(step, Look) for step in self.running)
+        changing = any(not isinstance(step, Describe) for step in self.running)
         return self.inventory.confirmed(changing or bool(self._doubt.looks))
 
     def set_linked(self, eni_ids: Iterable[str], now: float) -> None:
@@ -133,7 +133,7 @@ class Pool(Holdings):
             self.linked, self._idle_for = linked, None
         self.unlinked_since = {
             eni_id: self.unlinked_since.get(eni_id, now)
-            for eni_id in self.book.shelves.keys() - self.linked
+            for eni_id in self.table.entries.keys() - self.linked
         }
 
     def suspect(self, at: float) -> None:
@@ -149,34 +149,34 @@ class Pool(Holdings):
         `wanted` counts, by pool, the pods that need an address, and `last_waiter` is when the
         newest of those that wait in an ADD arrived. What a step releases is withdrawn here.
         """
-        if last_waiter is None and self.setbacks.refusals and self.pick() is None:
+        if last_waiter is None and self.backoff.refusals and self.pick() is None:
             last_waiter = -NEVER  # the next pod would wait, and a new node is not even ready
         begun = []
         # Most ADDs and DELs change nothing that a plan turns on.
-        gist = None if wanted or self.running else self._agenda.gist(now)
+        gist = None if wanted or self.running else self._scheduler.gist(now)
         if gist is None or gist != self._idle_for or now >= self._idle_until:
-            self.setbacks.forget(now)
-            barred = self.setbacks.barred(now, last_waiter)
+            self.backoff.forget(now)
+            barred = self.backoff.barred(now, last_waiter)
             for step in self._due(now, wanted or {}, last_waiter, barred):
                 if topic(step) not in barred:
                     self._begin(step, now)
                     begun.append(step)
-            times = [*self._doubt.looks, *self._agenda.times(), *self.setbacks.times(last_waiter)]
+            times = [*self._doubt.looks, *self._scheduler.times(), *self.backoff.times(last_waiter)]
             self._idle_until = min([time for time in times if time > now], default=NEVER)
             self._idle_for = None if begun else gist
-        self.wake_at = min(self._idle_until, self._agenda.demand_fades(now))
+        self.wake_at = min(self._idle_until, self._scheduler.demand_fades(now))
         return begun
 
     def succeeded(self, step: Step, reply: Reply, now: float) -> None:
         began = self.running.pop(step)
-        self.setbacks.refusals.pop(topic(step), None)
+        self.backoff.refusals.pop(topic(step), None)
         inventory = self.inventory
         if isinstance(step, Assign | Create) and step.count:
             key = self.subnet_of(step).id, step.prefixes
-            if (shortage := self.setbacks.shortages.get(key)) and shortage.most < step.count:
-                del self.setbacks.shortages[key]
+            if (shortage := self.backoff.shortages.get(key)) and shortage.most < step.count:
+                del self.backoff.shortages[key]
         match step, reply:
-            case Look() as look, list(described):
+            case Describe() as look, list(described):
                 self._observe(look, described, began, now)
             case Assign(eni_id) | Reclaim(eni_id), frozenset(blocks):
                 inventory.assigned(eni_id, blocks, now)
@@ -190,7 +190,7 @@ class Pool(Holdings):
                 self.to_attach.add(eni.id)
             case Attach(eni_id), Attachment() as attachment:
                 inventory.attached(eni_id, attachment, now)
-            case Bind(eni_id), _ if (eni := inventory.enis[eni_id]).attachment:
+            case SetDeleteOnTermination(eni_id), _ if (eni := inventory.enis[eni_id]).attachment:
                 inventory.attached(
                     eni_id, replace(eni.attachment, deleted_on_termination=True), now
                 )
@@ -210,11 +210,11 @@ class Pool(Holdings):
             most = (
                 asked // 2 if step.prefixes or subnet_free is None else min(subnet_free, asked - 1)
             )
-            self.setbacks.short(self.subnet_of(step).id, step.prefixes, most, error, now, jitter)
+            self.backoff.short(self.subnet_of(step).id, step.prefixes, most, error, now, jitter)
             if step.count:
                 return
-        self.setbacks.refused(step, error, now, jitter)
-        if isinstance(step, Look):
+        self.backoff.refused(step, error, now, jitter)
+        if isinstance(step, Describe):
             self._doubt.throttled(jitter)
             self.suspect(now)
             return
@@ -231,9 +231,9 @@ class Pool(Holdings):
             self._release_failed(step, error)
         self._restock(now)
 
-    def retests(self, step: Assign | Create) -> Setback | None:
+    def retests(self, step: Assign | Create) -> Failure | None:
         """The shortage of single addresses that says that this step will fail, if there is one."""
-        shortage = self.setbacks.shortages.get((self.subnet_of(step).id, False))
+        shortage = self.backoff.shortages.get((self.subnet_of(step).id, False))
         return (
             shortage
             if shortage and not step.prefixes and blocks_asked(step) > shortage.most
@@ -248,21 +248,21 @@ class Pool(Holdings):
         now: float,
         wanted: Mapping[str, int],
         last_waiter: float | None,
-        barred: Mapping[Topic, Setback],
+        barred: Mapping[Topic, Failure],
     ) -> Iterator[Step]:
         # A pod's address may be on an ENI that only a thorough look would find.
-        sparing = self.setbacks.throttles((Look, None)) and not self.book.stranded
+        sparing = self.backoff.throttles((Describe, None)) and not self.table.stranded
         look = self._doubt.due(now, sparing)
-        if look and not any(isinstance(step, Look) for step in self.running):
+        if look and not any(isinstance(step, Describe) for step in self.running):
             yield look
         if self.targets.changes_ec2 and not self.in_doubt:
-            view = View(self, now, barred, self.setbacks.ceilings(now, last_waiter))
-            yield from self._agenda.due(view, wanted, now)
+            view = View(self, now, barred, self.backoff.ceilings(now, last_waiter))
+            yield from self._scheduler.due(view, wanted, now)
 
     def _begin(self, step: Step, now: float) -> None:
         self.running[step] = now
-        self._agenda.begun(step, now)
-        if isinstance(step, Look):
+        self._scheduler.begun(step, now)
+        if isinstance(step, Describe):
             self._doubt.looking(now)
         elif isinstance(step, Unassign):
             self.inventory.withdrawn |= step.blocks
@@ -280,26 +280,26 @@ class Pool(Holdings):
         self.inventory.withdrawn = {b for b in self.inventory.withdrawn if b not in certain}
         self.inventory.leaving = {eni for eni in self.inventory.leaving if eni not in certain}
 
-    def _observe(self, look: Look, described: list[Eni], asked: float, now: float) -> None:
+    def _observe(self, look: Describe, described: list[Eni], asked: float, now: float) -> None:
         known = self.inventory.enis
         attached = {eni.id for eni in self.managed()}
         loose = {eni.id for eni in known.values() if not eni.attachment} - self.inventory.leaving
         self.former_subnets |= {p: eni.subnet for eni in known.values() for p in eni.prefixes6}
-        for address, sandbox in self.book.holders.items():
-            if (block := self.book.block_of(address)) and is_prefix(block):
+        for address, sandbox in self.table.holders.items():
+            if (block := self.table.block_of(address)) and is_prefix(block):
                 self.former_blocks[address] = block
             # An allocation that was rebuilt from the kernel does not know its pool.
-            allocation = self.book.allocations[sandbox]
-            if (eni := self.book.eni_of(address)) and eni.pool != allocation.pool:
-                self.book.allocations[sandbox] = replace(allocation, pool=eni.pool)
+            allocation = self.table.allocations[sandbox]
+            if (eni := self.table.eni_of(address)) and eni.pool != allocation.pool:
+                self.table.allocations[sandbox] = replace(allocation, pool=eni.pool)
         # An ENI that a running Create has made is taken in when that Create is answered.
         creating = any(isinstance(step, Create) for step in self.running)
         seen = [
-            self._with_tenure(eni)
+            self._with_ownership(eni)
             for eni in described
             if eni.attachment or eni.id in known or not creating
         ]
-        busy = {step.eni_id for step in self.running if not isinstance(step, Look | Create)}
+        busy = {step.eni_id for step in self.running if not isinstance(step, Describe | Create)}
         releasing = self.inventory.withdrawn | self.inventory.leaving
         ignored = self.inventory.observe(seen, asked, look.thorough, busy)
         self._unsure |= (self.inventory.withdrawn | self.inventory.leaving) - releasing
@@ -308,35 +308,35 @@ class Pool(Holdings):
         left = self.inventory.enis.keys()
         self._doubt.looked(look, asked, now, bool(loose - left), bool(attached - left))
 
-    def _with_tenure(self, eni: Eni) -> Eni:
+    def _with_ownership(self, eni: Eni) -> Eni:
         """A stranger's ENI is left alone, unless pods are on it or others provision for us."""
         known = self.inventory.enis.get(eni.id)
-        if eni.tenure is Tenure.STRANGER and (
+        if eni.ownership is Ownership.UNTAGGED and (
             not self.targets.changes_ec2
-            or (known and known.tenure is Tenure.BORROWED)
-            or any(map(eni.holds, self.book.stranded))
+            or (known and known.ownership is Ownership.ADOPTED)
+            or any(map(eni.holds, self.table.stranded))
         ):
-            return replace(eni, tenure=Tenure.BORROWED)
+            return replace(eni, ownership=Ownership.ADOPTED)
         return eni
 
     def _restock(self, now: float) -> None:
         inventory, self._idle_for = self.inventory, None
         managed = self.managed()
         serving = [eni for eni in managed if eni.id not in inventory.leaving]
-        self.book.stock(serving, inventory.withdrawn, self.pool_of)
+        self.table.stock(serving, inventory.withdrawn, self.pool_of)
         self.set_linked(self.linked & {eni.id for eni in managed}, now)
         self.to_attach &= {eni.id for eni in inventory.enis.values() if not eni.attachment}
         self._unsure &= inventory.withdrawn | inventory.leaving
         self.former_blocks = {
-            a: b for a, b in self.former_blocks.items() if a in self.book.stranded
+            a: b for a, b in self.former_blocks.items() if a in self.table.stranded
         }
         self.former_subnets = {
             prefix: subnet
             for prefix, subnet in self.former_subnets.items()
-            if any(address in prefix for address in self.book.stranded)
+            if any(address in prefix for address in self.table.stranded)
         }
-        self.setbacks.refusals = {
-            (kind, about): setback
-            for (kind, about), setback in self.setbacks.refusals.items()
+        self.backoff.refusals = {
+            (kind, about): failure
+            for (kind, about), failure in self.backoff.refusals.items()
             if not isinstance(about, str) or about in inventory.enis
         }

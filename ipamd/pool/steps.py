@@ -7,7 +7,7 @@ from ipamd.model import NODE_POOL, Block, Subnet
 
 
 @dataclass(frozen=True)
-class Look:
+class Describe:
     """Describe the attached ENIs; if thorough, also those of ours that are attached to nothing."""
 
     thorough: bool
@@ -61,7 +61,7 @@ class Attach:
 
 
 @dataclass(frozen=True)
-class Bind:
+class SetDeleteOnTermination:
     """Have an ENI deleted when the instance is terminated."""
 
     eni_id: str
@@ -74,7 +74,17 @@ class Remove:
     eni_id: str
 
 
-Step = Look | Assign | AssignPrefix6 | Reclaim | Unassign | Create | Attach | Bind | Remove
+Step = (
+    Describe
+    | Assign
+    | AssignPrefix6
+    | Reclaim
+    | Unassign
+    | Create
+    | Attach
+    | SetDeleteOnTermination
+    | Remove
+)
 GROWTH = (Assign, AssignPrefix6, Create, Attach)
 RELEASE = (Unassign, Remove)
 
@@ -82,3 +92,8 @@ RELEASE = (Unassign, Remove)
 def blocks_asked(step: Assign | Create) -> int:
     """The blocks that a subnet must have free. An ENI's own address is one more single."""
     return step.count + (isinstance(step, Create) and not step.prefixes)
+
+
+def label(kind: type[Step]) -> str:
+    """A step's name in metrics and in JSON. Programs rely on it, so it never changes."""
+    return {Describe: "Look", SetDeleteOnTermination: "Bind"}.get(kind, kind.__name__)

@@ -13,22 +13,22 @@ from ipamd.model import (
     Block,
     Eni,
     Limits,
+    Ownership,
     PoolSpec,
     Subnet,
-    Tenure,
 )
-from ipamd.pool.backoff import Setback, Setbacks, Topic, topic
-from ipamd.pool.book import AddressBook, Shelf
+from ipamd.pool.address_table import AddressTable, EniAddresses
+from ipamd.pool.backoff import Backoff, Failure, Topic, topic
 from ipamd.pool.inventory import Inventory
 from ipamd.pool.plan import Holding, Stock
 from ipamd.pool.steps import (
     Assign,
     AssignPrefix6,
     Attach,
-    Bind,
     Create,
-    Look,
+    Describe,
     Reclaim,
+    SetDeleteOnTermination,
     Step,
     Unassign,
 )
@@ -52,9 +52,9 @@ class Holdings:
     specs: dict[str, PoolSpec]
     limits: Limits
     targets: Targets
-    book: AddressBook
+    table: AddressTable
     inventory: Inventory
-    setbacks: Setbacks
+    backoff: Backoff
     troubles: dict[str, Trouble] = field(default_factory=dict)
     running: dict[Step, float] = field(default_factory=dict)  # with the time at which each began
     cordoned: bool = False  # a node that is being drained gets no more ENIs
@@ -73,31 +73,31 @@ class Holdings:
         return [
             eni
             for eni in self.inventory.enis.values()
-            if eni.attachment and eni.tenure in (Tenure.CREATED, Tenure.BORROWED)
+            if eni.attachment and eni.ownership in (Ownership.CREATED, Ownership.ADOPTED)
         ]
 
     def targets_of(self, name: str) -> Targets:
         targets = self.targets if name == NODE_POOL else self.targets.for_named_pool()
         return targets if 4 in self.specs[name].families else targets.without_ipv4()
 
-    def create_refusals(self, name: str) -> dict[str, Setback]:
+    def create_refusals(self, name: str) -> dict[str, Failure]:
         """By subnet ID, the lasting refusals to create an ENI for the pool as it now is."""
-        spec, refusals = self.specs[name], self.setbacks.refusals
+        spec, refusals = self.specs[name], self.backoff.refusals
         found = {
             s.id: refusals.get(topic(Create(0, 0, False, s, name, spec.groups)))
             for s in spec.subnets
         }
         return {
-            id: setback for id, setback in found.items() if setback and not setback.error.transient
+            id: failure for id, failure in found.items() if failure and not failure.error.transient
         }
 
-    def futile(self, name: str, now: float) -> Setback | None:
+    def futile(self, name: str, now: float) -> Failure | None:
         """Why taking another pool's ENI would be in vain: EC2 would not make this one its own."""
         standing = [s for s in self.create_refusals(name).values() if s.due(None) > now]
         return standing[0] if standing and len(standing) == len(self.specs[name].subnets) else None
 
     def busy(self) -> set[str]:
-        idle = (Look, Create, Bind, AssignPrefix6)
+        idle = (Describe, Create, SetDeleteOnTermination, AssignPrefix6)
         return {step.eni_id for step in self.running if not isinstance(step, idle)}
 
     def free_devices(self) -> tuple[int, ...]:
@@ -114,11 +114,11 @@ class View:
         self,
         node: Holdings,
         now: float,
-        barred: Mapping[Topic, Setback],
+        barred: Mapping[Topic, Failure],
         ceilings: Mapping[tuple[str, bool], int],
     ) -> None:
         self._node, self._now, self._ceilings = node, now, ceilings
-        self._lasting = {key for key, setback in barred.items() if not setback.error.transient}
+        self._lasting = {key for key, failure in barred.items() if not failure.error.transient}
         self._barred = barred
 
     def stock(self, name: str) -> Stock:
@@ -134,14 +134,14 @@ class View:
         ordered: list[Assign | Create] = [step for step in changes if isinstance(step, Assign)]
         ordered += creates
         subnets = {s.id for s in spec.subnets} | {h.eni.subnet.id for h in holdings}
-        shortages = {key: s for key, s in node.setbacks.shortages.items() if key[0] in subnets}
+        shortages = {key: s for key, s in node.backoff.shortages.items() if key[0] in subnets}
         stranded, stranded6 = self._stranded(name, arriving)
         unclaimed = len({eni.id for eni in self._arriving()} - node.busy())
         missing: list[Block | IPv6Network] = [*stranded, *stranded6]
         lost = {
             b
             for b in missing
-            if (s := node.setbacks.refusals.get((Reclaim, b))) and not s.error.transient
+            if (s := node.backoff.refusals.get((Reclaim, b))) and not s.error.transient
         }
         closed = node.cordoned and not (stranded or stranded6)
         # One ENI may stand in for another whose link is late. If it is late too, more would be.
@@ -166,20 +166,20 @@ class View:
             refusing=frozenset(node.create_refusals(name)),
             lacks_prefixes=any(prefixes and not s.most for (_, prefixes), s in shortages.items()),
             can_refill=all(prefixes for _, prefixes in shortages)
-            and not any(kind is Assign for kind, _ in node.setbacks.refusals),
+            and not any(kind is Assign for kind, _ in node.backoff.refusals),
         )
 
     def holdings(self, name: str | None) -> list[Holding]:
         since, now, busy = self._node.unlinked_since, self._now, self._node.busy()
         return [
-            self._holding(shelf, shelf.eni.id in busy)
-            for shelf in self._node.book.shelves_of(name)
-            if since.get(shelf.eni.id, now) + LINK_LATE_SECONDS > now
+            self._holding(entry, entry.eni.id in busy)
+            for entry in self._node.table.entries_of(name)
+            if since.get(entry.eni.id, now) + LINK_LATE_SECONDS > now
         ]
 
     def others(self, name: str) -> list[Holding]:
         """Every other pool's ENIs; first of all those that are in none."""
-        names = {shelf.pool for shelf in self._node.book.shelves.values()} - {name, None}
+        names = {entry.pool for entry in self._node.table.entries.values()} - {name, None}
         return [h for other in (None, *sorted(names, key=str)) for h in self.holdings(other)]
 
     def loose(self, name: str | None) -> list[Eni]:
@@ -196,8 +196,8 @@ class View:
         on_their_way = self._node.to_attach | self._node.busy()
         return [eni for eni in self._detached() if eni.id in on_their_way]
 
-    def _holding(self, shelf: Shelf, busy: bool) -> Holding:
-        node, eni = self._node, shelf.eni
+    def _holding(self, entry: EniAddresses, busy: bool) -> Holding:
+        node, eni = self._node, entry.eni
         withdrawn = len(eni.blocks & node.inventory.withdrawn)
         filling = sum(
             step.count if isinstance(step, Assign) else 1
@@ -205,25 +205,26 @@ class View:
             if isinstance(step, Assign | Reclaim) and step.eni_id == eni.id
         )
         side_calls = any(
-            isinstance(s, Bind | AssignPrefix6) and s.eni_id == eni.id for s in node.running
+            isinstance(s, SetDeleteOnTermination | AssignPrefix6) and s.eni_id == eni.id
+            for s in node.running
         )
         keeps = (Unassign, eni.id) in self._lasting
         stuck = (Assign, eni.id) in self._lasting or (keeps and withdrawn)
-        whole = shelf.whole_prefixes()
+        whole = entry.whole_prefixes()
         return Holding(
             eni=eni,
-            taken=shelf.used + shelf.cooling,
-            singles=tuple(shelf.singles.values()),
+            taken=entry.used + entry.cooling,
+            singles=tuple(entry.singles.values()),
             prefixes=whole,
-            scraps=shelf.free - len(shelf.singles) - len(whole) * PREFIX_SIZE,
+            scraps=entry.free - len(entry.singles) - len(whole) * PREFIX_SIZE,
             room=0 if stuck else max(node.limits.slots - len(eni.blocks) + withdrawn - filling, 0),
             busy=busy or bool(withdrawn),
             keeps=keeps,
             throttled=(Assign, eni.id) in self._barred
-            and node.setbacks.favours_create(eni.id, self._now),
-            pinned=bool(shelf.used6)
+            and node.backoff.favours_create(eni.id, self._now),
+            pinned=bool(entry.used6)
             or side_calls
-            or any(address in prefix for prefix in eni.prefixes6 for address in node.book.kept),
+            or any(address in prefix for prefix in eni.prefixes6 for address in node.table.kept),
         )
 
     def _home6(self, prefix: IPv6Network, spec: PoolSpec, holdings: list[Holding]) -> Subnet:
@@ -235,15 +236,15 @@ class View:
             if any(other.subnet_of(block) for other in eni.prefixes6):
                 return eni.subnet
         subnets = list(dict.fromkeys(h.eni.subnet for h in holdings)) or spec.subnets
-        refusal = self._node.setbacks.refusals.get((Reclaim, prefix))
+        refusal = self._node.backoff.refusals.get((Reclaim, prefix))
         return subnets[(refusal.failures if refusal else 0) % len(subnets)]
 
     def _stranded(
         self, name: str, arriving: list[Eni]
     ) -> tuple[tuple[Block, ...], tuple[IPv6Network, ...]]:
         """What to reclaim for the pool's pods, that is not on its way back or lost for now."""
-        node, book = self._node, self._node.book
-        if not book.stranded:
+        node, table = self._node, self._node.table
+        if not table.stranded:
             return (), ()
         underway: list[IPv4Network | IPv6Network] = [
             *(step.block for step in node.running if isinstance(step, Reclaim)),
@@ -253,8 +254,8 @@ class View:
         # An ENI that was marked as not ours under its pods still carries their traffic.
         attached = [eni for eni in node.inventory.enis.values() if eni.attachment]
         blocks, prefixes6 = set(), set()
-        for address in book.stranded:
-            if book.allocations[book.holders[address]].pool != name:
+        for address in table.stranded:
+            if table.allocations[table.holders[address]].pool != name:
                 continue
             if any(address in block for block in underway) or any(
                 e.holds(address) for e in attached

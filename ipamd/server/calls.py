@@ -9,8 +9,8 @@ from cni import spec
 from cni.spec import Call, CniError
 from ipamd import metrics
 from ipamd.agent.agent import Agent
-from ipamd.agent.bell import AFTER_REPLY
-from ipamd.agent.sandboxes import AddRequest
+from ipamd.agent.sandboxes.lifecycle import AddRequest
+from ipamd.agent.wakeup import AFTER_REPLY
 from ipamd.errors import BadNamespace, KernelError, NoAddress, Problem, StoreError
 from ipamd.model import Allocation, Pod, Sandbox
 from ipamd.server import results
@@ -136,7 +136,7 @@ class Calls:
 
     def _note(self, call: Call, allocation: Allocation, began: float) -> None:
         seconds = time.perf_counter() - began
-        eni = self._agent.ledger.book.eni_of(allocation.address)
+        eni = self._agent.node_state.table.eni_of(allocation.address)
         asyncio.get_running_loop().call_later(
             AFTER_REPLY, _log, call.command, allocation, eni.id if eni else "no ENI", seconds
         )

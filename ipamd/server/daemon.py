@@ -12,9 +12,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 from ipamd import __version__
 from ipamd.agent.agent import Agent
-from ipamd.agent.bell import AFTER_REPLY
+from ipamd.agent.wakeup import AFTER_REPLY
 from ipamd.config import STATE_FOLDER, Settings
-from ipamd.datapath import veth
+from ipamd.datapath.pods import veth
 from ipamd.errors import Problem, StoreError
 from ipamd.server import frugality, install
 from ipamd.server.rpc import Rpc
@@ -102,10 +102,10 @@ async def _become_ready(agent: Agent, rpc: Rpc, plugins: list[str]) -> None:
     install.network_configuration(agent.settings, plugins)
     frugality.after_start()
     await rpc.set_ready()
-    instance, book = agent.ledger.instance, agent.ledger.book
+    instance, table = agent.node_state.instance, agent.node_state.table
     log.info(
         "routed-eni %s serves %s (%s), with %d pods",
-        *(__version__, instance.id, instance.type, len(book.allocations)),
+        *(__version__, instance.id, instance.type, len(table.allocations)),
     )
 
 
@@ -116,4 +116,4 @@ async def _stop(agent: Agent, rpc: Rpc) -> None:
     await agent.reconciler.drain(_DRAIN_SECONDS)
     await agent.repair.nat.finish(_DRAIN_SECONDS)
     agent.checkpointer.write()
-    veth.empty_graveyard(agent.wiring.host)
+    veth.delete_pending(agent.wiring.host)

@@ -11,12 +11,12 @@ from prometheus_client.registry import Collector
 
 from ipamd import __version__, metrics
 from ipamd.agent.agent import Agent
-from ipamd.agent.bell import now
+from ipamd.agent.wakeup import now
 from ipamd.aws.ec2 import ACTIONS
 from ipamd.errors import SHORTAGES, THROTTLED
 from ipamd.model import is_prefix
-from ipamd.pool import outlook
-from ipamd.pool.steps import Step
+from ipamd.pool import shortage
+from ipamd.pool.steps import Step, label
 
 # prometheus-client adds _total to every counter's name. Those of amazon-vpc-cni-k8s lack it.
 _TOTAL = re.compile(rb"^((?:# HELP |# TYPE )?awscni_\w+)_total\b", re.MULTILINE)
@@ -28,37 +28,37 @@ class _Gauges(Collector):
         self._agent = agent
 
     def collect(self) -> Iterable[Metric]:
-        pool = self._agent.ledger.pool
-        book, enis = pool.book, pool.managed()
-        blocks = [block for shelf in book.shelves.values() for block in shelf.eni.blocks]
+        pool = self._agent.node_state.pool
+        table, enis = pool.table, pool.managed()
+        blocks = [block for entry in table.entries.values() for block in entry.eni.blocks]
         held = sum(block.num_addresses for block in blocks)
         attached = [eni.attachment for eni in pool.inventory.enis.values() if eni.attachment]
         others = sum(attachment.card == 0 for attachment in attached) - len(enis)
         most_enis = max(pool.targets.eni_limit(pool.limits) - others, len(enis))
-        warm = sum(shelf.free for shelf in book.shelves.values())
+        warm = sum(entry.free for entry in table.entries.values())
         for name, text, value in (
             ("awscni_eni_allocated", "ENIs that serve pods", len(enis)),
             ("awscni_eni_max", "The most ENIs that can serve pods", most_enis),
-            ("awscni_ip_max", "The most addresses that pods can have", outlook.capacity(pool)),
+            ("awscni_ip_max", "The most addresses that pods can have", shortage.capacity(pool)),
             ("awscni_total_ip_addresses", "Addresses held for pods, used or not", held),
-            ("awscni_assigned_ip_addresses", "Addresses that pods use", len(book.holders)),
+            ("awscni_assigned_ip_addresses", "Addresses that pods use", len(table.holders)),
             ("awscni_total_ipv4_prefixes", "Prefixes held", sum(map(is_prefix, blocks))),
             ("ipamd_warm_addresses", "Addresses ready for a pod", warm),
-            ("ipamd_cooling_addresses", "Addresses in their cooldown", len(book.cooldowns())),
-            ("ipamd_stranded_pods", "Pods whose address no ENI holds", len(book.stranded)),
+            ("ipamd_cooling_addresses", "Addresses in their cooldown", len(table.cooldowns())),
+            ("ipamd_stranded_pods", "Pods whose address no ENI holds", len(table.stranded)),
             ("ipamd_waiting_adds", "ADDs waiting for an address", len(self._agent.queue.tickets)),
         ):
             yield GaugeMetricFamily(name, text, value)
 
         per_eni = GaugeMetricFamily("awscni_assigned_ip_per_eni", "Pods on an ENI", labels=["eni"])
-        for eni_id, shelf in book.shelves.items():
-            per_eni.add_metric([eni_id], shelf.used)
+        for eni_id, entry in table.entries.items():
+            per_eni.add_metric([eni_id], entry.used)
         yield per_eni
         per_cidr = GaugeMetricFamily(
             "awscni_assigned_ip_per_cidr", "Pods in a block", labels=["cidr"]
         )
         for block in blocks:
-            per_cidr.add_metric([str(block)], sum(address in book.holders for address in block))
+            per_cidr.add_metric([str(block)], sum(address in table.holders for address in block))
         yield per_cidr
         yield _labelled("ipamd_build_info", "Always 1", 1, version=__version__)
         yield from self._subnet()
@@ -84,7 +84,7 @@ class _Gauges(Collector):
         )
 
     def _subnet(self) -> Iterable[Metric]:
-        room, subnet = self._agent.surveyor, self._agent.ledger.instance.subnet
+        room, subnet = self._agent.discovery, self._agent.node_state.instance.subnet
         size = subnet.cidr.num_addresses - _RESERVED
         yield _labelled("ipamd_subnet_addresses", "The subnet's size", size, subnet=subnet.id)
         if room.free is None:
@@ -111,7 +111,7 @@ def _start_at_zero() -> None:
         metrics.AWS_ERRORS.labels(action, THROTTLED)
     metrics.AWS_LATENCY.labels("DescribeNetworkInterfaces", "false", 200)
     for step in get_args(Step):
-        metrics.IN_PROGRESS.labels(step.__name__)
+        metrics.IN_PROGRESS.labels(label(step))
     for code in SHORTAGES:
         metrics.STEP_ERRORS.labels("Assign", code)
         metrics.STEP_ERRORS.labels("Create", code)

@@ -10,7 +10,7 @@ from ipaddress import IPv4Address
 from typing import Any
 
 from ipamd.agent.agent import Agent
-from ipamd.agent.bell import now
+from ipamd.agent.wakeup import now
 from ipamd.config import Settings
 from ipamd.model import Eni, is_prefix
 from ipamd.pool.pool import Pool
@@ -20,7 +20,7 @@ _NO_TIME = "0001-01-01T00:00:00Z"
 
 def routes(agent: Agent) -> dict[str, Callable[[], Any]]:
     table: dict[str, Callable[[], Any]] = {
-        "/v1/enis": lambda: _enis(agent.ledger.pool),
+        "/v1/enis": lambda: _enis(agent.node_state.pool),
         "/v1/eni-configs": lambda: agent.cluster.eni_config if agent.cluster else "default",
         "/v1/ipamd-env-settings": lambda: _pool_settings(agent.settings),
         "/v1/networkutils-env-settings": lambda: _network_settings(agent.settings),
@@ -29,11 +29,11 @@ def routes(agent: Agent) -> dict[str, Callable[[], Any]]:
 
 
 def _enis(pool: Pool) -> dict[str, Any]:
-    enis = [shelf.eni for shelf in pool.book.shelves.values()]
+    enis = [entry.eni for entry in pool.table.entries.values()]
     return {
         "0": {
             "TotalIPs": sum(block.num_addresses for eni in enis for block in eni.blocks),
-            "AssignedIPs": len(pool.book.holders),
+            "AssignedIPs": len(pool.table.holders),
             "ENIs": {eni.id: _eni(pool, eni) for eni in enis},
         }
     }
@@ -51,7 +51,7 @@ def _eni(pool: Pool, eni: Eni) -> dict[str, Any]:
                 "IPAddresses": {
                     str(address): _address(pool, address)
                     for address in block
-                    if address in pool.book.holders or address in pool.book.cooling
+                    if address in pool.table.holders or address in pool.table.cooling
                 },
             }
             for block in sorted(eni.blocks)
@@ -60,12 +60,12 @@ def _eni(pool: Pool, eni: Eni) -> dict[str, Any]:
 
 
 def _address(pool: Pool, address: IPv4Address) -> dict[str, Any]:
-    book = pool.book
-    allocation = book.allocations[sandbox] if (sandbox := book.holders.get(address)) else None
+    table = pool.table
+    allocation = table.allocations[sandbox] if (sandbox := table.holders.get(address)) else None
     pod = allocation.pod if allocation else None
     freed = None
-    if address in book.cooling:
-        freed = time.time() - now() + book.cooling[address] - pool.targets.cooldown
+    if address in table.cooling:
+        freed = time.time() - now() + table.cooling[address] - pool.targets.cooldown
     return {
         "Address": str(address),
         "IPAMMetadata": {"k8sPodNamespace": pod.namespace, "k8sPodName": pod.name} if pod else {},

@@ -4,9 +4,9 @@ from typing import Any
 
 from cni import spec
 from cni.spec import Call, CniError
-from ipamd.agent.sandboxes import Attached
+from ipamd.agent.sandboxes.lifecycle import Attached
 from ipamd.config import Settings
-from ipamd.datapath.declared import POD_GATEWAY, POD_GATEWAY6
+from ipamd.datapath.family import POD_GATEWAY, POD_GATEWAY6
 from ipamd.model import Address, Allocation, Sandbox
 
 _ANYWHERE = {4: "0.0.0.0/0", 6: "::/0"}

@@ -12,7 +12,7 @@ from ipaddress import ip_address
 from pathlib import Path
 from typing import Any
 
-from pydantic import TypeAdapter
+from pydantic import TypeAdapter, with_config
 
 from ipamd.errors import StoreError
 from ipamd.model import Address, Allocation, Confirmed, Instance, Limits, Pod, PoolSpec, Sandbox
@@ -52,6 +52,11 @@ _COOL = "INSERT OR REPLACE INTO cooling VALUES (?, ?, ?, ?)"
 _FOLDER_FAULTS = ("FULL", "IOERR", "CANTOPEN", "READONLY", "BUSY", "PERM")
 
 
+# The keys in the stored JSON of the fields that have other names in the source.
+_STORED_NAMES = {"ownership": "tenure"}
+
+
+@with_config(alias_generator=lambda name: _STORED_NAMES.get(name, name), serialize_by_alias=True)
 @dataclass(frozen=True)
 class NodeRecord:
     instance: Instance
@@ -120,7 +125,7 @@ class Database:
             connection.execute("DELETE FROM allocations WHERE address = ?", (str(address),))
             connection.executemany(_COOL, _cooling_rows(cooling, kept))
 
-    def thaw(self, addresses: Iterable[Address]) -> None:
+    def end_cooldown(self, addresses: Iterable[Address]) -> None:
         with self._transaction() as connection:
             rows = [(str(address),) for address in addresses]
             connection.executemany("DELETE FROM cooling WHERE address = ?", rows)

@@ -6,14 +6,17 @@ import sys
 from ipaddress import IPv4Address, IPv4Network, IPv6Address, IPv6Network
 
 from ipamd import config
-from ipamd.agent.recovery import recover
-from ipamd.datapath import conntrack, drift, kernel, naming, veth
-from ipamd.datapath.declared import Node, WiredPod
-from ipamd.datapath.monitor import Monitor
+from ipamd.agent.sandboxes.recovery import recover
+from ipamd.datapath import conntrack
 from ipamd.datapath.namespace import PodNamespace
 from ipamd.datapath.nat import declared as nat
 from ipamd.datapath.nat import iptables
-from ipamd.datapath.netlink import Netlink
+from ipamd.datapath.netlink import kernel
+from ipamd.datapath.netlink.monitor import Monitor
+from ipamd.datapath.netlink.sockets import Netlink
+from ipamd.datapath.pods import naming, veth
+from ipamd.datapath.routing import drift
+from ipamd.datapath.routing.declared import Node, WiredPod
 from ipamd.errors import KernelError
 from ipamd.model import V4_EGRESS, V6_EGRESS, Allocation, Instance, Sandbox, Subnet
 from tests.nodes import eventually
@@ -97,7 +100,7 @@ def notices():
         sh(f"ip address delete fe80::1/64 dev {name}")
         assert monitor.read(()).stripped == {pod.ifindex}
         veth.cut(host, pod)
-        veth.empty_graveyard(host)
+        veth.delete_pending(host)
         assert not monitor.read(()).routing
 
 

@@ -4,7 +4,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from pyroute2.netlink import rtnl
 
-from ipamd.datapath import naming, requests
+from ipamd.datapath.netlink import requests
+from ipamd.datapath.pods import naming
 from ipamd.model import Allocation, Pod, Sandbox
 
 U32 = st.integers(0, 2**32 - 1)
@@ -23,7 +24,7 @@ def same(encode, *shape, **holes):
 
 
 @given(NAME, NAME, MAC, MAC, U32, U32, INDEX, ADDRESSES)
-def test_a_filled_stencil_is_what_pyroute2_would_encode(
+def test_a_filled_template_is_what_pyroute2_would_encode(
     name, peer, mac, peer_mac, one, other, index, addresses
 ):
     address, optional = addresses

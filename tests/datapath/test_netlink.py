@@ -5,8 +5,8 @@ import sys
 DUMPING = """
 import json, subprocess
 from pyroute2.netlink import NLM_F_DUMP_INTR, rtnl
-from ipamd.datapath.kernel import Address
-from ipamd.datapath.netlink import Netlink
+from ipamd.datapath.netlink.kernel import Address
+from ipamd.datapath.netlink.sockets import Netlink
 
 def change(lines):
     subprocess.run(["ip", "-batch", "-"], input="\\n".join(lines), text=True, check=True)

@@ -5,7 +5,7 @@ import secrets
 import sys
 from ipaddress import ip_address
 
-from ipamd.datapath.nftables import POLICY_TABLE
+from ipamd.datapath.policy.presence import POLICY_TABLE
 from tests.nodes import Sandbox
 
 ON = {"IPAMD_NETWORK_POLICY": "true"}

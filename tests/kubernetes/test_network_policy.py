@@ -7,7 +7,7 @@ import time
 import pytest
 import yaml
 
-from ipamd.datapath.nftables import POLICY_TABLE
+from ipamd.datapath.policy.presence import POLICY_TABLE
 from tests.kubernetes.matrix import FAMILIES, HOST_PORT, PODS, SERVICES, Matrix, manifest
 from tests.kubernetes.scenarios import ALL, IN_Y, LETTERS, ONLY_EGRESS, SCENARIOS, A, B
 from tests.kubernetes.test_dual_stack import AT_ONCE

@@ -5,7 +5,8 @@ from ipaddress import IPv4Address
 import pytest
 
 from ipamd import config
-from ipamd.agent.cluster_policy import Enforcer
+from ipamd.agent.cluster.policy import Enforcer
+from ipamd.datapath.netlink.nft_monitor import TableMonitor
 from ipamd.errors import Problem
 from ipamd.kube.access import Access, Server, Stored
 from ipamd.kube.client import Client
@@ -115,7 +116,7 @@ def test_a_sidecar_has_named_ports_and_another_init_container_has_none():
 
 def test_the_daemon_refuses_to_enforce_beside_a_pod_on_ipvlan():
     client = Client(Access(Server("127.0.0.1", 1), Stored()))  # never called
-    enforcer = Enforcer(config.load({"IPAMD_NETWORK_POLICY": "true"}), client)
+    enforcer = Enforcer(config.load({"IPAMD_NETWORK_POLICY": "true"}), client, TableMonitor())
     running = Allocation(SANDBOX, IPv4Address(AT), "", Pod("x", "web"), datapath="ipvlan")
     with pytest.raises(Problem, match=r"ipvlan would bypass it: .x/web.; delete those pods"):
         enforcer.adopt({SANDBOX: running}, ())

@@ -12,9 +12,9 @@ from random import Random
 
 import pytest
 
-from ipamd.datapath import nftables
-from ipamd.datapath.nft_monitor import TableMonitor
-from ipamd.datapath.policy_table import PolicyTable
+from ipamd.datapath.netlink.nft_monitor import TableMonitor
+from ipamd.datapath.policy import presence
+from ipamd.datapath.policy.table import PolicyTable
 from ipamd.errors import KernelError
 from ipamd.model import Pod, Sandbox
 from ipamd.policy import reading
@@ -55,7 +55,7 @@ def on_a_node(test):
 def listen(table):
     """A monitor, and a function that gives what its listener was told since the last call."""
     monitor, told = TableMonitor(), []
-    monitor.watch([nftables.POLICY], table.port, lambda changed: told.append(changed))
+    monitor.watch([presence.POLICY], table.port, lambda changed: told.append(changed))
 
     def heard():
         monitor.read()
@@ -199,9 +199,9 @@ def test_a_change_that_the_kernel_refuses_changes_nothing(wire, table):
 def test_what_others_do_to_the_table_is_noticed_and_can_be_undone(wire, table, command):
     (_, heard), connection = listen(table), (SLOTS[1][0], SLOTS[0][0], "TCP", 80)
     enforce(table)
-    nft("add", "table", "inet", f"{nftables.POLICY_TABLE}-not")
+    nft("add", "table", "inet", f"{presence.POLICY_TABLE}-not")
     assert heard() == []
-    nft(command.replace("TABLE", nftables.POLICY_TABLE))
+    nft(command.replace("TABLE", presence.POLICY_TABLE))
     assert wire.crosses(*connection)
     assert heard() == [True]
     enforce(table)

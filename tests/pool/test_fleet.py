@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from ipamd.pool.book import AddressBook
+from ipamd.pool.address_table import AddressTable
 from scripts.benchmarks import fleet
 from scripts.benchmarks.fleet.account import THROTTLED, Account, Range, Refusal
 from scripts.benchmarks.fleet.clock import VirtualLoop
@@ -94,7 +94,9 @@ def test_the_model_settles_where_its_setting_says(policy, held):
 
 
 def test_an_address_that_is_handed_out_too_soon_ends_the_run(monkeypatch):
-    release = AddressBook.release
-    monkeypatch.setattr(AddressBook, "release", lambda book, sandbox, *_: release(book, sandbox, 0))
+    release = AddressTable.release
+    monkeypatch.setattr(
+        AddressTable, "release", lambda table, sandbox, *_: release(table, sandbox, 0)
+    )
     with pytest.raises(AssertionError, match="while it was cooling"):
         simulate(one_node(0, [Arrival(0, 0, 1), *[Arrival(5, 0)] * 10]), OURS, 1)

@@ -12,10 +12,10 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
 from ipamd.model import NODE_POOL, Limits, Pod
-from ipamd.pool import outlook
+from ipamd.pool import shortage
+from ipamd.pool.address_table import AddressTable
 from ipamd.pool.backoff import topic
-from ipamd.pool.book import AddressBook
-from ipamd.pool.steps import Attach, Look, Reclaim, Remove, Unassign
+from ipamd.pool.steps import Attach, Describe, Reclaim, Remove, Unassign
 from ipamd.pool.targets import Sizing, Targets
 from tests.pool.world import DENIED, LOST, STICKY_SECONDS, THROTTLED, World
 
@@ -39,10 +39,10 @@ def one_of(items, index):
     return items[index % len(items)]
 
 
-def summary(book):
-    shelves = book.shelves.values()
-    counts = [(s.pool, s.held, s.used, s.used6, s.cooling, s.free, s.singles) for s in shelves]
-    return counts, book.stranded, book.pods
+def summary(table):
+    entries = table.entries.values()
+    counts = [(s.pool, s.held, s.used, s.used6, s.cooling, s.free, s.singles) for s in entries]
+    return counts, table.stranded, table.pods
 
 
 class PoolUnderFaults(RuleBasedStateMachine):
@@ -130,21 +130,21 @@ class PoolUnderFaults(RuleBasedStateMachine):
     @invariant()
     def the_books_add_up(self):
         if self.world:
-            book = self.world.pool.book
-            assert len(book.holders) == sum(len(pod.addresses) for pod in self.world.pods.values())
-            used = sum(shelf.used + shelf.used6 for shelf in book.shelves.values())
-            assert used + len(book.stranded) == len(book.holders)
+            table = self.world.pool.table
+            assert len(table.holders) == sum(len(pod.addresses) for pod in self.world.pods.values())
+            used = sum(entry.used + entry.used6 for entry in table.entries.values())
+            assert used + len(table.stranded) == len(table.holders)
 
     @invariant()
     def the_index_is_what_it_would_be_if_made_afresh(self):
         if self.world:
-            pool, book = self.world.pool, self.world.pool.book
-            fresh = AddressBook(book.allocations.values(), book.cooling, book.kept)
+            pool, table = self.world.pool, self.world.pool.table
+            fresh = AddressTable(table.allocations.values(), table.cooling, table.kept)
             fresh.stock(
-                [s.eni for s in book.shelves.values()], pool.inventory.withdrawn, pool.pool_of
+                [s.eni for s in table.entries.values()], pool.inventory.withdrawn, pool.pool_of
             )
-            assert summary(book) == summary(fresh)
-            assert book.next_ripe() == min(book.cooling.values(), default=math.inf)
+            assert summary(table) == summary(fresh)
+            assert table.next_ripe() == min(table.cooling.values(), default=math.inf)
 
     @invariant()
     def a_plan_that_was_skipped_had_nothing_to_do(self):
@@ -166,19 +166,19 @@ class PoolUnderFaults(RuleBasedStateMachine):
         assert all(eni.attachment.deleted_on_termination for eni in cloud.enis.values())
         assert not pool.inventory.withdrawn
         one_pool = all(pod.pool == NODE_POOL for pod in world.pods.values())
-        if one_pool and len(world.pods) < outlook.capacity(pool) and not pool.targets.prefixes:
+        if one_pool and len(world.pods) < shortage.capacity(pool) and not pool.targets.prefixes:
             # One that somebody else had for a while is asked for again only if a slot is free.
-            given_up = {about[0] for kind, about in pool.setbacks.refusals if kind is Reclaim}
-            assert pool.book.stranded.intersection(cloud.free()) <= given_up
+            given_up = {about[0] for kind, about in pool.backoff.refusals if kind is Reclaim}
+            assert pool.table.stranded.intersection(cloud.free()) <= given_up
 
         # At rest it changes nothing. Only a want that EC2 cannot meet is tried again now and then.
         before, calls = dict(cloud.enis), len(world.history)
         world.wait(1500)
         assert cloud.enis == before
-        if not (pool.setbacks.shortages or pool.book.stranded):
+        if not (pool.backoff.shortages or pool.table.stranded):
             assert world.history[calls:] == []
         retries = Counter(
-            topic(step) for step in world.history[calls:] if not isinstance(step, Look)
+            topic(step) for step in world.history[calls:] if not isinstance(step, Describe)
         )
         assert not any(
             isinstance(step, Attach | Remove | Unassign) for step in world.history[calls:]

@@ -7,12 +7,21 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from ipamd import config
-from ipamd.model import NODE_POOL, Allocation, Attachment, Limits, Pod, Sandbox, Tenure
-from ipamd.pool.steps import Assign, AssignPrefix6, Attach, Bind, Create, Look, Remove, Unassign
+from ipamd.model import NODE_POOL, Allocation, Attachment, Limits, Ownership, Pod, Sandbox
+from ipamd.pool.steps import (
+    Assign,
+    AssignPrefix6,
+    Attach,
+    Create,
+    Describe,
+    Remove,
+    SetDeleteOnTermination,
+    Unassign,
+)
 from ipamd.pool.targets import Targets
 from tests.pool.world import DENIED, LOST, M5_4XLARGE, THROTTLED, World, error
 
-CHANGES = (Assign, Attach, Bind, Create, Remove, Unassign)
+CHANGES = (Assign, Attach, SetDeleteOnTermination, Create, Remove, Unassign)
 PREFIXES = {"ENABLE_PREFIX_DELEGATION": "true"}
 
 
@@ -74,7 +83,7 @@ def test_any_instance_type_settles_by_the_rule(enis, slots, warm, minimum, by_en
         held = min(wanted, enis * slots)
         attached, actual = settled(world, pods)
         in_use = sum(
-            bool(shelf.used) or shelf.eni.is_primary for shelf in world.pool.book.shelves.values()
+            bool(entry.used) or entry.eni.is_primary for entry in world.pool.table.entries.values()
         )
         # Pods cannot be moved, so an ENI stays for as long as one is on it.
         assert attached == max(math.ceil(held / slots), in_use)
@@ -151,9 +160,11 @@ def test_cooling_addresses_are_not_spare():
 
 def test_others_enis_take_up_slots_and_are_never_touched():
     world = World(targets(WARM_ENI_TARGET=3))
-    for device, tenure in ((1, Tenure.FORBIDDEN), (2, Tenure.STRANGER)):
+    for device, ownership in ((1, Ownership.UNMANAGED), (2, Ownership.UNTAGGED)):
         eni = world.cloud.apply(Create(device, 2, False, world.cloud.subnet))
-        world.cloud.enis[eni.id] = replace(eni, tenure=tenure, attachment=Attachment("a", device))
+        world.cloud.enis[eni.id] = replace(
+            eni, ownership=ownership, attachment=Attachment("a", device)
+        )
     theirs = list(world.cloud.enis.values())[1:]
     settled(world, 3)
     world.add()
@@ -200,7 +211,7 @@ def test_after_a_lost_reply_it_looks_before_it_repeats():
     world = World(targets(WARM_IP_TARGET=2))
     world.answer(world.calls[0])
     world.answer(world.calls[0], LOST)
-    assert [type(call.step) for call in world.calls] == [Look]
+    assert [type(call.step) for call in world.calls] == [Describe]
     world.wait(3600)
     assert (world.count(Assign), world.shape()) == (1, (1, 2))
 
@@ -212,7 +223,7 @@ def test_a_throttled_node_backs_off():
     world.add(2)
     world.wait(600, failing={Assign: THROTTLED, Create: THROTTLED})
     assert 3 < world.count(Assign, Create) < 20
-    assert world.count(Look) == 0
+    assert world.count(Describe) == 0
 
 
 def test_a_node_with_no_address_to_give_keeps_trying_and_then_takes_all_that_a_call_can_get():
@@ -238,7 +249,7 @@ def test_a_throttled_node_starts_on_one_describe_and_looks_for_detached_enis_lat
     loose = world.cloud.apply(Create(1, 0, False, world.cloud.subnet))
     world.answer(world.calls[0], THROTTLED)
     world.wait(5)
-    assert world.history[:2] == [Look(thorough=True), Look(thorough=False)]
+    assert world.history[:2] == [Describe(thorough=True), Describe(thorough=False)]
     assert world.pool.pick()
     world.wait(600)
     assert loose.id not in world.cloud.enis
@@ -300,7 +311,7 @@ def test_a_lost_ipv6_prefix_is_reclaimed_in_its_own_subnet(restarts):
     primary, cloud = next(iter(world.cloud.enis.values())), world.cloud
     other = cloud.apply(Create(1, 0, False, cloud.subnets[2]))
     cloud.apply(Attach(other.id, 1))
-    cloud.enis[other.id] = replace(cloud.enis[other.id], tenure=Tenure.BORROWED)
+    cloud.enis[other.id] = replace(cloud.enis[other.id], ownership=Ownership.ADOPTED)
     prefix = cloud.apply(AssignPrefix6(other.id))
     pod = Allocation(Sandbox("c", "eth0"), prefix[1], "veth")
     world.pods[pod.sandbox] = pod
@@ -439,7 +450,7 @@ def test_a_pod_is_told_at_once_that_the_only_eni_that_could_give_way_keeps_an_ad
     world = World(targets(MAX_ENI=2))
     settled(world, 4)
     sticky = list(world.pods)[-1]
-    world.pool.book.allocations[sticky] = replace(world.pods.pop(sticky), pod=Pod("a", "db-0"))
-    world.pool.book.release(sticky, world.now, world.now + 600)
+    world.pool.table.allocations[sticky] = replace(world.pods.pop(sticky), pod=Pod("a", "db-0"))
+    world.pool.table.release(sticky, world.now, world.now + 600)
     world.add(pool="blue")
     assert "the node is full" in str(*world.refused)

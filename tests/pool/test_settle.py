@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from ipamd import config
 from ipamd.model import Limits
-from ipamd.pool.settle import Footprint, Layout, settle, subnet_length
+from ipamd.pool.simulation import Footprint, Layout, settle, subnet_length
 from ipamd.pool.targets import Sizing, Targets
 
 T3_SMALL = Limits(enis=3, addresses_per_eni=4, prefixes=True)

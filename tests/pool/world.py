@@ -17,23 +17,23 @@ from ipamd.model import (
     Confirmed,
     Eni,
     Limits,
+    Ownership,
     PoolSpec,
     Sandbox,
     Subnet,
-    Tenure,
 )
-from ipamd.pool import outlook
-from ipamd.pool.book import AddressBook
+from ipamd.pool import shortage
+from ipamd.pool.address_table import AddressTable
 from ipamd.pool.pool import NEVER, Pool
 from ipamd.pool.steps import (
     Assign,
     AssignPrefix6,
     Attach,
-    Bind,
     Create,
-    Look,
+    Describe,
     Reclaim,
     Remove,
+    SetDeleteOnTermination,
     Unassign,
 )
 
@@ -65,7 +65,7 @@ class Cloud:
         self.enis = {}
         primary = self._create(Create(0, 0, False, self.subnet))
         attachment = Attachment("attach-0", 0, deleted_on_termination=True)
-        self.enis[primary.id] = replace(primary, tenure=Tenure.BORROWED, attachment=attachment)
+        self.enis[primary.id] = replace(primary, ownership=Ownership.ADOPTED, attachment=attachment)
 
     def assigned(self):
         return {
@@ -93,7 +93,7 @@ class Cloud:
         return [address for address in self._usable[subnet or self.subnet] if address not in taken]
 
     def apply(self, step):
-        if isinstance(step, Look):
+        if isinstance(step, Describe):
             return [eni for eni in self.enis.values() if eni.attachment or step.thorough]
         if isinstance(step, Create):
             return self._create(step)
@@ -128,7 +128,7 @@ class Cloud:
                     raise error("InvalidParameterValue")
                 self.enis[eni.id] = replace(eni, attachment=Attachment(f"attach-{eni.id}", device))
                 return self.enis[eni.id].attachment
-            case Bind():
+            case SetDeleteOnTermination():
                 if not eni.attachment:
                     raise error("InvalidAttachmentID.NotFound")
                 bound = replace(eni.attachment, deleted_on_termination=True)
@@ -144,7 +144,15 @@ class Cloud:
         blocks = self._pick(step.count, step.prefixes, step.subnet, free[1:])
         name = f"eni-{next(self._ids)}"
         self.enis[name] = Eni(
-            name, name, step.subnet, free[0], blocks, Tenure.CREATED, None, step.groups, step.pool
+            name,
+            name,
+            step.subnet,
+            free[0],
+            blocks,
+            Ownership.CREATED,
+            None,
+            step.groups,
+            step.pool,
         )
         return self.enis[name]
 
@@ -200,11 +208,11 @@ class World:
         self.taken_from_outside = set()
         self._names = itertools.count()
         self._saved = Confirmed()
-        self._start(AddressBook())
+        self._start(AddressTable())
 
-    def _start(self, book):
+    def _start(self, table):
         cloud = self.cloud
-        self.pool = Pool(self.specs, cloud.limits, self.targets, book, self._saved, self.now)
+        self.pool = Pool(self.specs, cloud.limits, self.targets, table, self._saved, self.now)
         self.turn()
 
     def restart(self, targets=None):
@@ -212,7 +220,7 @@ class World:
         for call in self.calls:
             call.orphan = True
         self.waiting = [(self.now, *rest) for _, *rest in self.waiting]  # their plugins ask again
-        self._start(AddressBook(self.pods.values(), self.pool.book.cooling, self.pool.book.kept))
+        self._start(AddressTable(self.pods.values(), self.pool.table.cooling, self.pool.table.kept))
 
     def add(self, count=1, pool=NODE_POOL):
         for _ in range(count):
@@ -226,10 +234,10 @@ class World:
         picked = self.pool.pick(pool, pod) or ()
         if until > self.now and picked:
             for address in own:
-                shelf = self.pool.book.shelf_of(address)
-                if shelf and shelf.pool == pool and shelf.eni.id in self.pool.linked:
+                entry = self.pool.table.entry_of(address)
+                if entry and entry.pool == pool and entry.eni.id in self.pool.linked:
                     assert address in picked
-        if set(picked) & set(self.pool.book.kept_for(pod)):
+        if set(picked) & set(self.pool.table.kept_for(pod)):
             self._give(picked, pool, pod)
         else:
             self.pool.arrive(pool, self.now)
@@ -251,7 +259,7 @@ class World:
         keep_until = self.now + STICKY_SECONDS if gone.pod else None
         if gone.pod:
             self.kept[gone.pod] = gone.addresses, keep_until
-        self.pool.book.release(sandbox, self.now + self.targets.cooldown, keep_until)
+        self.pool.table.release(sandbox, self.now + self.targets.cooldown, keep_until)
         self.turn()
 
     def scale(self, pods):
@@ -265,7 +273,7 @@ class World:
     def turn(self):
         """What the daemon does after any event."""
         pool = self.pool
-        pool.book.thaw(pool.book.ripe(self.now))
+        pool.table.end_cooldown(pool.table.ripe(self.now))
         attached = {
             eni.id
             for eni in self.cloud.enis.values()
@@ -294,7 +302,9 @@ class World:
                 continue
             if addresses := self.pool.pick(name):
                 self._give(addresses, name, pod)
-            elif why := outlook.hopeless(self.pool, "t", 0, arrived, self.now + 60, self.now, name):
+            elif why := shortage.hopeless(
+                self.pool, "t", 0, arrived, self.now + 60, self.now, name
+            ):
                 self.refused.append(why)
             else:
                 blocked.add(name)
@@ -327,7 +337,7 @@ class World:
         )
         if sticky in self.kept:
             self.kept[sticky] = tuple(set(own) - set(addresses)), until
-        self.pool.book.hold(self.pods[sandbox])
+        self.pool.table.hold(self.pods[sandbox])
 
     def was_taken(self, address):
         return any(address in block for block in self.taken_from_outside)
@@ -377,7 +387,7 @@ class World:
         """Time passes, and the pool is woken only when it has asked to be."""
         end = self.now + seconds
         self.answer_all(failing)
-        while (due := min([self.pool.wake_at, *self.pool.book.cooling.values()])) <= end:
+        while (due := min([self.pool.wake_at, *self.pool.table.cooling.values()])) <= end:
             self.now = max(self.now, due)
             self.turn()
             self.answer_all(failing)

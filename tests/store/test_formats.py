@@ -8,8 +8,8 @@ from ipaddress import IPv4Address, IPv4Network
 from pathlib import Path
 
 from cni import spool
-from ipamd.datapath import naming
-from ipamd.model import Allocation, Pod, Sandbox, Tenure
+from ipamd.datapath.pods import naming
+from ipamd.model import Allocation, Ownership, Pod, Sandbox
 from ipamd.store import checkpoint
 from ipamd.store.database import Database
 
@@ -97,4 +97,4 @@ def test_the_nodes_record_is_written_with_the_keys_and_values_that_were_released
     database = Database(tmp_path)
     database.put_node(database.stored.node)
     assert released.items() <= document().items()
-    assert {kind.value for kind in Tenure} == {"created", "borrowed", "stranger", "forbidden"}
+    assert {kind.value for kind in Ownership} == {"created", "borrowed", "stranger", "forbidden"}

@@ -12,9 +12,9 @@ from ipamd.model import (
     NODE_POOL,
     PREFIX_SIZE,
     Eni,
+    Ownership,
     Subnet,
     SubnetFacts,
-    Tenure,
     is_egress,
 )
 from ipamd.pool import subnets
@@ -52,7 +52,7 @@ def check_ec2(facts: Facts) -> Seen:
     if record and facts.report:
         actual = {eni.id: eni.blocks for eni in described}
         for eni in known:
-            if eni.id in record.confirmed.leaving or eni.tenure is Tenure.FORBIDDEN:
+            if eni.id in record.confirmed.leaving or eni.ownership is Ownership.UNMANAGED:
                 continue
             for block in sorted(
                 eni.blocks - actual.get(eni.id, set()) - record.confirmed.withdrawn

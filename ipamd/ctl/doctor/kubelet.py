@@ -15,8 +15,8 @@ from ipamd.errors import Ec2Error, Problem
 from ipamd.kube import access, kubeconfig
 from ipamd.kube.client import Client, Resource
 from ipamd.model import NODE_POOL, Confirmed, Limits, PoolSpec
-from ipamd.pool import outlook
-from ipamd.pool.book import AddressBook
+from ipamd.pool import shortage
+from ipamd.pool.address_table import AddressTable
 from ipamd.pool.pool import Pool
 from ipamd.pool.targets import Targets
 
@@ -64,14 +64,14 @@ def limits(facts: Facts) -> Limits:
 def capacity(facts: Facts) -> int:
     if facts.report:
         return int(facts.report["pool"]["capacity"])
-    book = AddressBook([pod.allocation for pod in facts.sandboxes], {})
+    table = AddressTable([pod.allocation for pod in facts.sandboxes], {})
     targets, confirmed = Targets.of(facts.settings), Confirmed(tuple(facts.attached))
     settings, record = facts.settings, facts.stored.node
     spec = (record and record.spec) or PoolSpec(
         (facts.instance.subnet,), families=settings.families, primary=not settings.custom_networking
     )
-    return outlook.capacity(
-        Pool({NODE_POOL: spec}, limits(facts), targets, book, confirmed, time.monotonic())
+    return shortage.capacity(
+        Pool({NODE_POOL: spec}, limits(facts), targets, table, confirmed, time.monotonic())
     )
 
 

@@ -7,7 +7,7 @@ from ipamd.ctl import journey
 from ipamd.ctl.doctor import routing
 from ipamd.ctl.doctor.finding import Finding, Seen
 from ipamd.ctl.facts import Facts, Unknown
-from ipamd.datapath.declared import WiredPod
+from ipamd.datapath.routing.declared import WiredPod
 from ipamd.model import Address
 
 # Reserved for documentation, so no host has a route or a rule that is meant for it alone.

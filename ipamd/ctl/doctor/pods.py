@@ -8,10 +8,12 @@ from pathlib import Path
 from cni import spool
 from ipamd.ctl.doctor.finding import FIX, START, Finding, Seen
 from ipamd.ctl.facts import Facts, Unknown
-from ipamd.datapath import declared, drift, kernel, veth
-from ipamd.datapath.choice import wirer
-from ipamd.datapath.declared import WiredPod
 from ipamd.datapath.namespace import PodNamespace
+from ipamd.datapath.netlink import kernel
+from ipamd.datapath.pods import veth
+from ipamd.datapath.pods.interface import wirer
+from ipamd.datapath.routing import declared, drift
+from ipamd.datapath.routing.declared import WiredPod
 from ipamd.errors import BadNamespace
 from ipamd.model import Allocation
 

@@ -2,12 +2,12 @@
 
 from ipamd.ctl.doctor.finding import FIX, START, Finding, Seen
 from ipamd.ctl.facts import Facts
-from ipamd.datapath import nftables
+from ipamd.datapath.policy import presence
 
 
 def check(facts: Facts) -> Seen:
-    wanted, present = facts.settings.network_policy, nftables.has_policy_table()
-    table = f"the nftables table {nftables.POLICY_TABLE}"
+    wanted, present = facts.settings.network_policy, presence.has_policy_table()
+    table = f"the nftables table {presence.POLICY_TABLE}"
     if wanted and not present:
         yield Finding(
             "the node",
@@ -18,5 +18,5 @@ def check(facts: Facts) -> Seen:
         )
     elif present and not wanted:
         cause = f"IPAMD_NETWORK_POLICY is off, and {table} still filters pods' traffic"
-        yield Finding("the node", cause, FIX, nftables.remove_policy_table)
+        yield Finding("the node", cause, FIX, presence.remove_policy_table)
     yield f"NetworkPolicy is {'on' if wanted else 'off'}"

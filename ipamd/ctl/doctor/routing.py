@@ -4,9 +4,10 @@ from functools import partial
 
 from ipamd.ctl.doctor.finding import FIX, MOMENT, SETTLING, Finding, Seen
 from ipamd.ctl.facts import Facts, holder
-from ipamd.datapath import drift, removal, sysctl
-from ipamd.datapath.declared import Sysctl
-from ipamd.datapath.drift import Drift
+from ipamd.datapath import removal, sysctl
+from ipamd.datapath.routing import drift
+from ipamd.datapath.routing.declared import Sysctl
+from ipamd.datapath.routing.drift import Drift
 from ipamd.errors import KernelError
 
 _CULPRITS = {
@@ -28,7 +29,7 @@ def check(facts: Facts) -> Seen:
                 patience=SETTLING,
                 pods=pods_on(facts, eni.id),
             )
-    if 6 in node.carried.egress and node.instance.address6 is None:
+    if 6 in node.in_use.egress and node.instance.address6 is None:
         yield Finding(
             "the node",
             "its primary ENI has no IPv6 address, so pods' IPv6 egress has no source",
@@ -37,7 +38,7 @@ def check(facts: Facts) -> Seen:
         )
     drifts = [
         *drift.compare(node, found),
-        *drift.stand_in_default_routes(node, found, node.carried.native | node.carried.egress),
+        *drift.stand_in_default_routes(node, found, node.in_use.native | node.in_use.egress),
         *_links_that_do_not_forward(facts),
     ]
     for difference in drifts:

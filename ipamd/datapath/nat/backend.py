@@ -5,11 +5,11 @@ from functools import partial
 
 from pyroute2.netlink import NETLINK_NETFILTER
 
-from ipamd.datapath import nftcode as nft
 from ipamd.datapath.namespace import scratch
 from ipamd.datapath.nat import declared, iptables, iptables_nft, nft_table
 from ipamd.datapath.nat.rules import Change, Rules, RulesByFamily
-from ipamd.datapath.netlink import Netlink
+from ipamd.datapath.netlink import nftcode as nft
+from ipamd.datapath.netlink.sockets import Netlink
 from ipamd.errors import KernelError
 
 NAMES = ("iptables", "nftables")

@@ -10,10 +10,8 @@ The SNAT chain and the comments that start with "AWS" are those of amazon-vpc-cn
 import re
 from collections.abc import Iterator
 
-from ipamd.datapath import marks, naming
-from ipamd.datapath.declared import Node, own_addresses
+from ipamd.datapath import marks
 from ipamd.datapath.family import Ip, Network, only
-from ipamd.datapath.kernel import Snapshot
 from ipamd.datapath.nat.rules import (
     Action,
     ArrivesOn,
@@ -35,6 +33,9 @@ from ipamd.datapath.nat.rules import (
     Source,
     Verdict,
 )
+from ipamd.datapath.netlink.kernel import Snapshot
+from ipamd.datapath.pods import naming
+from ipamd.datapath.routing.declared import Node, own_addresses
 from ipamd.errors import KernelError
 from ipamd.model import V4_EGRESS, V6_EGRESS
 
@@ -82,9 +83,9 @@ def declare(node: Node, found: Snapshot) -> dict[int, Rules]:
             f"no link has the primary ENI's MAC {node.instance.mac}",
             "run this in the host's network namespace",
         )
-    carried = node.carried
-    declared: dict[int, Rules] = {family: {} for family in carried.families}
-    for family in carried.native | carried.egress:
+    in_use = node.in_use
+    declared: dict[int, Rules] = {family: {} for family in in_use.families}
+    for family in in_use.native | in_use.egress:
         rules = declared[family]
         for chain, rule in (
             *_egress(node, family),
@@ -120,7 +121,7 @@ def _snat(node: Node, address: Ip, *matches: Match) -> Rule:
 
 def _egress(node: Node, family: int) -> _Placed:
     """An egress address is for a pod's own connections, and nothing beyond the node knows it."""
-    if family not in node.carried.egress:
+    if family not in node.in_use.egress:
         return
     source, destination = Source(_EGRESS[family]), Destination(_EGRESS[family])
     if address := node.instance.address if family == 4 else node.instance.address6:

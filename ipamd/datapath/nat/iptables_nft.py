@@ -6,12 +6,12 @@ policy is DROP, it accepts pods' traffic in that chain, since no other table can
 
 from functools import partial
 
-from ipamd.datapath import nftcode as nft
 from ipamd.datapath.family import BOTH
 from ipamd.datapath.nat import declared, iptables
 from ipamd.datapath.nat.nft_expressions import expressions
 from ipamd.datapath.nat.rules import Chain, Change, Rules, RulesByFamily
-from ipamd.datapath.netlink import Netlink
+from ipamd.datapath.netlink import nftcode as nft
+from ipamd.datapath.netlink.sockets import Netlink
 
 FILTER_TABLES = [nft.Table(family, declared.FORWARD.table) for family in BOTH]
 

@@ -2,11 +2,11 @@
 
 from typing import assert_never
 
-from ipamd.datapath import nftcode as nft
 from ipamd.datapath.family import AF, Ip, Network, is_single
 from ipamd.datapath.marks import Mark
 from ipamd.datapath.nat import rules
 from ipamd.datapath.nat.rules import Action, Chain, Is, Match, Rule, Verdict
+from ipamd.datapath.netlink import nftcode as nft
 
 _SOURCE_OFFSET, _DESTINATION_OFFSET = {4: 12, 6: 8}, {4: 16, 6: 24}
 _LINK_NAME_BYTES = 16

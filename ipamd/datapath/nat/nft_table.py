@@ -7,13 +7,13 @@ from functools import partial
 
 from pyroute2.netlink import NETLINK_NETFILTER
 
-from ipamd.datapath import nftcode as nft
 from ipamd.datapath.family import BOTH
 from ipamd.datapath.namespace import PodNamespace
 from ipamd.datapath.nat import declared
 from ipamd.datapath.nat.nft_expressions import chain_name, expressions
 from ipamd.datapath.nat.rules import Chain, Change, Rule, Rules, RulesByFamily, Verdict
-from ipamd.datapath.netlink import Netlink
+from ipamd.datapath.netlink import nftcode as nft
+from ipamd.datapath.netlink.sockets import Netlink
 from ipamd.errors import KernelError
 
 NAME = "routed-eni-nat"

@@ -14,20 +14,21 @@ import botocore
 from botocore.exceptions import ClientError, ConnectionClosedError
 
 from ipamd import config
-from ipamd.agent import hints, leaks, startup, upkeep
-from ipamd.agent.errands import Errands
-from ipamd.agent.ledger import Ledger
-from ipamd.agent.queue import Queue
-from ipamd.agent.reconciler import Reconciler
-from ipamd.agent.surveyor import Surveyor
+from ipamd.agent import startup
+from ipamd.agent.addresses import cooldown, leaks, metadata_watch
+from ipamd.agent.addresses.ec2_steps import Ec2Steps
+from ipamd.agent.addresses.node_state import NodeState
+from ipamd.agent.addresses.reconciler import Reconciler
+from ipamd.agent.addresses.subnet_discovery import SubnetDiscovery
+from ipamd.agent.addresses.warm_pool import Queue
 from ipamd.aws.client import Client
 from ipamd.aws.ec2 import ACTIONS, Ec2
 from ipamd.aws.metadata import Metadata
 from ipamd.errors import NoAddress
 from ipamd.model import NODE_POOL, Allocation, Block, Confirmed, Instance, Sandbox
-from ipamd.pool.book import AddressBook
+from ipamd.pool.address_table import AddressTable
 from ipamd.pool.pool import Pool
-from ipamd.pool.settle import settle
+from ipamd.pool.simulation import settle
 from ipamd.pool.targets import Targets
 from ipamd.store.database import Database
 from scripts.benchmarks.fleet.account import (
@@ -67,48 +68,50 @@ class Daemon:
         instance = _instance(machine)
         ec2 = Ec2(_Client(self._account, machine), instance, "", {})
         limits = await startup.learn_limits(_SETTINGS, ec2, instance, None)
-        book = AddressBook(
+        table = AddressTable(
             Allocation(Sandbox(pod, "eth0"), IPv4Address(address), "")
             for pod, address in running.items()
         )
-        pool = Pool({}, limits, Targets.of(_SETTINGS), book, Confirmed(), loop.now)
-        errands = Errands(ec2, ec2.look)
-        self._ledger = ledger = Ledger(pool, _NoDisk(), instance)
-        self._queue = queue = Queue(ledger, _SETTINGS.add_timeout)
-        surveyor = Surveyor(_SETTINGS, ec2, ledger, queue, None)
-        await asyncio.gather(startup.first_look(pool, errands), surveyor.start())
+        pool = Pool({}, limits, Targets.of(_SETTINGS), table, Confirmed(), loop.now)
+        ec2_steps = Ec2Steps(ec2, ec2.look)
+        self._node_state = node_state = NodeState(pool, _NoDisk(), instance)
+        self._queue = queue = Queue(node_state, _SETTINGS.add_timeout)
+        discovery = SubnetDiscovery(_SETTINGS, ec2, node_state, queue, None)
+        await asyncio.gather(startup.first_look(pool, ec2_steps), discovery.start())
         self._rewire()
-        loop.spawn(Reconciler(ledger, queue, errands, surveyor, self._rewire).run())
-        loop.spawn(surveyor.run())
-        loop.spawn(upkeep.end_cooldowns(ledger, scrub=lambda addresses: None))
+        loop.spawn(Reconciler(node_state, queue, ec2_steps, discovery, self._rewire).run())
+        loop.spawn(discovery.run())
+        loop.spawn(cooldown.end_cooldowns(node_state, scrub=lambda addresses: None))
         loop.spawn(leaks.sweep_for_ever(ec2, _SETTINGS.leak_sweep_period))
         if self._watches:
-            loop.spawn(hints.watch(_Metadata(loop, machine), ec2, ledger, False, lambda: None))
-        await ledger.until_able()
+            loop.spawn(
+                metadata_watch.watch(_Metadata(loop, machine), ec2, node_state, False, lambda: None)
+            )
+        await node_state.until_able()
 
     async def add(self, pod: str) -> str | None:
-        ledger, queue, sandbox = self._ledger, self._queue, Sandbox(pod, "eth0")
+        node_state, queue, sandbox = self._node_state, self._queue, Sandbox(pod, "eth0")
         queue.arrive(None, NODE_POOL)
         if queue.must_wait(NODE_POOL):
             try:
                 await queue.wait(sandbox, None, NODE_POOL)
             except NoAddress:
                 return None
-        addresses = ledger.pool.pick()
+        addresses = node_state.pool.pick()
         assert addresses
-        ledger.hold(Allocation(sandbox, addresses[0], ""))
+        node_state.hold(Allocation(sandbox, addresses[0], ""))
         return str(addresses[0])
 
     def delete(self, pod: str) -> None:
-        self._ledger.release(self._ledger.book.allocations[Sandbox(pod, "eth0")])
+        self._node_state.release(self._node_state.table.allocations[Sandbox(pod, "eth0")])
 
     def _rewire(self) -> None:
-        pool, now, enis = self._ledger.pool, self._loop.now, self._machine.attached()
+        pool, now, enis = self._node_state.pool, self._loop.now, self._machine.attached()
         managed = {eni.id for eni in pool.managed()}
         pool.set_linked([e.id for e in enis if e.link_at <= now and e.id in managed], now)
         if coming := [eni.link_at for eni in enis if eni.link_at > now]:
             self._loop.call_at(min(coming), self._rewire)
-        self._ledger.changed()
+        self._node_state.changed()
 
 
 def _instance(machine: Machine) -> Instance:
@@ -194,4 +197,4 @@ class _NoDisk(Database):
     def _ignore(self, *arguments: object) -> None:
         pass
 
-    put = drop = thaw = put_node = _ignore  # type: ignore[assignment]
+    put = drop = end_cooldown = put_node = _ignore  # type: ignore[assignment]

@@ -14,8 +14,8 @@ from typing import NamedTuple
 from scripts.benchmarks.fleet.account import LIMITS, Account, Machine, Range
 from scripts.benchmarks.fleet.clock import VirtualLoop
 from scripts.benchmarks.fleet.daemon import Daemon
-from scripts.benchmarks.fleet.predecessor import Predecessor, PredecessorByAddress
 from scripts.benchmarks.fleet.scenarios import HANDOVER_SECONDS, Arrival, Node, Scenario
+from scripts.benchmarks.fleet.upstream import Predecessor, PredecessorByAddress
 
 Policy = type[Daemon] | type[Predecessor]
 OURS, BY_ENI, BY_ADDRESS = "ours", "model WARM_ENI_TARGET=1", "model WARM_IP_TARGET=2"

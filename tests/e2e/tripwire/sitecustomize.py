@@ -49,7 +49,7 @@ def one_by_one(netlink, requests, attempt):
 
 if "ipamd" in sys.orig_argv:
     from ipamd.aws.client import Client
-    from ipamd.datapath.netlink import Netlink
+    from ipamd.datapath.netlink.sockets import Netlink
     from ipamd.store.database import Database
 
     if os.environ["TRIPWIRE"] == "pod":

@@ -1,0 +1,1 @@
+"""All that needs Kubernetes. A node without a cluster imports none of it."""

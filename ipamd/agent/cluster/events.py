@@ -1,0 +1,141 @@
+"""Tells the cluster why a pod cannot get an address: by events, a condition and a taint.
+
+The last two speak of the node's own pool alone, since they turn every pod away.
+"""
+
+import asyncio
+import logging
+import math
+from collections.abc import Callable
+
+from ipamd.agent.addresses.node_state import NodeState
+from ipamd.agent.addresses.warm_pool import Queue
+from ipamd.agent.cluster.demand import Forecast
+from ipamd.agent.wakeup import Wakeup, now
+from ipamd.config import Settings
+from ipamd.errors import NoAddress
+from ipamd.kube import node
+from ipamd.kube.backoff import Backoff
+from ipamd.kube.client import Client
+from ipamd.kube.errors import ApiError
+from ipamd.kube.events import Recorder, Subject
+from ipamd.kube.node import OwnNode
+from ipamd.kube.pods import PodState
+from ipamd.kube.watch import Watch
+from ipamd.model import NODE_POOL, Pod
+
+log = logging.getLogger(__name__)
+
+_REASON = "NoAddress"
+# Every watcher of Nodes in the cluster hears of each write, so they are kept apart.
+_PACE_SECONDS = 1.0
+_REWORD_SECONDS = 60.0
+
+
+class Notices:
+    def __init__(
+        self,
+        settings: Settings,
+        client: Client,
+        events: Recorder,
+        node_state: NodeState,
+        queue: Queue,
+        pods: Watch[PodState],
+        own_node: Watch[OwnNode],
+        obstacle: Callable[[], NoAddress | None],
+        forecast: Forecast,
+    ) -> None:
+        self._events = events
+        self._name = settings.node_name
+        self._taints = settings.taint_when_full
+        self._client = client
+        self._pool = node_state.pool
+        self._queue = queue
+        self._pods = pods
+        self._obstacle = obstacle
+        self._forecast = forecast
+        self._node: OwnNode | None = None
+        # It lasts until an address is free. The obstacle itself lifts during each new try at EC2.
+        self._trouble = ""
+        self._reword_at = 0.0
+        self._wakeup = Wakeup()
+        node_state.on_change(self._pool_changed)
+        queue.on_refusal(self._refused)
+        own_node.on_change(self._node_changed)
+
+    async def run(self) -> None:
+        backoff = Backoff()
+        while True:
+            if obstacle := self._obstacle():
+                self._trouble = str(obstacle)
+            self._forecast.want_one_more(bool(self._trouble))
+            # A refusal of one must not hold up the other.
+            if not all([await self._show_condition(), await self._show_taint()]):
+                await backoff.pause()
+                continue
+            backoff.reset()
+            await asyncio.sleep(_PACE_SECONDS)
+            outdated = self._node and self._node.trouble != self._trouble
+            await self._wakeup.wait(self._reword_at if outdated else math.inf)
+
+    async def _show_condition(self) -> bool:
+        shown, trouble = self._node, self._trouble
+        if shown is None or shown.trouble == trouble:
+            return True
+        if shown.trouble and trouble and now() < self._reword_at:
+            return True
+        try:
+            self._node = await node.set_condition(self._client, self._name, shown, trouble)
+        except ApiError:
+            return False
+        self._reword_at = now() + _REWORD_SECONDS
+        return True
+
+    async def _show_taint(self) -> bool:
+        wanted = bool(self._trouble)
+        if not self._taints or self._node is None or self._node.tainted == wanted:
+            return True
+        try:
+            self._node = await node.set_taint(self._client, self._name, wanted)
+        except ApiError:
+            return False
+        log.info("%s the taint %s", "added" if wanted else "removed", node.TAINT)
+        return True
+
+    def _pool_changed(self) -> None:
+        # Looked at here and now, since a waiting pod may take the address before `run` wakes.
+        if self._trouble and self._pool.pick() is not None:
+            self._trouble = ""
+        self._wakeup.notify()
+
+    def _node_changed(self, old: OwnNode | None, new: OwnNode | None) -> None:
+        self._node = new
+        if new and not old:
+            if self._pool.pick() is None:  # what the last daemon said stands until disproved
+                self._trouble = self._trouble or new.trouble
+            if new.tainted and not self._taints:
+                log.warning(
+                    "the node has our taint, and IPAMD_TAINT_WHEN_FULL is off; remove it with "
+                    "`kubectl taint node %s %s-`",
+                    *(self._name, node.TAINT),
+                )
+        self._wakeup.notify()
+
+    def _refused(self, pod: Pod | None, error: NoAddress, pool: str) -> None:
+        if any(ticket.deleted and ticket.pod == pod for ticket in self._queue.tickets):
+            return  # the runtime gave up, which says nothing of the node
+        if pool == NODE_POOL and self._pool.pick() is None:
+            self._trouble = str(error)
+            self._wakeup.notify()
+        record_refusal(self._events, self._pods, pod, error)
+
+
+def record_refusal(
+    events: Recorder, pods: Watch[PodState], pod: Pod | None, error: NoAddress, uid: str = ""
+) -> None:
+    events.warn(events.node, _REASON, f"{pod or 'a sandbox'} got no address: {error}")
+    if pod:
+        known = pods.objects.get((pod.namespace, pod.name))
+        if known and (not uid or known.answers_to(uid)):
+            uid = known.uid
+        events.warn(Subject("Pod", pod.namespace, pod.name, uid), _REASON, str(error))

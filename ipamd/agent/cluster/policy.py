@@ -1,0 +1,266 @@
+"""Keeps the kernel's NetworkPolicy rules in step with the cluster and with the node's sandboxes.
+
+Imported only when the feature is on. What an earlier daemon left in the kernel stays as it is until
+policies, pods and namespaces have all been listed.
+"""
+
+import asyncio
+import logging
+import math
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from ipaddress import ip_address
+from typing import Any
+
+from cni import spool
+from ipamd import metrics
+from ipamd.agent.cluster.cache_wait import CacheWait, Unseen
+from ipamd.agent.cluster.remote_conntrack import RemoteConntrack
+from ipamd.agent.wakeup import Wakeup, now
+from ipamd.config import Settings
+from ipamd.datapath.netlink.nft_monitor import TableMonitor
+from ipamd.datapath.pods import naming
+from ipamd.datapath.policy.presence import POLICY
+from ipamd.datapath.policy.table import PolicyTable
+from ipamd.errors import KernelError, Problem, some
+from ipamd.kube import policies
+from ipamd.kube.client import Client
+from ipamd.kube.watch import Watch
+from ipamd.model import Address, Allocation, Pod, Sandbox
+from ipamd.policy.api import DIRECTIONS, PROTOCOLS, Labels, Workload
+from ipamd.policy.compiler import Compiler
+from ipamd.policy.directory import Directory, Resident
+from ipamd.policy.explanation import Connection, explain
+from ipamd.policy.ruleset import Change
+
+log = logging.getLogger(__name__)
+
+_RETRY_SECONDS = 2.0
+_MANY_ELEMENTS = 1000
+
+
+class Enforcer:
+    def __init__(self, settings: Settings, client: Client, monitor: TableMonitor) -> None:
+        self._settings = settings
+        self._directory = directory = Directory(settings.enforcing_mode == "strict")
+        self._allocations: Mapping[Sandbox, Allocation] = {}
+        self._by_veth: dict[str, Sandbox] = {}
+        self._table = PolicyTable()
+        self._monitor = monitor
+        monitor.watch([POLICY], self._table.port, self._note_notice)
+        self._remote_conntrack = RemoteConntrack(directory)
+        self._compiler: Compiler | None = None  # None while the table is not known to be ours
+        self._failure: KernelError | None = None
+        self._doubt_table = False
+        self._changed = Wakeup()
+        self._cache_wait = CacheWait(settings)
+        self._in_force = asyncio.Event()
+        # Pods that came while a policy or a namespace could have come unseen, by UID.
+        self._early: set[str] = set()
+        self._policies = policies.watch(client)
+        self._pods = policies.watch_pods(client, settings.node_name, settings.annotate_pod_ip)
+        self._namespaces = policies.watch_namespaces(client)
+        self._watches: dict[str, Watch[Any]] = {
+            "the NetworkPolicies": self._policies,
+            "the cluster's pods": self._pods,
+            "the namespaces": self._namespaces,
+        }
+        self._policies.on_change(directory.put_policy)
+        self._pods.on_change(self._note_pod)
+        self._namespaces.on_change(self._note_namespace)
+        for watch in self._watches.values():
+            watch.on_news(self._hear)
+        metrics.REPAIRS.labels("policy")
+        metrics.ERRORS.labels("policy")
+
+    def adopt(
+        self, allocations: Mapping[Sandbox, Allocation], foreign: Collection[Address]
+    ) -> None:
+        """Takes the table's own mapping, while it holds the sandboxes that were running at start.
+
+        `foreign` are the egress addresses on veths that are not ours.
+        """
+        if foreign:
+            log.warning(
+                "NetworkPolicy does not cover the second veth, for egress, that "
+                "amazon-vpc-cni-k8s gave to %d pods; replace those pods",
+                len(foreign),
+            )
+        self._allocations = allocations
+        if bypassing := sorted(
+            repr(str(allocation))
+            for sandbox, allocation in allocations.items()
+            if allocation.datapath != "veth"
+            and not spool.holds(sandbox.container_id, sandbox.ifname)
+        ):
+            raise Problem(
+                "IPAMD_NETWORK_POLICY is 'true', and pods that were wired with ipvlan would "
+                f"bypass it: {some(bypassing)}",
+                "delete those pods first, or leave it false until they have been replaced",
+            )
+        for allocation in allocations.values():
+            self._note_sandbox(allocation)
+
+    async def run(self) -> None:
+        async with asyncio.TaskGroup() as tasks:
+            for watch in self._watches.values():
+                tasks.create_task(watch.run())
+            tasks.create_task(self._remote_conntrack.run())
+            while True:
+                await self._changed.wait(now() + _RETRY_SECONDS if self._failure else math.inf)
+                began = now()
+                try:
+                    self._enforce()
+                except KernelError:
+                    await asyncio.sleep(_RETRY_SECONDS)
+                # In a storm of changes, leave half of the time to ADDs and to the watches.
+                await asyncio.sleep(min(now() - began, 1))
+
+    async def until_in_force(self) -> None:
+        await self._in_force.wait()
+
+    async def until_known(self, pod: Pod | None, uid: str) -> None:
+        """Raises NoAddress. It suspends only while a watch lacks what decides the pod's rules."""
+        await self._cache_wait.until_seen(lambda: self._check_known(pod, uid))
+
+    def obstacle(self) -> Unseen | None:
+        """Why no pod can start."""
+        for what, watch in self._watches.items():
+            if not watch.synced:
+                return Unseen("no pod's NetworkPolicy is known", what, watch)
+        return None
+
+    @contextmanager
+    def covering(self, allocation: Allocation) -> Iterator[None]:
+        """For wiring a sandbox, whose rules are in the kernel first. Raises KernelError."""
+        namesake = self._by_veth.get(allocation.veth)
+        self._note_sandbox(allocation)
+        try:
+            self._enforce()
+            yield
+        except BaseException:
+            self.uncover(allocation)
+            raise
+        finally:
+            if namesake:
+                self._note_sandbox(self._allocations[namesake])
+        if namesake:  # its address must not be good on the veth that now has its old name
+            with suppress(KernelError):  # which has been logged, and is tried again
+                self._enforce()
+
+    def uncover(self, allocation: Allocation) -> None:
+        """For a sandbox that has been cut off, so this need not hold up its DEL."""
+        if self._by_veth.get(allocation.veth) == allocation.sandbox:
+            del self._by_veth[allocation.veth]
+        self._directory.put_sandbox(allocation.sandbox, None)
+        self._changed.notify()
+
+    def drops(self) -> dict[str, int]:
+        try:
+            return self._table.drops()
+        except KernelError:
+            return {}
+
+    def isolated(self) -> dict[str, int]:
+        return {way: self._compiler.isolated(way) for way in DIRECTIONS} if self._compiler else {}
+
+    @property
+    def is_current(self) -> bool:
+        return bool(self._compiler) and all(watch.live for watch in self._watches.values())
+
+    def explain(self, source: str, destination: str, protocol: str, port: int) -> dict[str, Any]:
+        if problem := self.obstacle() or self._failure:
+            return {"cause": problem.cause, "remedy": problem.remedy}
+        ends = ip_address(source), ip_address(destination)
+        rulings = explain(self._directory, Connection(*ends, PROTOCOLS[protocol], port))
+        return {"rulings": [ruling._asdict() for ruling in rulings]}
+
+    def _enforce(self) -> None:
+        if not all(watch.synced for watch in self._watches.values()):
+            return
+        if not self._compiler or self._compiler.isolates_any:
+            self._remote_conntrack.note(self._directory.before)
+        try:
+            self._commit()
+        except KernelError as error:
+            metrics.ERRORS.labels("policy").inc()
+            if not self._failure:
+                log.error("%s", error)
+            self._compiler, self._failure = None, error
+            self._changed.notify()
+            raise
+        self._failure = None
+
+    def _commit(self) -> None:
+        doubt, self._doubt_table = self._doubt_table, False
+        if self._compiler and (not doubt or self._table.has_all_rules()):
+            try:
+                return self._send(self._table.apply, self._compiler.advance())
+            except KernelError as error:
+                log.debug("%s", error.cause)
+        self._compiler = Compiler(self._directory)
+        self._send(self._table.replace, self._compiler.advance())
+        if self._in_force.is_set():
+            metrics.REPAIRS.labels("policy").inc()
+            log.warning("repaired the nftables table of NetworkPolicy")
+        else:
+            count, mode = len(self._policies.objects), self._settings.enforcing_mode
+            log.info("enforcing NetworkPolicy (%s); the cluster has %d", mode, count)
+            self._in_force.set()
+        return None
+
+    def _send(self, send: Callable[[Change], None], change: Change) -> None:
+        if change.elements < _MANY_ELEMENTS:
+            send(change)
+            return
+        with self._monitor.deaf():
+            send(change)
+
+    def _note_sandbox(self, allocation: Allocation) -> None:
+        # The veth gets its spare name, while it carries traffic, if a namesake of its pod comes.
+        spare = naming.spare_name(self._settings.veth_prefix, allocation.sandbox)
+        addresses = tuple(address.packed for address in allocation.addresses)
+        resident = Resident(allocation.pod, allocation.pod_uid, addresses, (allocation.veth, spare))
+        self._directory.put_sandbox(allocation.sandbox, resident)
+        self._by_veth[allocation.veth] = allocation.sandbox
+
+    def _check_known(self, pod: Pod | None, uid: str) -> None:
+        if obstacle := self.obstacle():
+            raise obstacle
+        if pod is None:
+            return
+        unknown = f"the NetworkPolicy of {pod} is not known"
+        if (found := self._directory.local_pod(pod, uid)) is None:
+            raise Unseen(unknown, "that pod on this node", self._pods)
+        if not self._directory.knows_namespace(pod.namespace):
+            raise Unseen(unknown, f"namespace {pod.namespace}", self._namespaces)
+        if found.uid in self._early:
+            behind = self._namespaces if self._policies.live else self._policies
+            raise Unseen(unknown, "the policies and namespaces since that pod came", behind)
+
+    def _note_pod(self, old: Workload | None, new: Workload | None) -> None:
+        self._directory.put_pod(old, new)
+        if new and new.local and not (old and old.uid == new.uid):
+            self._early.add(new.uid)
+
+    def _note_namespace(
+        self, old: tuple[str, Labels] | None, new: tuple[str, Labels] | None
+    ) -> None:
+        if new:
+            self._directory.put_namespace(*new)
+        elif old:
+            self._directory.put_namespace(old[0], None)
+
+    def _hear(self) -> None:
+        if self._policies.live and self._namespaces.live:
+            self._early.clear()
+        if self._directory.before or self._directory.ruled_anew or not self._compiler:
+            self._changed.notify()
+        self._cache_wait.wake()
+
+    def _note_notice(self, changed: bool) -> None:
+        if changed:
+            self._compiler = None
+        else:
+            self._doubt_table = True
+        self._changed.notify()

@@ -1,0 +1,55 @@
+"""Makes conntrack forget the pods that have gone from other nodes.
+
+A known connection passes every policy, so the next pod at that address could go on with it. The
+addresses of this node are seen to at the end of their cooldown.
+"""
+
+import asyncio
+import logging
+from collections.abc import Mapping
+from ipaddress import ip_address
+
+from ipamd import metrics
+from ipamd.agent.wakeup import Wakeup, now
+from ipamd.datapath import conntrack
+from ipamd.errors import KernelError
+from ipamd.policy.api import Packed
+from ipamd.policy.directory import Directory, Endpoint
+
+log = logging.getLogger(__name__)
+
+# Each scrub reads the whole table. These keep it well within another node's usual cooldown of 30 s.
+_GATHER_SECONDS = 1.0
+_LONGEST_REST_SECONDS = 10.0
+
+
+class RemoteConntrack:
+    def __init__(self, directory: Directory) -> None:
+        self._directory = directory
+        self._left: dict[Packed, str] = {}  # with the UID of the pod that was there
+        self._wakeup = Wakeup()
+
+    def note(self, before: Mapping[Packed, Endpoint | None]) -> None:
+        for address, old in before.items():
+            # Whoever writes an annotation must not be able to end others' connections.
+            reported = old and not old.veths and not old.pod.announced
+            if old and reported and self._uid_at(address) != old.pod.uid:
+                self._left.setdefault(address, old.pod.uid)
+                self._wakeup.notify()
+
+    async def run(self) -> None:
+        while True:
+            await self._wakeup.wait()
+            await asyncio.sleep(_GATHER_SECONDS)
+            left, self._left, began = self._left, {}, now()
+            gone = [ip_address(at) for at, uid in left.items() if self._uid_at(at) != uid]
+            try:
+                await asyncio.to_thread(conntrack.forget, gone)
+            except (KernelError, OSError) as error:
+                metrics.ERRORS.labels("conntrack").inc()
+                log.error("cannot clear conntrack for %d addresses: %s", len(gone), error)
+            await asyncio.sleep(min(20 * (now() - began), _LONGEST_REST_SECONDS))
+
+    def _uid_at(self, address: Packed) -> str:
+        endpoint = self._directory.endpoints.get(address)
+        return endpoint.pod.uid if endpoint else ""

@@ -1,0 +1,1 @@
+"""Keeps the kernel as declared: routing in one module, and NAT in the other."""

@@ -1,0 +1,1 @@
+"""ADD, DEL, CHECK and GC, and finding the running pods at start."""

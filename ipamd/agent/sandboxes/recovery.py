@@ -1,0 +1,129 @@
+"""Working out at start which sandbox has which address.
+
+The kernel has the last word, since it is what carries packets. The database and the checkpoint
+fill in what a veth does not say, and either may be missing or out of date.
+"""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+from ipamd.datapath.family import is_single
+from ipamd.datapath.netlink.kernel import MAIN_TABLE, Link, Snapshot
+from ipamd.datapath.pods import naming
+from ipamd.datapath.pods.veth import PENDING_DELETION
+from ipamd.datapath.routing.declared import WiredPod
+from ipamd.model import Address, Allocation, Sandbox, is_egress
+
+_NAMELESS = "_adopted-"  # no runtime's container ID starts with an underscore
+
+
+class Recovered(NamedTuple):
+    pods: list[WiredPod]
+    # Those among them whose veth has no alias yet.
+    unlabelled: list[WiredPod]
+    # Left by an ADD that did not finish.
+    half_made: list[WiredPod]
+    # Addresses whose sandbox went while no daemon looked.
+    freed: set[Address]
+    # Egress addresses on other veths than ours: amazon-vpc-cni-k8s gives a pod a second for that.
+    foreign_egress: frozenset[Address]
+
+
+def is_nameless(sandbox: Sandbox) -> bool:
+    return sandbox.container_id.startswith(_NAMELESS)
+
+
+def recover(
+    found: Snapshot, stored: Sequence[Allocation], checkpoint: Sequence[Allocation], prefix: str
+) -> Recovered:
+    records = {(a.sandbox, a.address): a for a in (*checkpoint, *stored)}
+    pods: dict[Address, WiredPod] = {}
+    freed = {address for allocation in records.values() for address in allocation.addresses}
+    foreign = []
+    for link in sorted(found.links.values()):
+        labelled = naming.from_alias(link.alias, link.name)
+        if labelled and link.group == PENDING_DELETION:
+            freed.update(labelled.addresses)
+        elif labelled:
+            record = records.get((labelled.sandbox, labelled.address), labelled)
+            allocation = replace(
+                record,
+                veth=link.name,
+                mtu=record.mtu or link.mtu,
+                second=labelled.second,
+                datapath=labelled.datapath,
+            )
+            pods[labelled.address] = WiredPod(allocation, link.ifindex, None)
+        elif naming.prefix_of(link.name) and link.group != PENDING_DELETION:
+            foreign.append(link)
+
+    routed = _routed(found)
+    stored_by_veth = {allocation.veth: allocation for allocation in stored}
+    sandboxes = {pod.allocation.sandbox for pod in pods.values()}
+    unlabelled, half_made = [], []
+    for link in foreign:
+        addresses = routed.get(link.ifindex, [])
+        ours = stored_by_veth.get(link.name)
+        # A veth pair that has its routes is whole. An ipvlan link comes after them.
+        if ours and (not addresses or ours.datapath != "veth") and ours.address not in pods:
+            half_made.append(WiredPod(ours, link.ifindex, None))
+            continue
+        adopted = _adopt(link, addresses, ours, checkpoint, prefix)
+        if adopted and adopted.address not in pods:
+            if adopted.sandbox in sandboxes:
+                adopted = replace(adopted, sandbox=_nameless(link))
+            sandboxes.add(adopted.sandbox)
+            pods[adopted.address] = WiredPod(adopted, link.ifindex, None)
+            unlabelled.append(pods[adopted.address])
+    used = {address for pod in pods.values() for address in pod.allocation.addresses}
+    egress = frozenset(a for addresses in routed.values() for a in addresses if is_egress(a))
+    return Recovered(list(pods.values()), unlabelled, half_made, freed - used, egress - used)
+
+
+def _routed(found: Snapshot) -> dict[int, list[Address]]:
+    """The single addresses that are routed to each link, in the order of an allocation's."""
+    routed: dict[int, list[Address]] = {}
+    for route in found.routes:
+        if route.table == MAIN_TABLE and is_single(route.destination) and not route.gateway:
+            routed.setdefault(route.ifindex, []).append(route.destination.network_address)
+    for addresses in routed.values():
+        addresses.sort(key=lambda address: (is_egress(address), address.version, int(address)))
+    return routed
+
+
+def _nameless(link: Link) -> Sandbox:
+    return Sandbox(_NAMELESS + link.name, "eth0")
+
+
+def _adopt(
+    link: Link,
+    addresses: Sequence[Address],
+    stored: Allocation | None,
+    checkpoint: Sequence[Allocation],
+    prefix: str,
+) -> Allocation | None:
+    """For a veth without an alias: one of amazon-vpc-cni-k8s, or ours short of its last step."""
+    own_prefix = naming.prefix_of(link.name) or prefix
+
+    def named_so(entry: Allocation) -> bool:
+        return naming.usual_name(own_prefix, entry.sandbox, entry.pod) == link.name
+
+    if not addresses:  # its routes were flushed
+        entry = next(filter(named_so, checkpoint), None)
+    else:
+        address = addresses[0]
+        same = [entry for entry in checkpoint if entry.address == address]
+        entry = next((entry for entry in same if entry.pod is None or named_so(entry)), None)
+        if (
+            stored
+            and stored.address == address
+            and (not entry or entry.allocated_ns < stored.allocated_ns)
+        ):
+            entry = stored
+        if entry is None and own_prefix == prefix:
+            entry = Allocation(_nameless(link), address, link.name)
+        if entry and entry.second is None:
+            second = next((other for other in addresses if other.version != address.version), None)
+            entry = replace(entry, second=second)
+    return entry and replace(entry, veth=link.name, mtu=link.mtu)

@@ -1,0 +1,1 @@
+"""Talking to the kernel: sockets, requests, snapshots of its state, and its notices."""

@@ -1,0 +1,382 @@
+"""Links, addresses, routes and rules as plain data, and a snapshot of all that a namespace has."""
+
+import errno
+import struct
+import sys
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass
+from ipaddress import IPv4Network, IPv6Network, ip_address
+from typing import NamedTuple, Self
+
+from pyroute2.netlink import NLM_F_APPEND, NLM_F_CREATE, NLM_F_REPLACE, rtnl
+from pyroute2.netlink.rtnl.fibmsg import FR_ACT_GOTO, FR_ACT_NOP, FR_ACT_TO_TBL
+from pyroute2.netlink.rtnl.ifinfmsg import IFF_UP
+
+from ipamd.datapath.family import AF, ANYWHERE, BOTH, OF_AF, Ip, Network, is_single
+from ipamd.datapath.marks import Mark
+from ipamd.datapath.netlink import requests
+from ipamd.datapath.netlink.sockets import Netlink, attributes
+from ipamd.errors import KernelError
+
+MAIN_TABLE = 254
+LOCAL_TABLE = 255
+
+_LINK = struct.Struct("=BxHiII")
+_IFLA_ADDRESS, _IFLA_IFNAME, _IFLA_MTU, _IFLA_LINK, _IFLA_IFALIAS, _IFLA_GROUP = 1, 3, 4, 5, 20, 27
+_IFLA_TARGET_NETNSID, _RTM_GETNSID, _NETNSA_NSID = 46, 90, 1
+_IFLA_LINKINFO, _IFLA_INFO_KIND = 18, 1
+_IFA_ADDRESS, _IFA_LOCAL = 1, 2
+_RTM_F_CLONED = 0x200
+_NDA_DST, _NDA_LLADDR = 1, 2
+_RTA_DST, _RTA_OIF, _RTA_GATEWAY, _RTA_PRIORITY, _RTA_TABLE = 1, 4, 5, 6, 15
+_RTA_MULTIPATH, _RTA_NH_ID = 9, 30
+_FRA_DST, _FRA_SRC, _FRA_PRIORITY, _FRA_FWMARK, _FRA_TABLE, _FRA_FWMASK = 1, 2, 6, 10, 15, 16
+_FRA_GOTO, _FRA_SUPPRESS_PREFIXLEN, _FRA_PROTOCOL = 4, 14, 21
+_FIB_RULE_UNRESOLVED = 4  # a goto whose target is missing
+_PLAIN_RULE = {
+    _FRA_DST,
+    _FRA_SRC,
+    _FRA_PRIORITY,
+    _FRA_FWMARK,
+    _FRA_TABLE,
+    _FRA_FWMASK,
+    _FRA_SUPPRESS_PREFIXLEN,
+    _FRA_PROTOCOL,
+    _FRA_GOTO,
+}
+
+
+def number(value: bytes | None) -> int:
+    return int.from_bytes(value or b"", sys.byteorder)
+
+
+def _text(value: bytes | None) -> str:
+    return (value or b"").partition(b"\0")[0].decode(errors="backslashreplace")
+
+
+def _network(af: int, address: bytes | None, length: int) -> Network:
+    if not address:
+        return ANYWHERE[OF_AF[af]]
+    return (IPv4Network if af == AF[4] else IPv6Network)((address, length), strict=False)
+
+
+def _shown(network: Network) -> str:
+    return str(network.network_address if is_single(network) else network)
+
+
+def _table(table: int) -> str:
+    return "main" if table == MAIN_TABLE else str(table)
+
+
+class Link(NamedTuple):
+    ifindex: int
+    name: str
+    mac: str
+    mtu: int
+    up: bool
+    alias: str
+    group: int
+    peer: int
+
+    @classmethod
+    def parse(cls, body: bytes) -> Self:
+        _, _, index, flags, _ = _LINK.unpack_from(body)
+        found = attributes(body, _LINK.size)
+        return cls(
+            index,
+            _text(found.get(_IFLA_IFNAME)),
+            found.get(_IFLA_ADDRESS, b"").hex(":"),
+            number(found.get(_IFLA_MTU)),
+            bool(flags & IFF_UP),
+            _text(found.get(_IFLA_IFALIAS)),
+            number(found.get(_IFLA_GROUP)),
+            number(found.get(_IFLA_LINK)),
+        )
+
+
+class Address(NamedTuple):
+    ifindex: int
+    address: Ip
+    length: int
+
+    @classmethod
+    def parse(cls, body: bytes) -> Self:
+        found = attributes(body, 8)
+        # IPv6 gives a local address only if there is a peer's too.
+        own = found.get(_IFA_LOCAL) or found[_IFA_ADDRESS]
+        return cls(number(body[4:8]), ip_address(own), body[1])
+
+    def add(self) -> bytes:
+        return requests.add_address(self.length, index=self.ifindex, address=self.address)
+
+    def delete(self) -> bytes:
+        return requests.delete_address(self.length, index=self.ifindex, address=self.address)
+
+    def __str__(self) -> str:
+        return f"address {self.address}/{self.length}"
+
+
+class HiddenAddress(Address):
+    """One that the host never chooses as a packet's source."""
+
+    def add(self) -> bytes:
+        scope = rtnl.rt_scope["host"]
+        return requests.add_address(self.length, scope, index=self.ifindex, address=self.address)
+
+
+class Neighbour(NamedTuple):
+    ifindex: int
+    address: Ip
+    mac: str
+
+    @classmethod
+    def parse(cls, body: bytes) -> Self:
+        found = attributes(body, 12)
+        mac = found.get(_NDA_LLADDR, b"").hex(":")
+        return cls(number(body[4:8]), ip_address(found[_NDA_DST]), mac)
+
+    def add(self) -> bytes:
+        mac = bytes.fromhex(self.mac.replace(":", ""))
+        return requests.add_neighbour(index=self.ifindex, address=self.address, mac=mac)
+
+    def __str__(self) -> str:
+        return f"neighbour {self.address} at {self.mac}"
+
+
+def _hop_links(multipath: bytes) -> Iterator[int]:
+    while multipath:
+        yield number(multipath[4:8])
+        multipath = multipath[(number(multipath[:2]) + 3) & ~3 :]
+
+
+class Route(NamedTuple):
+    table: int
+    destination: Network
+    ifindex: int
+    gateway: Ip | None = None
+    metric: int = 0
+    # For a route with several next hops, or a next-hop object: the links that it leads out by.
+    hops: tuple[int, ...] = ()
+
+    @classmethod
+    def parse(cls, body: bytes) -> Self:
+        found = attributes(body, 12)
+        gateway = found.get(_RTA_GATEWAY)
+        hops = tuple(_hop_links(found.get(_RTA_MULTIPATH, b"")))
+        if _RTA_NH_ID in found and not hops:
+            hops = (number(found.get(_RTA_OIF)),)
+        return cls(
+            number(found.get(_RTA_TABLE)),
+            _network(body[0], found.get(_RTA_DST), body[1]),
+            number(found.get(_RTA_OIF)),
+            ip_address(gateway) if gateway else None,
+            number(found.get(_RTA_PRIORITY)),
+            hops,
+        )
+
+    @property
+    def family(self) -> int:
+        return self.destination.version
+
+    @property
+    def is_default(self) -> bool:
+        return not self.destination.prefixlen
+
+    def add(self) -> bytes:
+        """Takes the place of any other route to the same destination."""
+        return self._request(rtnl.RTM_NEWROUTE, NLM_F_CREATE | NLM_F_REPLACE)
+
+    def append(self) -> bytes:
+        """Goes behind any other route to the same destination."""
+        return self._request(rtnl.RTM_NEWROUTE, NLM_F_CREATE | NLM_F_APPEND)
+
+    def delete(self) -> bytes:
+        # The kernel matches such a route only if the request names no next hop.
+        route = self._replace(ifindex=0, gateway=None) if self.hops else self
+        return route._request(rtnl.RTM_DELROUTE, 0)
+
+    def _request(self, kind: int, flags: int) -> bytes:
+        return requests.route(
+            kind,
+            flags,
+            self.destination.prefixlen,
+            table=self.table,
+            destination=self.destination.network_address,
+            index=self.ifindex,
+            gateway=self.gateway,
+            metric=self.metric,
+        )
+
+    def __str__(self) -> str:
+        destination = "default" if self.is_default else self.destination
+        via = f" via {self.gateway}" if self.gateway else ""
+        return f"route '{destination}{via}' in table {_table(self.table)}"
+
+
+class Rule(NamedTuple):
+    priority: int
+    table: int
+    source: Network
+    destination: Network
+    mark: Mark | None = None
+    # In place of a table: the priority to go on from. 0 makes a `nop`, which is a goto's target.
+    goto: int | None = None
+    # The table's default route does not count, as with `suppress_prefixlength 0`.
+    skips_default: bool = False
+    # False if it has a selector or an action that none of ours has.
+    plain: bool = True
+
+    @classmethod
+    def for_all(cls, family: int, priority: int, table: int, mark: Mark | None = None) -> Self:
+        return cls(priority, table, ANYWHERE[family], ANYWHERE[family], mark)
+
+    @classmethod
+    def coming_from(cls, source: Network, priority: int, table: int) -> Self:
+        return cls(priority, table, source, ANYWHERE[source.version])
+
+    @classmethod
+    def going_to(cls, destination: Network, priority: int, table: int) -> Self:
+        return cls(priority, table, ANYWHERE[destination.version], destination)
+
+    @classmethod
+    def parse(cls, body: bytes) -> Self:
+        found = attributes(body, 12)
+        tos, action, flags = body[3], body[7], number(body[8:12])
+        mark = Mark(number(found.get(_FRA_FWMARK)), number(found.get(_FRA_FWMASK)))
+        suppressed = number(found.get(_FRA_SUPPRESS_PREFIXLEN, b"\xff" * 4))
+        return cls(
+            number(found.get(_FRA_PRIORITY)),
+            number(found.get(_FRA_TABLE)),
+            _network(body[0], found.get(_FRA_SRC), body[2]),
+            _network(body[0], found.get(_FRA_DST), body[1]),
+            mark if any(mark) else None,
+            number(found.get(_FRA_GOTO)) if action in (FR_ACT_GOTO, FR_ACT_NOP) else None,
+            suppressed == 0,
+            found.keys() <= _PLAIN_RULE
+            and suppressed in (0, 0xFFFFFFFF)
+            and action in (FR_ACT_TO_TBL, FR_ACT_GOTO, FR_ACT_NOP)
+            and not (tos or flags & ~_FIB_RULE_UNRESOLVED),
+        )
+
+    @property
+    def family(self) -> int:
+        return self.source.version
+
+    def add(self) -> bytes:
+        return self._request(rtnl.RTM_NEWRULE)
+
+    def delete(self) -> bytes:
+        return self._request(rtnl.RTM_DELRULE)
+
+    def _request(self, kind: int) -> bytes:
+        source, destination = self.source, self.destination
+        return requests.rule(
+            kind,
+            source.version,
+            source.prefixlen,
+            destination.prefixlen,
+            self.mark,
+            self.goto,
+            self.skips_default,
+            priority=self.priority,
+            table=self.table,
+            source=source.network_address if source.prefixlen else None,
+            destination=destination.network_address if destination.prefixlen else None,
+        )
+
+    def __str__(self) -> str:
+        source = _shown(self.source) if self.source.prefixlen else "all"
+        words = [f"{self.priority}:", f"from {source}"]
+        if self.destination.prefixlen:
+            words.append(f"to {_shown(self.destination)}")
+        if self.mark:
+            words.append(f"fwmark {self.mark}")
+        if self.goto is None:
+            words.append(f"lookup {_table(self.table)}")
+        else:
+            words.append(f"goto {self.goto}" if self.goto else "nop")
+        if self.skips_default:
+            words.append("suppress_prefixlength 0")
+        kind = "rule" if self.family == 4 else "IPv6 rule"
+        return f"{kind} '{' '.join(words)}'"
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    links: dict[int, Link]
+    addresses: frozenset[Address]
+    routes: frozenset[Route]
+    rules: frozenset[Rule]
+
+    def rules_in_order(self) -> list[Rule]:
+        return sorted(self.rules, key=lambda rule: (rule.family, rule.priority, str(rule)))
+
+    def link_with_mac(self, mac: str) -> Link | None:
+        """Names change after a hot-plug, so an ENI is known by its MAC.
+
+        A VLAN or ipvlan link shares its parent's MAC, and is made after it.
+        """
+        return min((link for link in self.links.values() if link.mac == mac), default=None)
+
+
+def _dump(netlink: Netlink, kind: int, header: int, families: Collection[int]) -> Iterator[bytes]:
+    for af in (AF[family] for family in families):
+        # Asked for a family that it lacks, the kernel answers with all that it has.
+        dumped = netlink.dump(kind, bytes([af]).ljust(header, b"\0"))
+        yield from (body for body in dumped if body[0] == af)
+
+
+def is_configured(route: bytes) -> bool:
+    """False for what the kernel keeps by itself: local, link-local and cached routes."""
+    if route[4] == LOCAL_TABLE or number(route[8:12]) & _RTM_F_CLONED:
+        return False
+    return route[0] == AF[4] or not Route.parse(route).destination.is_link_local
+
+
+def snapshot(netlink: Netlink, families: Collection[int] = BOTH) -> Snapshot:
+    links = map(Link.parse, netlink.dump(rtnl.RTM_GETLINK, bytes(_LINK.size)))
+    routes = filter(is_configured, _dump(netlink, rtnl.RTM_GETROUTE, 12, families))
+    return Snapshot(
+        {link.ifindex: link for link in links},
+        frozenset(map(Address.parse, _dump(netlink, rtnl.RTM_GETADDR, 8, families))),
+        frozenset(map(Route.parse, routes)),
+        frozenset(map(Rule.parse, _dump(netlink, rtnl.RTM_GETRULE, 12, families))),
+    )
+
+
+def has_link(netlink: Netlink, name: str) -> bool:
+    try:
+        netlink.get(f"look up {name}", requests.find_link(name=name))
+    except KernelError as error:
+        if error.errno != errno.ENODEV:
+            raise
+        return False
+    return True
+
+
+def namespace_ids(netlink: Netlink) -> list[int]:
+    """By which this namespace knows others: any to which one of its links has led.
+
+    It is among them itself, once it has looked into one whose links lead back here.
+    """
+    return [number(attributes(b, 4)[_NETNSA_NSID]) for b in netlink.dump(_RTM_GETNSID, bytes(4))]
+
+
+def ipvlans_in(netlink: Netlink, nsid: int) -> list[Link]:
+    target = struct.pack("=HHi", 8, _IFLA_TARGET_NETNSID, nsid)
+    try:
+        bodies = netlink.dump(rtnl.RTM_GETLINK, bytes(_LINK.size) + target)
+    except KernelError as error:
+        if error.errno != errno.EINVAL:  # the namespace has just gone
+            raise
+        return []
+    details = ((body, attributes(body, _LINK.size).get(_IFLA_LINKINFO, b"")) for body in bodies)
+    return [
+        Link.parse(body)
+        for body, info in details
+        if attributes(info, 0).get(_IFLA_INFO_KIND) == b"ipvlan\0"
+    ]
+
+
+def neighbours(netlink: Netlink, families: Collection[int]) -> frozenset[Neighbour]:
+    return frozenset(map(Neighbour.parse, _dump(netlink, rtnl.RTM_GETNEIGH, 12, families)))

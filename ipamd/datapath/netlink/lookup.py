@@ -1,0 +1,92 @@
+"""Asking the kernel which way it would route a packet. No packet is sent."""
+
+import errno
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from pyroute2.netlink import NLM_F_REQUEST, rtnl
+from pyroute2.netlink.rtnl.rtmsg import rtmsg
+
+from ipamd.datapath import sysctl
+from ipamd.datapath.family import AF, FORWARDING, Ip
+from ipamd.datapath.netlink.kernel import Route, Rule, Snapshot
+from ipamd.datapath.netlink.sockets import Netlink
+from ipamd.errors import KernelError
+
+# Without this flag the answer names the main table, whichever held the route.
+_RTM_F_LOOKUP_TABLE = 0x1000
+_REFUSALS = {
+    errno.ENODEV: "the link has just been deleted",
+    errno.ENETUNREACH: "no route leads there",
+    errno.EHOSTUNREACH: "forwarding is off, or the route is 'unreachable'",
+    errno.EACCES: "a rule or route prohibits it",
+    errno.EXDEV: "rp_filter rejects its source on this link",
+    errno.EINVAL: "it meets a blackhole, or rp_filter or a host address rejects its source",
+}
+
+
+class Way(NamedTuple):
+    rule: Rule | None
+    table: int
+    ifindex: int
+    gateway: Ip | None
+    local: bool
+
+
+class NoWay(NamedTuple):
+    rule: Rule | None
+    reason: str
+
+
+def way(
+    netlink: Netlink,
+    found: Snapshot,
+    source: Ip,
+    destination: Ip,
+    arrives_on: int = 0,
+    mark: int = 0,
+) -> Way | NoWay:
+    """For a packet that arrives on a link; without one, for a packet of the host's own."""
+    query = rtmsg()
+    family, bits = destination.version, destination.max_prefixlen
+    query.update(family=AF[family], dst_len=bits, src_len=bits, flags=_RTM_F_LOOKUP_TABLE)
+    query["attrs"] = [
+        ("RTA_SRC", str(source)),
+        ("RTA_DST", str(destination)),
+        ("RTA_IIF", arrives_on),
+        ("RTA_MARK", mark),
+    ]
+    query["header"].update(type=rtnl.RTM_GETROUTE, flags=NLM_F_REQUEST)
+    query.encode()
+    # The kernel names the table but not the rule, so that is the first which fits both.
+    rules = list(_rules_met(found, source, destination, mark))
+    try:
+        answer = netlink.get(f"look up the route to {destination}", bytes(query.data))
+    except KernelError as error:
+        if error.errno not in _REFUSALS:
+            raise
+        tableless = next((rule for rule in rules if not rule.table), None)
+        return NoWay(tableless, _REFUSALS[error.errno])
+    route = Route.parse(answer)
+    rules = [rule for rule in rules if rule.table == route.table]
+    # One that is not plain has selectors which we do not read, and which may not fit.
+    rule = min(rules, key=lambda rule: not rule.plain, default=None)
+    local = answer[7] == rtnl.rt_type["local"]
+    # IPv6 looks at this only when it comes to forward the packet.
+    if family == 6 and arrives_on and not local and sysctl.read(FORWARDING[6]) == "0":
+        return NoWay(None, "forwarding is off")
+    return Way(rule, route.table, route.ifindex, route.gateway, local)
+
+
+def _rules_met(found: Snapshot, source: Ip, destination: Ip, mark: int) -> Iterator[Rule]:
+    """The rules that fit the packet, in order, less those that a goto jumps over."""
+    rules = [rule for rule in found.rules_in_order() if rule.family == source.version]
+    resume_at = 0
+    for rule in rules:
+        fits = source in rule.source and destination in rule.destination
+        if rule.priority < resume_at or not fits or (rule.mark and not rule.mark.is_on(mark)):
+            continue
+        if rule.goto is None:
+            yield rule
+        elif rule.plain and any(other.priority == rule.goto for other in rules):
+            resume_at = rule.goto

@@ -1,0 +1,108 @@
+"""The kernel's notices of changes to links, addresses, routes, rules and forwarding sysctls."""
+
+import socket
+from collections.abc import Collection
+from dataclasses import dataclass, field
+
+from pyroute2.netlink import rtnl
+
+from ipamd.datapath.family import POD_GATEWAY, POD_GATEWAY6, is_single
+from ipamd.datapath.netlink.kernel import LOCAL_TABLE, Address, Link, Route, is_configured, number
+from ipamd.datapath.netlink.sockets import attributes, messages, pending
+
+_RTMGRP_IPV6_RULE, _RTMGRP_IPV4_NETCONF, _RTMGRP_IPV6_NETCONF = 1 << 18, 1 << 23, 1 << 24
+_GROUPS = {
+    4: rtnl.RTMGRP_IPV4_IFADDR
+    | rtnl.RTMGRP_IPV4_ROUTE
+    | rtnl.RTMGRP_IPV4_RULE
+    | _RTMGRP_IPV4_NETCONF,
+    6: rtnl.RTMGRP_IPV6_IFADDR | rtnl.RTMGRP_IPV6_ROUTE | _RTMGRP_IPV6_RULE | _RTMGRP_IPV6_NETCONF,
+}
+_ADDRESSES = (rtnl.RTM_NEWADDR, rtnl.RTM_DELADDR)
+_ROUTES = (rtnl.RTM_NEWROUTE, rtnl.RTM_DELROUTE)
+_LEARNT = (rtnl.rt_proto["kernel"], rtnl.rt_proto["ra"])
+_RTM_NEWNETCONF = 80
+_NETCONFA_IFINDEX, _NETCONFA_FORWARDING = 1, 2
+_ALL_LINKS = 0xFFFFFFFF
+
+
+@dataclass
+class Notices:
+    # The last word on each link, by index. None: it was deleted.
+    links: dict[int, Link | None] = field(default_factory=dict)
+    # Every state that a link was in meanwhile.
+    states: set[Link] = field(default_factory=set)
+    # Links that lost what a pod's veth needs. One that was down has, even if it is up again.
+    stripped: set[int] = field(default_factory=set)
+    # Somebody else changed routing, or notices were lost.
+    routing: bool = False
+
+
+class Monitor:
+    def __init__(self, own_port: int, families: Collection[int]) -> None:
+        self._own_port = own_port
+        self._socket = socket.socket(socket.AF_NETLINK, socket.SOCK_RAW, socket.NETLINK_ROUTE)
+        self._socket.setblocking(False)
+        self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 1 << 20)
+        self._socket.bind((0, rtnl.RTMGRP_LINK | sum(_GROUPS[family] for family in families)))
+
+    def fileno(self) -> int:
+        return self._socket.fileno()
+
+    def read(self, eni_links: Collection[int]) -> Notices:
+        notices = Notices()
+        for data in pending(self._socket, 4096):
+            if data is None:
+                notices.routing = True
+                continue
+            for kind, _, _, port, body in messages(data):
+                if kind in (rtnl.RTM_NEWLINK, rtnl.RTM_DELLINK):
+                    if body[0] == socket.AF_UNSPEC:  # bridges tell of their ports this way too
+                        _note_link(notices, kind, body)
+                elif port == self._own_port:
+                    continue
+                elif body[0] == socket.AF_INET6 and kind in (*_ADDRESSES, *_ROUTES):
+                    _note_ipv6(notices, kind, body, eni_links)
+                elif kind == rtnl.RTM_DELADDR and Address.parse(body).address == POD_GATEWAY:
+                    notices.stripped.add(number(body[4:8]))
+                elif _matters(kind, body, eni_links):
+                    notices.routing = True
+        return notices
+
+
+def _note_link(notices: Notices, kind: int, body: bytes) -> None:
+    ifindex = number(body[4:8])
+    link = notices.links[ifindex] = None if kind == rtnl.RTM_DELLINK else Link.parse(body)
+    if link:
+        notices.states.add(link)
+    # A new link is down too, but has no alias until it is wired.
+    if link and not link.up and link.alias:
+        notices.stripped.add(ifindex)
+
+
+def _note_ipv6(notices: Notices, kind: int, body: bytes, eni_links: Collection[int]) -> None:
+    """The kernel tells in its own name of all that an ADD, a DEL or an advertisement entails."""
+    if kind == rtnl.RTM_DELADDR and (address := Address.parse(body)).address == POD_GATEWAY6:
+        notices.stripped.add(address.ifindex)
+    elif kind in _ADDRESSES and number(body[4:8]) in eni_links:
+        notices.routing |= not Address.parse(body).address.is_link_local
+    elif kind in _ROUTES and is_configured(body):
+        route, deleted = Route.parse(body), kind == rtnl.RTM_DELROUTE
+        if deleted and is_single(route.destination):
+            notices.stripped.add(route.ifindex)
+        elif body[5] not in _LEARNT or (deleted and route.is_default):
+            notices.routing = True
+
+
+def _matters(kind: int, body: bytes, eni_links: Collection[int]) -> bool:
+    """kube-proxy in IPVS mode adds a local address and route for every Service."""
+    if kind in _ADDRESSES:
+        return number(body[4:8]) in eni_links
+    if kind in _ROUTES:
+        return body[4] != LOCAL_TABLE
+    if kind == _RTM_NEWNETCONF:
+        found = attributes(body, 4)
+        ifindex = number(found.get(_NETCONFA_IFINDEX))
+        stops = body[0] == socket.AF_INET and found.get(_NETCONFA_FORWARDING) == bytes(4)
+        return stops or ifindex == _ALL_LINKS or ifindex in eni_links
+    return kind in (rtnl.RTM_NEWRULE, rtnl.RTM_DELRULE)

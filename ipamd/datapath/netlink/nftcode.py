@@ -1,0 +1,326 @@
+"""nftables as netlink messages, so that the daemon needs no `nft` program.
+
+A rule is a run of expressions, each of which loads, tests or stores the first register. The numbers
+are those of linux/netfilter/nf_tables.h. pyroute2 has no class for several of these expressions,
+and takes far longer over the elements of a large set.
+"""
+
+import contextlib
+import errno
+import os
+import socket
+import struct
+import sys
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+from pyroute2.netlink import NLM_F_APPEND, NLM_F_CREATE, NLM_F_EXCL
+
+from ipamd.datapath.family import AF, Ip
+from ipamd.datapath.netlink.sockets import Netlink, attribute_list, attributes, messages, request
+from ipamd.errors import KernelError
+
+INET = 1  # the family of a table for both IPv4 and IPv6
+PREROUTING, INPUT, FORWARD, OUTPUT, POSTROUTING = range(5)
+MARK, IN_LINK, OUT_LINK, IN_LINK_NAME, OUT_LINK_NAME = range(3, 8)  # of a packet
+FAMILY, PROTOCOL = 15, 16
+STATE, DIRECTION, STATUS = range(3)  # of a connection, which has a MARK too
+INVALID, ESTABLISHED, RELATED, NEW, UNTRACKED = 1, 2, 4, 8, 64
+NETWORK_HEADER, TRANSPORT_HEADER = 1, 2
+FIRST_REGISTER = 8  # of those that hold 32 bits each
+JUMP = -3
+
+NEW_TABLE, GET_TABLE, DELETE_TABLE, NEW_CHAIN, GET_CHAIN, DELETE_CHAIN = range(6)
+NEW_RULE, GET_RULE, DELETE_RULE, NEW_SET, GET_SET, DELETE_SET = range(6, 12)
+NEW_ELEMENTS, DELETE_ELEMENTS, NEW_OBJECT, GET_OBJECT = 12, 14, 18, 19
+
+Attribute = tuple[int, int | str | bytes]
+
+_SUBSYSTEM = 10
+_BATCH_BEGIN, _BATCH_END = 16, 17
+_GET_GENERATION = 16
+_RULE_COMMENT, _COMMENT_BYTES = 7, 127
+_DROP, _ACCEPT, _GOTO, _RETURN = 0, 1, -4, -5
+_DORMANT = 1
+_SO_SNDBUFFORCE = 32
+_AT_MOST, _AT_LEAST = 3, 5
+
+
+def encode(*fields: Attribute) -> bytes:
+    encoded = b""
+    for kind, value in fields:
+        if isinstance(value, int):
+            value = value.to_bytes(4, signed=value < 0)
+        elif isinstance(value, str):
+            value = value.encode() + b"\0"
+        encoded += struct.pack("=HH", 4 + len(value), kind) + value + bytes(-len(value) % 4)
+    return encoded
+
+
+def expression(name: str, *fields: Attribute) -> bytes:
+    return encode((1, encode((1, name), (2, encode(*fields)))))
+
+
+def data(value: bytes) -> bytes:
+    return encode((1, value))
+
+
+def word(value: int) -> bytes:
+    """A mark, a state or a link's index as a register holds it."""
+    return value.to_bytes(4, sys.byteorder)
+
+
+def packet(key: int, register: int = FIRST_REGISTER) -> bytes:
+    return expression("meta", (1, register), (2, key))
+
+
+def connection(key: int) -> bytes:
+    return expression("ct", (1, 1), (2, key))
+
+
+def header(base: int, offset: int, size: int, register: int = FIRST_REGISTER) -> bytes:
+    return expression("payload", (1, register), (2, base), (3, offset), (4, size))
+
+
+def link_back() -> bytes:
+    """The link on which the packet arrived if the route to its source leads there, or else 0."""
+    return expression("fib", (1, 1), (2, 1), (3, 1 | 8))
+
+
+def equals(value: bytes) -> bytes:
+    return expression("cmp", (1, 1), (2, 0), (3, data(value)))
+
+
+def differs(value: bytes) -> bytes:
+    return expression("cmp", (1, 1), (2, 1), (3, data(value)))
+
+
+def between(first: bytes, last: bytes) -> bytes:
+    if first == last:
+        return equals(first)
+    bounds = ((_AT_LEAST, first), (_AT_MOST, last))
+    return b"".join(expression("cmp", (1, 1), (2, how), (3, data(end))) for how, end in bounds)
+
+
+def masked(mask: bytes, flip: bytes = b"") -> bytes:
+    flip = flip or bytes(len(mask))
+    return expression("bitwise", (1, 1), (2, 1), (3, len(mask)), (4, data(mask)), (5, data(flip)))
+
+
+def has_any(bits: int) -> bytes:
+    return masked(word(bits)) + differs(word(0))
+
+
+def mark_packet(value: int, mask: int = 0) -> bytes:
+    """Sets the bits of the mask to the value. Without a mask, it sets the value's bits."""
+    return packet(MARK) + _with(value, mask) + expression("meta", (2, MARK), (3, 1))
+
+
+def mark_connection(value: int, mask: int = 0) -> bytes:
+    return connection(MARK) + _with(value, mask) + expression("ct", (2, MARK), (4, 1))
+
+
+def _with(value: int, mask: int) -> bytes:
+    return masked(word((mask or value) ^ 0xFFFFFFFF), word(value))
+
+
+def is_in(name: str) -> bytes:
+    return expression("lookup", (1, name), (2, 1))
+
+
+def keep_in(name: str) -> bytes:
+    """Adds the register to a set, or starts its time there anew."""
+    return expression("dynset", (1, name), (3, 1), (4, 1))
+
+
+def copy_to(gateway: Ip, ifindex: int) -> bytes:
+    return (
+        expression("immediate", (1, 1), (2, data(gateway.packed)))
+        + expression("immediate", (1, 2), (2, data(word(ifindex))))
+        + expression("dup", (1, 1), (2, 2))
+    )
+
+
+def verdict(code: int, chain: str = "") -> bytes:
+    """As data, for a map or for a rule."""
+    return encode((2, encode((1, code), (2, chain)) if chain else encode((1, code))))
+
+
+def _then(code: int, chain: str = "") -> bytes:
+    return expression("immediate", (1, 0), (2, verdict(code, chain)))
+
+
+def goto(chain: str) -> bytes:
+    return _then(_GOTO, chain)
+
+
+def jump(chain: str) -> bytes:
+    return _then(JUMP, chain)
+
+
+ACCEPT, DROP, RETURN = _then(_ACCEPT), _then(_DROP), _then(_RETURN)
+
+
+class Hook(NamedTuple):
+    number: int
+    priority: int
+    kind: str = "filter"  # or "nat"; or "route", which routes a packet again if its mark changes
+
+
+class FoundChain(NamedTuple):
+    hook: Hook | None
+    drops: bool  # by its policy
+
+
+class FoundRule(NamedTuple):
+    handle: bytes
+    comment: str
+    compared: list[bytes]  # the values that it compares with
+
+    @property
+    def summary(self) -> tuple[str, list[bytes]]:
+        return self.comment, self.compared
+
+
+class Table:
+    """Gives the messages about one table."""
+
+    def __init__(self, family: int, name: str) -> None:
+        """`family` is 4, 6 or INET."""
+        # Every message begins with this, which names its table.
+        self.start = bytes([AF.get(family, family), 0, 0, 0]) + encode((1, name))
+
+    def create(self, exclusively: bool = True) -> bytes:
+        return self.message(NEW_TABLE, NLM_F_CREATE | NLM_F_EXCL * exclusively, (2, 0))
+
+    def delete(self) -> bytes:
+        return self.message(DELETE_TABLE, 0)
+
+    def chain(self, name: str, hook: Hook | None = None) -> bytes:
+        if hook is None:
+            return self.message(NEW_CHAIN, NLM_F_CREATE, (3, name))
+        place = (4, encode((1, hook.number), (2, hook.priority)))
+        return self.message(NEW_CHAIN, NLM_F_CREATE, (3, name), place, (5, _ACCEPT), (7, hook.kind))
+
+    def delete_chain(self, name: str) -> bytes:
+        """With its rules."""
+        return self.message(DELETE_CHAIN, 0, (3, name))
+
+    def delete_all_rules(self, chain: str = "") -> bytes:
+        return self.message(DELETE_RULE, 0, *([(2, chain)] if chain else []))
+
+    def delete_rule(self, chain: str, handle: bytes) -> bytes:
+        return self.message(DELETE_RULE, 0, (2, chain), (3, handle))
+
+    def ports(self, name: str, seconds: int) -> bytes:
+        """A set that rules fill, and whose members expire."""
+        shape = (3, 0x10 | 0x20), (4, 13), (5, 2), (9, encode((1, 65536))), (10, 1)
+        timeout = (seconds * 1000).to_bytes(8)
+        return self.message(NEW_SET, NLM_F_CREATE, (2, name), *shape, (11, timeout))
+
+    def rule(self, chain: str, comment: str, expressions: bytes) -> bytes:
+        encoded = comment.encode()[:_COMMENT_BYTES] + b"\0"
+        note = [(_RULE_COMMENT, bytes([0, len(encoded)]) + encoded)] if comment else []
+        flags = NLM_F_CREATE | NLM_F_APPEND
+        return self.message(NEW_RULE, flags, (2, chain), (4, expressions), *note)
+
+    def exists(self, netfilter: Netlink) -> bool:
+        return self._find(netfilter, GET_TABLE) is not None
+
+    def is_active(self, netfilter: Netlink) -> bool:
+        found = self._find(netfilter, GET_TABLE)
+        return found is not None and not int.from_bytes(found[2]) & _DORMANT
+
+    def find_chain(self, netfilter: Netlink, name: str) -> FoundChain | None:
+        found = self._find(netfilter, GET_CHAIN, (3, name))
+        if found is None or 4 not in found:
+            return None if found is None else FoundChain(None, False)
+        number, priority = (int.from_bytes(attributes(found[4])[n], signed=True) for n in (1, 2))
+        return FoundChain(Hook(number, priority, text(found[7])), int.from_bytes(found[5]) == _DROP)
+
+    def chain_names(self, netfilter: Netlink) -> list[str]:
+        return [text(attributes(body, 4)[3]) for body in self.dump(netfilter, GET_CHAIN)]
+
+    def rules(self, netfilter: Netlink, chain: str = "") -> Iterator[FoundRule]:
+        """Those of one chain, or of the whole table."""
+        for body in self.dump(netfilter, GET_RULE, *([(2, chain)] if chain else [])):
+            found = attributes(body, 4)
+            comment = text(found.get(_RULE_COMMENT, b"")[2:])
+            yield FoundRule(found[3], *summary(comment, found.get(4, b"")))
+
+    def _find(self, netfilter: Netlink, kind: int, *fields: Attribute) -> dict[int, bytes] | None:
+        try:
+            return attributes(netfilter.get("read a table", self.message(kind, 0, *fields)), 4)
+        except KernelError:  # also from a kernel without nftables
+            return None
+
+    def dump(self, netfilter: Netlink, kind: int, *fields: Attribute) -> list[bytes]:
+        """The kernel does not filter every kind of dump by table."""
+        bodies = netfilter.dump(_SUBSYSTEM << 8 | kind, self.start + encode(*fields))
+        return [
+            body
+            for body in bodies
+            if body[0] == self.start[0] and body.startswith(self.start[4:], 4)
+        ]
+
+    def message(self, kind: int, flags: int, *fields: Attribute) -> bytes:
+        return request(_SUBSYSTEM << 8 | kind, self.start + encode(*fields), flags)
+
+
+def text(attribute: bytes) -> str:
+    return attribute.partition(b"\0")[0].decode(errors="replace")
+
+
+def summary(comment: str, expressions: bytes) -> tuple[str, list[bytes]]:
+    """A rule's comment, and the values that it compares with. iptables has a match for comments."""
+    compared = []
+    for _, element in attribute_list(expressions):
+        parts = attributes(element)
+        name, fields = text(parts[1]), attributes(parts.get(2, b""))
+        if name == "cmp":
+            compared.append(attributes(fields[3])[1])
+        elif name == "match" and text(fields[1]) == "comment":
+            comment = text(fields[3])
+    return comment, compared
+
+
+def generation(netlink: Netlink) -> int:
+    """Counts the transactions that have changed anything, in any table of the namespace."""
+    query = request(_SUBSYSTEM << 8 | _GET_GENERATION, bytes(4))
+    return int.from_bytes(attributes(netlink.get("give its rules' generation", query), 4)[1])
+
+
+def transaction(*requests: bytes) -> list[bytes]:
+    """The kernel takes all of them or none. They must be sent in one piece."""
+    subsystem = bytes([0, 0, 0, _SUBSYSTEM])
+    return [request(_BATCH_BEGIN, subsystem), *requests, request(_BATCH_END, subsystem)]
+
+
+def commit(
+    netlink: Netlink, requests: Iterable[bytes], what: str, remedy: str = "run ipamd as root"
+) -> None:
+    """Sends a transaction of any size, as one datagram. The kernel answers only if it refuses."""
+    batch = b"".join(transaction(*requests))
+    own, number = netlink.socket, 0
+    try:
+        # The kernel reports twice the size that it was given.
+        if 2 * (room := len(batch) + 4096) > own.getsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF):
+            own.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, room)
+            with contextlib.suppress(PermissionError):  # in a user namespace
+                own.setsockopt(socket.SOL_SOCKET, _SO_SNDBUFFORCE, room)
+        own.send(batch)
+    except OSError as error:
+        number = error.errno or errno.EIO
+    while True:
+        try:
+            answer = next(messages(own.recv(4096, socket.MSG_DONTWAIT)))
+            if number in (0, errno.ENOBUFS):
+                number = -struct.unpack_from("=i", answer.body)[0]
+        except BlockingIOError:
+            break
+        except OSError as error:  # more refusals than the socket holds
+            if error.errno != errno.ENOBUFS:
+                raise
+            number = number or errno.ENOBUFS
+    if number:
+        raise KernelError(f"the kernel refused to {what} ({os.strerror(number)})", remedy, number)

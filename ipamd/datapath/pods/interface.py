@@ -1,0 +1,37 @@
+"""Which module wires a sandbox. Each sandbox keeps its own, whatever the setting is now."""
+
+from collections.abc import Iterator
+from typing import Protocol
+
+from ipamd.datapath.namespace import PodNamespace
+from ipamd.datapath.netlink.kernel import Snapshot
+from ipamd.datapath.netlink.sockets import Netlink
+from ipamd.datapath.pods import ipvlan, veth
+from ipamd.datapath.pods.veth import Ends
+from ipamd.datapath.routing.declared import WiredPod
+from ipamd.model import Datapath
+
+
+class PodWiring(Protocol):
+    def wire(
+        self, host: Netlink, namespace: PodNamespace, pod: WiredPod, keep_ipv6: bool
+    ) -> Ends: ...
+
+    def cut(self, host: Netlink, pod: WiredPod) -> None: ...
+
+    def delete_pending(self, host: Netlink) -> None: ...
+
+    def ends(self, found: Snapshot, inside: Snapshot, pod: WiredPod) -> Ends | None: ...
+
+    def faults(self, found: Snapshot, namespace: PodNamespace, pod: WiredPod) -> Iterator[str]: ...
+
+    def mend(
+        self, host: Netlink, found: Snapshot, namespace: PodNamespace, pod: WiredPod
+    ) -> None: ...
+
+
+WIRERS: dict[Datapath, PodWiring] = {"veth": veth, "ipvlan": ipvlan}
+
+
+def wirer(pod: WiredPod) -> PodWiring:
+    return WIRERS[pod.allocation.datapath]

@@ -1,0 +1,287 @@
+"""Wiring a pod with an ipvlan link on its ENI for the VPC, beside a veth pair for all else.
+
+The pair is wired as in `veth`, and borrows the pod's addresses. So a pod that loses its ipvlan
+link, or lacks a route by it, still has all its traffic.
+"""
+
+import contextlib
+import errno
+from collections.abc import Container, Iterable, Iterator
+from dataclasses import replace
+
+from ipamd.datapath import sysctl
+from ipamd.datapath.family import Ip
+from ipamd.datapath.namespace import PodNamespace, scratch
+from ipamd.datapath.netlink import kernel, requests
+from ipamd.datapath.netlink.kernel import MAIN_TABLE, Link, Snapshot
+from ipamd.datapath.netlink.sockets import Netlink
+from ipamd.datapath.pods import ipvlan_declared, ipvlan_marks, naming, veth, veth_declared
+from ipamd.datapath.pods.ipvlan_declared import STEERED, PodLinks
+from ipamd.datapath.pods.veth import PENDING_DELETION, Ends
+from ipamd.datapath.routing import declared
+from ipamd.datapath.routing.declared import Sysctl, Uplink, WiredPod
+from ipamd.errors import AddressClaimed, BadNamespace, KernelError
+from ipamd.model import V4_EGRESS, V6_EGRESS, Allocation, Sandbox
+
+_GONE = (errno.ENODEV, errno.ENOENT, errno.ESRCH, errno.EADDRNOTAVAIL)
+_NAMESPACE_GONE = (*_GONE, errno.EINVAL)
+
+
+def lacking(families: tuple[int, ...]) -> str | None:
+    """What this kernel lacks for it, found by trying in a namespace that is then thrown away."""
+    with scratch() as namespace:
+        netlink = namespace.netlink
+        macs = {"mac": bytes([2] * 6), "peer_mac": bytes([6] * 6)}
+        pair = requests.add_veth(
+            name="a", peer_name="b", peer_netns=namespace.file, mtu=1500, **macs
+        )
+        netlink.change("create a veth", [pair])
+        parent = netlink.ifindex("a")
+        link = requests.add_ipvlan(name="c", parent=parent, netns=namespace.file, mtu=1500)
+        if refusals := netlink.attempt([link]):
+            return f"ipvlan ({refusals[0].text})"
+        try:
+            for family in families:
+                address = (V4_EGRESS if family == 4 else V6_EGRESS)[1]
+                ipvlan_marks.install(
+                    namespace, "c", address, PodLinks(parent, netlink.ifindex("c"))
+                )
+        except KernelError as error:
+            return f"nftables with ct, fib and dup ({error.cause})"
+    return None
+
+
+def wire(host: Netlink, namespace: PodNamespace, pod: WiredPod, keep_ipv6: bool) -> Ends:
+    """All or nothing. Without uplinks it makes the pair alone, and `follow` adds the rest."""
+    try:
+        with veth.joined(host, namespace, pod, keep_ipv6) as pair:
+            for item in declared.for_handing_over(pod._replace(ifindex=pair.host_ifindex)):
+                if isinstance(item, Sysctl):
+                    sysctl.write(*item)
+                else:
+                    host.change(f"give {pod.allocation.veth} an address", [item.add()])
+            for uplink in pod.uplinks:
+                _attach(host, namespace, pod.allocation, uplink)
+    except KernelError:
+        if _bury(namespace, pod.allocation):
+            veth.delete_pending(namespace.netlink)
+        raise
+    return _with_ipvlan(pair, pod)
+
+
+def cut(host: Netlink, pod: WiredPod) -> None:
+    """Stops the pod's traffic now, and frees its addresses on the ENI."""
+    detach(host, pod.allocation)
+    veth.cut(host, pod)
+
+
+def detach(host: Netlink, allocation: Allocation) -> None:
+    """Takes the pod off its ENIs, wherever its namespace is by now."""
+    with contextlib.suppress(BadNamespace), PodNamespace(allocation.netns) as namespace:
+        if namespace.cookie == allocation.netns_cookie and _bury(namespace, allocation):
+            return
+    # From outside, a link can only be deleted, which takes the kernel much longer.
+    for nsid in kernel.namespace_ids(host):
+        if links := links_of(kernel.ipvlans_in(host, nsid), allocation).values():
+            deletions = [requests.delete_link(index=link.ifindex, nsid=nsid) for link in links]
+            host.change(f"take {allocation} off its ENI", deletions, tolerate=_NAMESPACE_GONE)
+            return
+
+
+def remove_strays(host: Netlink, found: Snapshot, known: Container[Sandbox]) -> list[Allocation]:
+    """Deletes the links of other sandboxes, which would keep their addresses from new pods."""
+    strays = []
+    for nsid in kernel.namespace_ids(host):
+        for link in kernel.ipvlans_in(host, nsid):
+            named, parent = naming.from_alias(link.alias, ""), found.links.get(link.peer)
+            if named and named.sandbox not in known and parent and parent.mac == link.mac:
+                deletion = requests.delete_link(index=link.ifindex, nsid=nsid)
+                host.change(f"take {named} off its ENI", [deletion], tolerate=_NAMESPACE_GONE)
+                strays.append(named)
+    return strays
+
+
+def delete_pending(host: Netlink) -> None:
+    deletions = [
+        requests.delete_links(group=PENDING_DELETION, nsid=n) for n in kernel.namespace_ids(host)
+    ]
+    host.change("delete unused ipvlan links", deletions, tolerate=_NAMESPACE_GONE)
+    veth.delete_pending(host)
+
+
+def ends(found: Snapshot, inside: Snapshot, pod: WiredPod) -> Ends | None:
+    pair = veth.ends(found, inside, pod)
+    return pair and _with_ipvlan(pair, pod)
+
+
+def faults(found: Snapshot, namespace: PodNamespace, pod: WiredPod) -> Iterator[str]:
+    """Whatever is amiss with one pod, on the host and inside it."""
+    yield from veth.faults(found, namespace, pod)
+    inside = kernel.snapshot(namespace.netlink, pod.families)
+    if veth.ends(found, inside, pod):
+        for uplink in pod.uplinks:
+            for fault in _faults_of(uplink, namespace, inside, pod, found.links[pod.ifindex].peer):
+                yield f"in the pod, {fault}"
+
+
+def mend(host: Netlink, found: Snapshot, namespace: PodNamespace, pod: WiredPod) -> None:
+    """Puts the pod's inside right, in place, so that its connections go on."""
+    veth.mend(host, found, namespace, pod)
+    follow(host, namespace, pod)
+    links = links_of(kernel.snapshot(namespace.netlink, ()).links.values(), pod.allocation)
+    for uplink in pod.uplinks:
+        if link := links.get(first := uplink.addresses[0]):
+            veth.restore_name(namespace, link, naming.ipvlan_name(pod.allocation, first))
+            _configure(namespace, pod.allocation, uplink, link.ifindex)
+
+
+def follow(host: Netlink, namespace: PodNamespace, pod: WiredPod) -> str | None:
+    """Brings the pod into step with its ENIs and the VPC's CIDRs. Returns what it repaired."""
+    allocation, inside = pod.allocation, kernel.snapshot(namespace.netlink, pod.families)
+    pair = namespace.netlink.ifindex(naming.pod_end(allocation))
+    if not (pod.uplinks and pair and inside.links[pair].up):
+        return None
+    links = links_of(inside.links.values(), allocation)
+    parents = {uplink.addresses[0]: uplink.parent.ifindex for uplink in pod.uplinks}
+    if parents != {address: link.peer for address, link in links.items()}:
+        _bury(namespace, allocation)
+        try:
+            for uplink in pod.uplinks:
+                _attach(host, namespace, allocation, uplink)
+        except KernelError:
+            _bury(namespace, allocation)  # or the next attempt would take it for whole
+            raise
+        return "an ipvlan link was missing, or on another ENI"
+    changes, repaired = [], None
+    for uplink in pod.uplinks:
+        link = links[uplink.addresses[0]]
+        if link.up:
+            changes += _rerouting(inside, allocation, uplink, PodLinks(pair, link.ifindex))
+        # Whenever an ENI's MTU is set, the kernel gives it to the links on it too.
+        if allocation.mtu != link.mtu == uplink.parent.mtu:
+            changes.append(requests.set_link(None, index=link.ifindex, mtu=allocation.mtu))
+            repaired = f"its ipvlan link had MTU {link.mtu}, not {allocation.mtu}"
+    namespace.netlink.change("update the pod's routes and MTU", changes)
+    return repaired
+
+
+def links_of(links: Iterable[Link], allocation: Allocation) -> dict[Ip, Link]:
+    """The sandbox's ipvlan links among a pod's, by the first address that each carries."""
+    return {
+        named.address: link
+        for link in links
+        if link.group != PENDING_DELETION and (named := naming.from_alias(link.alias, ""))
+        if named.sandbox == allocation.sandbox and named.address in allocation.addresses
+    }
+
+
+def _faults_of(
+    uplink: Uplink, namespace: PodNamespace, inside: Snapshot, pod: WiredPod, pair: int
+) -> Iterator[str]:
+    allocation, first = pod.allocation, uplink.addresses[0]
+    link = links_of(inside.links.values(), allocation).get(first)
+    name, ifname = naming.ipvlan_name(allocation, first), allocation.sandbox.ifname
+    if link is None or link.peer != uplink.parent.ifindex:
+        yield f"no ipvlan link {name} is on {uplink.eni.id}"
+        return
+    if not link.up or link.name != name:
+        yield f"{name} is down or renamed"
+    if link.mtu != allocation.mtu:
+        yield f"{name} has MTU {link.mtu}, not {allocation.mtu}"
+    links = PodLinks(pair, link.ifindex)
+    neighbours = kernel.neighbours(namespace.netlink, pod.families)
+    present = {*inside.addresses, *inside.routes, *inside.rules, *neighbours}
+    for expected in ipvlan_declared.inside_pod(allocation, uplink, links):
+        if expected not in present:
+            yield f"{expected} is missing"
+    with namespace.entered():
+        settings = [(s, sysctl.read(s.name)) for s in ipvlan_declared.sysctls(allocation, uplink)]
+    for (key, value), actual in settings:
+        if actual not in (value, None):
+            yield f"{key.replace('/', '.')} is {actual}, not {value}"
+    for address in uplink.addresses:
+        if not ipvlan_marks.is_whole(namespace, ifname, address, links):
+            table = ipvlan_marks.table_name(ifname)
+            yield f"the IPv{address.version} nftables table {table} is gone or changed"
+
+
+def _rerouting(
+    inside: Snapshot, allocation: Allocation, uplink: Uplink, links: PodLinks
+) -> list[bytes]:
+    wanted = list(ipvlan_declared.shortcuts(allocation, uplink, links))
+    tables = (MAIN_TABLE, veth_declared.table_of(allocation, links.veth))
+    ours = {
+        route
+        for route in inside.routes
+        if route.table in tables and route.metric == links.metric and route.ifindex in links
+        if any(route.family == address.version for address in uplink.addresses)
+    }
+    stale = [route.delete() for route in ours.difference(wanted)]
+    return stale + [route.add() for route in wanted if route not in ours]
+
+
+def _with_ipvlan(pair: Ends, pod: WiredPod) -> Ends:
+    mac = pod.uplinks[0].eni.mac if pod.uplinks else ""
+    return pair._replace(pod_mac=mac, beside=(naming.pod_end(pod.allocation), pair.pod_mac))
+
+
+def _attach(host: Netlink, namespace: PodNamespace, allocation: Allocation, uplink: Uplink) -> None:
+    inside, first = namespace.netlink, uplink.addresses[0]
+    name = naming.ipvlan_name(allocation, first)
+    if kernel.has_link(inside, name):
+        veth.delete_pending(inside)  # a link that was just cut off may still hold the name
+        if kernel.has_link(inside, name):
+            raise veth.name_taken(name)
+    # The kernel refuses a name that the host has, although the link is not for the host.
+    made = naming.spare_name("new", allocation.sandbox) if kernel.has_link(host, name) else name
+    parent, mtu = uplink.parent.ifindex, allocation.mtu
+    creation = requests.add_ipvlan(name=made, parent=parent, netns=namespace.file, mtu=mtu)
+    host.change(f"create an ipvlan link on {uplink.eni.id}", [creation])
+    ifindex = inside.ifindex(made)
+    # Before it has an address, so that `detach` finds any link that holds one.
+    alias = naming.alias(replace(allocation, address=first, second=None))
+    naming_it = [requests.set_link(None, index=ifindex, alias=alias)]
+    naming_it.append(requests.set_link(None, index=ifindex, name=name))
+    inside.change(f"name {name}", naming_it)
+    _configure(namespace, allocation, uplink, ifindex)
+
+
+def _configure(
+    namespace: PodNamespace, allocation: Allocation, uplink: Uplink, ifindex: int
+) -> None:
+    inside = namespace.netlink
+    links = PodLinks(inside.ifindex(naming.pod_end(allocation)), ifindex)
+    with namespace.entered():
+        for setting in ipvlan_declared.sysctls(allocation, uplink):
+            sysctl.write(*setting)
+    for address in uplink.addresses:
+        ipvlan_marks.install(namespace, allocation.sandbox.ifname, address, links)
+    changes = [requests.set_link(True, index=ifindex, mtu=allocation.mtu)]
+    changes += [item.add() for item in ipvlan_declared.inside_pod(allocation, uplink, links)]
+    try:
+        inside.change(f"put {uplink.addresses[0]} on the ENI", changes, tolerate=[errno.EEXIST])
+    except KernelError as error:
+        if error.errno != errno.EADDRINUSE:
+            raise
+        raise AddressClaimed(
+            f"another ipvlan link on {uplink.eni.id} has {' or '.join(map(str, uplink.addresses))}",
+            "find the pod with CAP_NET_ADMIN that took it, with `ip -all netns exec ip address`, "
+            "and delete it; meanwhile a new ADD gets another address",
+            error.errno,
+        ) from None
+
+
+def _bury(namespace: PodNamespace, allocation: Allocation) -> bool:
+    """Undoes `_attach`, short of deleting the links. False if none is in this namespace."""
+    inside = kernel.snapshot(namespace.netlink)
+    indexes = [link.ifindex for link in links_of(inside.links.values(), allocation).values()]
+    # Even a link that is down keeps its addresses from every other link on the ENI.
+    changes = [own.delete() for own in inside.addresses if own.ifindex in indexes]
+    changes += [requests.set_link(False, index=index, group=PENDING_DELETION) for index in indexes]
+    for rule in inside.rules:
+        if rule.priority == STEERED and rule.source.network_address in allocation.addresses:
+            changes.append(rule.delete())
+    namespace.netlink.change(f"take {allocation} off its ENI", changes, tolerate=_GONE)
+    for address in allocation.vpc_addresses if changes else ():
+        ipvlan_marks.remove(namespace, allocation.sandbox.ifname, address.version)
+    return bool(indexes)

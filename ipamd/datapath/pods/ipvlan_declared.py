@@ -1,0 +1,94 @@
+"""What an ipvlan pod's namespace should hold, besides what `declared_pod` gives its veth."""
+
+from collections.abc import Iterator
+from ipaddress import IPv6Network
+from typing import NamedTuple
+
+from ipamd.datapath.family import ANYWHERE, POD_GATEWAY6, VPC_GATEWAY6, Ip, Network, only
+from ipamd.datapath.marks import Mark
+from ipamd.datapath.netlink.kernel import Address, Neighbour, Route, Rule
+from ipamd.datapath.pods import naming, veth_declared
+from ipamd.datapath.routing import declared
+from ipamd.datapath.routing.declared import Sysctl, Uplink
+from ipamd.model import Allocation
+
+# Marks that `steering` sets, above the bits that service meshes use.
+BY_HOST, BY_ENI = 0x1000000, 0x2000000
+STEERED = 1024  # the priority of their rules
+# Metadata is not asked for the VPC's IPv6 CIDRs. One from Amazon is this long.
+_VPC_LENGTH6 = 56
+
+
+class PodLinks(NamedTuple):
+    """Their indexes in the pod. The veth's keeps apart the routes of a pod's several interfaces."""
+
+    veth: int
+    ipvlan: int
+
+    @property
+    def metric(self) -> int:
+        return 512 + self.veth
+
+    def table(self, mark: int) -> int:
+        return 1000 + 2 * self.veth + (mark == BY_ENI)
+
+
+def sysctls(allocation: Allocation, uplink: Uplink) -> list[Sysctl]:
+    name = naming.ipvlan_name(allocation, uplink.addresses[0])
+    items = [declared.loose(name), declared.loose(naming.pod_end(allocation))]
+    if all(address.version == 4 for address in allocation.vpc_addresses):
+        # Otherwise the VPC's router could advertise a route that takes the pod's IPv6 egress.
+        return [*items, Sysctl(f"net/ipv6/conf/{name}/disable_ipv6", "1")]
+    return [*items, Sysctl(f"net/ipv6/conf/{name}/accept_dad", "0"), *declared.ipv6_on(name)]
+
+
+def inside_pod(
+    allocation: Allocation, uplink: Uplink, links: PodLinks
+) -> Iterator[Address | Neighbour | Route | Rule]:
+    """They can be made in this order."""
+    eni = uplink.eni
+    # Runtimes look for all of a pod's addresses on the interface that they named.
+    named = allocation.address in uplink.addresses
+    for address in allocation.vpc_addresses if named else uplink.addresses:
+        yield Address(links.ipvlan, address, address.max_prefixlen)
+    yield from shortcuts(allocation, uplink, links)
+    for address in uplink.addresses:
+        family, anywhere = address.version, ANYWHERE[address.version]
+        if family == 6:
+            # ipvlan gives a frame for the ENI's own MAC to a pod on it, or else to the host.
+            yield Neighbour(links.ipvlan, POD_GATEWAY6, eni.mac)
+        for mark, ifindex, gateway in (
+            (BY_HOST, links.veth, veth_declared.GATEWAYS[family]),
+            (BY_ENI, links.ipvlan, eni.subnet.gateway if family == 4 else VPC_GATEWAY6),
+        ):
+            yield Route(links.table(mark), anywhere, ifindex, gateway, links.metric)
+            yield Rule(STEERED, links.table(mark), only(address), anywhere, Mark.bits(mark))
+
+
+def shortcuts(allocation: Allocation, uplink: Uplink, links: PodLinks) -> Iterator[Route]:
+    """The routes by the ipvlan link, and the exceptions to them.
+
+    Excluded CIDRs are not among them: one such as 172.16.0.0/12 may take in the Services.
+    """
+    addresses, eni, _, instance, settings = uplink
+    table = veth_declared.table_of(allocation, links.veth)
+    for address in addresses:
+        hops: dict[Network, tuple[int, Ip | None]] = {}
+        to_host = links.veth, veth_declared.GATEWAYS[address.version]
+        if address.version == 4:
+            hops[eni.subnet.cidr] = links.ipvlan, None  # so that ARP finds pods on the same ENI
+            for cidr in (
+                only(instance.address),
+                only(eni.address),
+                *settings.external_service_cidrs,
+            ):
+                hops.setdefault(cidr, to_host)
+            for cidr in (*instance.vpc_cidrs, *instance.peered_cidrs):
+                hops.setdefault(cidr, (links.ipvlan, eni.subnet.gateway))
+        else:
+            hops[IPv6Network((address, _VPC_LENGTH6), strict=False)] = links.ipvlan, VPC_GATEWAY6
+            hops |= dict.fromkeys(eni.prefixes6, (links.ipvlan, POD_GATEWAY6))
+            if instance.address6:
+                hops[only(instance.address6)] = to_host
+        for destination, (ifindex, gateway) in hops.items():
+            yield Route(table, destination, ifindex, gateway, links.metric)

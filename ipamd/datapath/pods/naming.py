@@ -1,0 +1,80 @@
+"""How a host veth is named, and how its alias records the sandbox that it belongs to."""
+
+import hashlib
+import re
+from ipaddress import ip_address
+from urllib.parse import quote, unquote
+
+from ipamd.model import Address, Allocation, Datapath, Pod, Sandbox
+
+_DIGITS = 11
+_ALIAS_FORMATS: dict[Datapath, str] = {"veth": "routed-eni/1", "ipvlan": "routed-eni/1+ipvlan"}
+_DATAPATHS = {word: datapath for datapath, word in _ALIAS_FORMATS.items()}
+_NAME_LIMIT = 15
+_ALIAS_LIMIT = 254
+_VETH_NAME = re.compile(rf"([A-Za-z0-9]{{1,4}})[0-9a-f]{{{_DIGITS}}}")
+
+
+def _hashed(prefix: str, text: str) -> str:
+    return prefix + hashlib.sha1(text.encode(), usedforsecurity=False).hexdigest()[:_DIGITS]
+
+
+def usual_name(prefix: str, sandbox: Sandbox, pod: Pod | None) -> str:
+    """Calico in policy-only mode works out the same name from the pod."""
+    return _hashed(prefix, f"{pod.namespace}.{pod.name}" if pod else sandbox.container_id)
+
+
+def spare_name(prefix: str, sandbox: Sandbox) -> str:
+    """For a sandbox whose usual name belongs to another."""
+    return _hashed(prefix, f"{sandbox.container_id}/{sandbox.ifname}")
+
+
+def pod_end(allocation: Allocation) -> str:
+    """The veth's name in the pod. An ipvlan link takes the name that the runtime asked for."""
+    ifname = allocation.sandbox.ifname
+    return ifname if allocation.datapath == "veth" else _beside("host", ifname)
+
+
+def ipvlan_name(allocation: Allocation, address: Address) -> str:
+    """Of the link whose first address that is."""
+    ifname = allocation.sandbox.ifname
+    return ifname if address == allocation.address else _beside("ipv6", ifname)
+
+
+def _beside(word: str, ifname: str) -> str:
+    name = f"{word}-{ifname}"
+    return name if len(name.encode()) <= _NAME_LIMIT else _hashed(word, ifname)
+
+
+def prefix_of(name: str) -> str | None:
+    match = _VETH_NAME.fullmatch(name)
+    return match[1] if match else None
+
+
+def alias(allocation: Allocation) -> str:
+    """Padded with NULs, which the kernel ignores, so that all aliases share one template."""
+    sandbox, pod = allocation.sandbox, allocation.pod
+    addresses = ",".join(map(str, allocation.addresses))
+    text = (
+        f"{_ALIAS_FORMATS[allocation.datapath]} {sandbox.container_id} {sandbox.ifname} {addresses}"
+    )
+    if pod:
+        with_pod = f"{text} {quote(pod.namespace, safe='')}/{quote(pod.name, safe='')}"
+        if len(with_pod) <= _ALIAS_LIMIT:
+            text = with_pod
+    return text.ljust(_ALIAS_LIMIT, "\0")
+
+
+def from_alias(text: str, veth: str) -> Allocation | None:
+    """As much of an allocation as an alias of ours holds."""
+    words = text.split(" ")
+    if words[0] not in _DATAPATHS or len(words) < 4:
+        return None
+    first, _, other = words[3].partition(",")
+    try:
+        address, second = ip_address(first), ip_address(other) if other else None
+    except ValueError:
+        return None
+    pod = Pod(*map(unquote, words[4].partition("/")[::2])) if len(words) > 4 else None
+    sandbox, datapath = Sandbox(words[1], words[2]), _DATAPATHS[words[0]]
+    return Allocation(sandbox, address, veth, pod, second=second, datapath=datapath)

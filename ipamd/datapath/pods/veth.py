@@ -1,0 +1,272 @@
+"""Wiring a pod with a veth pair: making, cutting, renaming and checking it."""
+
+import errno
+import os
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import NamedTuple
+
+from pyroute2.netlink import rtnl
+
+from ipamd.datapath import sysctl
+from ipamd.datapath.family import Ip, only
+from ipamd.datapath.namespace import PodNamespace
+from ipamd.datapath.netlink import kernel, requests
+from ipamd.datapath.netlink.kernel import Address, Link, Route, Rule, Snapshot
+from ipamd.datapath.netlink.sockets import Netlink
+from ipamd.datapath.pods import naming, veth_declared
+from ipamd.datapath.routing import declared, drift
+from ipamd.datapath.routing.declared import WiredPod
+from ipamd.errors import BadNamespace, KernelError
+from ipamd.model import Allocation
+
+# Deleting a link waits out a grace period of the kernel's. So a veth that is cut off joins this
+# link group ("dead" in ASCII), and one request later deletes the whole group.
+PENDING_DELETION = 0x64656164
+
+_GONE = (errno.ENODEV, errno.ENOENT, errno.ESRCH)
+_LEAST_IPV6_MTU = 1280
+_USABLE_SECONDS = 1.0
+
+
+class Ends(NamedTuple):
+    host_ifindex: int
+    host_mac: str
+    pod_mac: str
+    # The name and MAC of the veth in a pod whose interface is another link.
+    beside: tuple[str, str] | None = None
+
+
+def wire(host: Netlink, namespace: PodNamespace, pod: WiredPod, keep_ipv6: bool) -> Ends:
+    """All or nothing."""
+    with joined(host, namespace, pod, keep_ipv6) as pair:
+        return pair
+
+
+@contextmanager
+def joined(
+    host: Netlink, namespace: PodNamespace, pod: WiredPod, keep_ipv6: bool
+) -> Iterator[Ends]:
+    """The alias is set after the block, so a pod whose veth has one is wholly wired."""
+    allocation = pod.allocation
+    ipv6 = next((address for address in allocation.addresses if address.version == 6), None)
+    if ipv6 and allocation.mtu < _LEAST_IPV6_MTU:
+        raise KernelError(
+            f"an MTU of {allocation.mtu} is too small for IPv6",
+            f"set the network configuration's mtu to {_LEAST_IPV6_MTU} or more",
+        )
+    host_mac, pod_mac = _random_mac(), _random_mac()
+    _create(host, namespace, allocation, host_mac, pod_mac)
+    pod = pod._replace(ifindex=host.ifindex(allocation.veth))
+    try:
+        outside = [requests.set_link(True, index=pod.ifindex)]
+        if ipv6:
+            _turn_ipv6_on(namespace, allocation)
+            outside.append(declared.gateway_address(pod).add())
+        else:
+            _turn_ipv6_off(namespace, allocation, keep_ipv6)
+        ifindex = namespace.netlink.ifindex(naming.pod_end(allocation))
+        inside = [requests.set_link(True, index=ifindex)]
+        for item in veth_declared.items(allocation, ifindex, host_mac.hex(":")):
+            # The routes are appended, so that they replace none of another plugin's.
+            inside.append(item.append() if isinstance(item, Route) else item.add())
+        host.change(f"set {allocation.veth} up", outside)
+        namespace.netlink.change("configure the pod's interface", inside)
+        routing = [route.add() for route in declared.pod_routes(pod)]
+        routing += [rule.add() for rule in declared.pod_rules(pod)]
+        host.change(f"route to {allocation.address}", routing, tolerate=[errno.EEXIST])
+        if ipv6:
+            _await_usable(namespace, ipv6)
+        yield Ends(pod.ifindex, host_mac.hex(":"), pod_mac.hex(":"))
+        label(host, pod)
+    except KernelError:
+        cut(host, pod)
+        delete_pending(host)
+        raise
+
+
+def label(host: Netlink, pod: WiredPod) -> None:
+    request = requests.set_link(None, index=pod.ifindex, alias=naming.alias(pod.allocation))
+    host.change(f"set the alias of {pod.allocation.veth}", [request])
+
+
+def cut(host: Netlink, pod: WiredPod) -> None:
+    """Stops the pod's traffic now. Its routes go down with the link."""
+    rules = declared.pod_rules(pod)
+    for address in pod.allocation.vpc_addresses:
+        if pod.eni_of(address) is None:
+            # It may have a rule for the ENI that it was on. Table 0 matches any.
+            rules.append(Rule.coming_from(only(address), declared.FROM_POD, 0))
+    changes = [rule.delete() for rule in rules]
+    if pod.ifindex:
+        changes.insert(0, requests.set_link(False, index=pod.ifindex, group=PENDING_DELETION))
+    host.change(f"disconnect {pod.allocation.veth}", changes, tolerate=_GONE)
+    if not veth_declared.is_first(pod.allocation):
+        _remove_source_rules(pod.allocation)
+
+
+def _remove_source_rules(allocation: Allocation) -> None:
+    """The pod may live on without this interface. Table 0 matches any."""
+    deletions = [veth_declared.source_rule(address, 0).delete() for address in allocation.addresses]
+    with suppress(BadNamespace), PodNamespace(allocation.netns) as namespace:
+        if namespace.cookie == allocation.netns_cookie:
+            namespace.netlink.change("delete the pod's rules", deletions, tolerate=_GONE)
+
+
+def delete_pending(host: Netlink) -> None:
+    host.change(
+        "delete unused veths", [requests.delete_links(group=PENDING_DELETION)], tolerate=_GONE
+    )
+
+
+def rename(host: Netlink, pod: WiredPod, name: str) -> None:
+    """Before Linux 6.2 a link must be down to be renamed, which costs it its routes."""
+    renaming = requests.set_link(None, index=pod.ifindex, name=name)
+    if any(refusal.errno not in _GONE for refusal in host.attempt([renaming])):
+        down, up = (requests.set_link(state, index=pod.ifindex) for state in (False, True))
+        changes = [down, renaming, up, *(route.add() for route in declared.pod_routes(pod))]
+        if 6 in pod.families:
+            changes.append(declared.gateway_address(pod).add())
+        host.change(f"rename {pod.allocation.veth}", changes, tolerate=_GONE)
+
+
+def ends(found: Snapshot, inside: Snapshot, pod: WiredPod) -> Ends | None:
+    """The pod's veth pair, if one end is on the host and the other in that namespace."""
+    host_end = found.links.get(pod.ifindex)
+    pod_end = inside.links.get(host_end.peer) if host_end else None
+    if host_end is None or pod_end is None or pod_end.peer != host_end.ifindex:
+        return None
+    return Ends(host_end.ifindex, host_end.mac, pod_end.mac)
+
+
+def faults(found: Snapshot, namespace: PodNamespace, pod: WiredPod) -> Iterator[str]:
+    """Whatever is amiss with one pod, on the host and inside it."""
+    inside = kernel.snapshot(namespace.netlink, pod.families)
+    pair = ends(found, inside, pod)
+    if pair is None:
+        yield f"no veth joins {pod.allocation.veth} to the pod's namespace"
+        return
+    for item in declared.for_pod(pod):
+        if difference := drift.missing(item, "", found):
+            yield difference.cause
+    link, name = inside.links[found.links[pod.ifindex].peer], naming.pod_end(pod.allocation)
+    if not link.up or link.name != name:
+        yield f"in the pod, {name} is down or renamed"
+    neighbours = kernel.neighbours(namespace.netlink, pod.families)
+    # A chained plugin may have moved the main table's routes to another table or metric.
+    moved = {_in_main(route) for route in inside.routes}
+    present = {*inside.addresses, *inside.routes, *inside.rules, *neighbours}
+    for expected in veth_declared.items(pod.allocation, link.ifindex, pair.host_mac):
+        if isinstance(expected, Route) and expected.table == kernel.MAIN_TABLE:
+            if _in_main(expected) not in moved:
+                yield f"in the pod, {expected} is missing"
+        elif expected not in present:
+            yield f"in the pod, {expected} is missing"
+
+
+def mend(host: Netlink, found: Snapshot, namespace: PodNamespace, pod: WiredPod) -> None:
+    """Puts the pod's inside right, in place, so that its connections go on."""
+    allocation, host_end = pod.allocation, found.links[pod.ifindex]
+    ifindex, name = host_end.peer, naming.pod_end(allocation)
+    inside = kernel.snapshot(namespace.netlink)
+    restore_name(namespace, inside.links[ifindex], name)
+    items = list(veth_declared.items(allocation, ifindex, host_end.mac))
+    changes = [requests.set_link(True, index=ifindex, mtu=allocation.mtu)]
+    changes += [item.add() for item in items]
+    if not veth_declared.is_first(allocation):  # a default route may rival eth0's
+        defaults = (r for r in inside.routes if r.is_default and r.table == kernel.MAIN_TABLE)
+        changes += [r.delete() for r in defaults if r.ifindex == ifindex and r not in items]
+    namespace.netlink.change(f"configure {name} in the pod", changes, [errno.EEXIST, *_GONE])
+
+
+def restore_name(namespace: PodNamespace, link: Link, name: str) -> None:
+    if link.name != name:
+        down = requests.set_link(False, index=link.ifindex)
+        renaming = requests.set_link(None, index=link.ifindex, name=name)
+        namespace.netlink.change(f"rename {link.name} in the pod", [down, renaming])
+
+
+def name_taken(ifname: str) -> KernelError:
+    return KernelError(
+        f"the pod already has an interface named {ifname}",
+        "DEL the sandbox that made it, or set CNI_IFNAME to another name",
+    )
+
+
+def addresses_on(namespace: PodNamespace, ifname: str) -> list[tuple[Address, int]]:
+    """Each address of a pod's interface, with the index of that interface's peer on the host."""
+    inside = kernel.snapshot(namespace.netlink)
+    return [
+        (address, link.peer)
+        for address in inside.addresses
+        if (link := inside.links.get(address.ifindex)) and link.name == ifname
+    ]
+
+
+def _in_main(route: Route) -> Route:
+    return route._replace(table=kernel.MAIN_TABLE, metric=0)
+
+
+def _turn_ipv6_on(namespace: PodNamespace, allocation: Allocation) -> None:
+    # The host's end needs no link-local address of the kernel's making.
+    sysctl.write(f"net/ipv6/conf/{allocation.veth}/addr_gen_mode", "1")
+    for setting in declared.ipv6_on(allocation.veth):
+        sysctl.write(*setting)
+    with namespace.entered():  # some runtimes make a namespace with IPv6 off
+        sysctl.write(f"net/ipv6/conf/{naming.pod_end(allocation)}/disable_ipv6", "0")
+
+
+def _turn_ipv6_off(namespace: PodNamespace, allocation: Allocation, keep_inside: bool) -> None:
+    # Otherwise the pod could send the host router advertisements.
+    sysctl.write(f"net/ipv6/conf/{allocation.veth}/disable_ipv6", "1")
+    if not keep_inside:
+        with namespace.entered():
+            sysctl.write("net/ipv6/conf/all/disable_ipv6", "1")
+
+
+def _await_usable(namespace: PodNamespace, address: Ip) -> None:
+    """Even without DAD, an IPv6 address gets no packet until a work queue has made it local.
+
+    That has mostly happened by now. The queue is served in order, so the host's end is ready too.
+    """
+    query, deadline = requests.find_route(destination=address), time.monotonic() + _USABLE_SECONDS
+    while namespace.netlink.get(f"look up {address}", query)[7] != rtnl.rt_type["local"]:
+        if time.monotonic() > deadline:
+            return  # a slow kernel is no reason to fail the pod
+        time.sleep(0.0001)
+
+
+def _create(
+    host: Netlink, namespace: PodNamespace, allocation: Allocation, mac: bytes, pod_mac: bytes
+) -> None:
+    ifname = naming.pod_end(allocation)
+    request = requests.add_veth(
+        name=allocation.veth,
+        mac=mac,
+        peer_name=ifname,
+        peer_mac=pod_mac,
+        peer_netns=namespace.file,
+        mtu=allocation.mtu,
+    )
+    if not host.attempt([request]):
+        return
+    # A link that was just cut off may still hold one of the names.
+    delete_pending(host)
+    delete_pending(namespace.netlink)
+    try:
+        host.change(f"create {allocation.veth}", [request])
+    except KernelError as error:
+        if error.errno != errno.EEXIST:
+            raise
+        if namespace.netlink.ifindex(ifname):
+            raise name_taken(allocation.sandbox.ifname) from None
+        raise KernelError(
+            f"the host already has a link named {allocation.veth}, which is no sandbox's",
+            f"if nothing uses it, run `ip link delete {allocation.veth}`",
+        ) from None
+
+
+def _random_mac() -> bytes:
+    mac = os.urandom(6)
+    return bytes([mac[0] & 0xFC | 0x02]) + mac[1:]  # unicast, locally administered

@@ -1,0 +1,57 @@
+"""What a pod's namespace should hold for a veth. `declared_ipvlan` adds to it for ipvlan.
+
+A pod's first interface is eth0. A further one has a route table of its own, which a rule chooses
+by the packet's source, so that it answers by itself and leaves all other traffic to eth0.
+"""
+
+from collections.abc import Iterator
+
+from ipamd.datapath.family import ANYWHERE, POD_GATEWAY, POD_GATEWAY6, USUAL_METRIC, Ip, only
+from ipamd.datapath.netlink.kernel import MAIN_TABLE, Address, Neighbour, Route, Rule
+from ipamd.datapath.routing.declared import FROM_POD
+from ipamd.model import Allocation
+
+GATEWAYS: dict[int, Ip] = {4: POD_GATEWAY, 6: POD_GATEWAY6}
+_TO_GATEWAY = only(POD_GATEWAY)
+# Above the metrics that other plugins give to eth0's default route.
+_FURTHER_METRIC = 32000
+_FIRST_TABLE = 32000
+
+
+def is_first(allocation: Allocation) -> bool:
+    return allocation.sandbox.ifname == "eth0"
+
+
+def table_of(allocation: Allocation, veth_index: int) -> int:
+    return MAIN_TABLE if is_first(allocation) else _FIRST_TABLE + veth_index
+
+
+def source_rule(address: Ip, table: int) -> Rule:
+    return Rule.coming_from(only(address), FROM_POD, table)
+
+
+def items(
+    allocation: Allocation, ifindex: int, host_mac: str
+) -> Iterator[Address | Neighbour | Route | Rule]:
+    """They can be made in this order."""
+    for address in allocation.addresses:
+        family = address.version
+        yield Address(ifindex, address, address.max_prefixlen)
+        yield Neighbour(ifindex, GATEWAYS[family], host_mac)
+        if is_first(allocation):
+            # At one metric, IPv6 would spread traffic over this and another plugin's route.
+            metric = 0 if family == 4 else USUAL_METRIC[6] + ifindex
+            yield from _default_route(family, MAIN_TABLE, ifindex, metric)
+        else:
+            # The route in the main table serves a socket that is bound to this link, and a pod
+            # that has no other.
+            yield from _default_route(family, MAIN_TABLE, ifindex, _FURTHER_METRIC + ifindex)
+            table = table_of(allocation, ifindex)
+            yield from _default_route(family, table, ifindex, _FURTHER_METRIC)
+            yield source_rule(address, table)
+
+
+def _default_route(family: int, table: int, ifindex: int, metric: int) -> Iterator[Route]:
+    if family == 4:
+        yield Route(table, _TO_GATEWAY, ifindex, None, metric)
+    yield Route(table, ANYWHERE[family], ifindex, GATEWAYS[family], metric)

@@ -1,0 +1,1 @@
+"""The nftables table that enforces NetworkPolicy."""

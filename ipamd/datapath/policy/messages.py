@@ -1,0 +1,132 @@
+"""The sets, counters and tests of the policy table, in the terms of `nftcode`."""
+
+from collections.abc import Iterable, Iterator, Sequence
+
+from pyroute2.netlink import NLM_F_CREATE
+
+from ipamd.datapath.family import AF
+from ipamd.datapath.netlink import nftcode as nft
+from ipamd.datapath.netlink.nftcode import data, encode, expression
+from ipamd.datapath.policy.presence import POLICY
+from ipamd.policy.ruleset import Field, Set
+
+_OFFSETS = {("source", 4): 12, ("destination", 4): 16, ("source", 6): 8, ("destination", 6): 24}
+_COUNTER = 1
+_VERDICT_TYPE = 0xFFFFFF00
+_SET_FLAGS = {"keys": 0, "ranges": 4, "map": 8}
+# An attribute, and so a message's list of elements, has at most 64 KiB.
+_ELEMENTS_AT_ONCE = 500
+
+
+def counter(name: str) -> bytes:
+    return POLICY.message(nft.NEW_OBJECT, NLM_F_CREATE, (2, name), (3, _COUNTER), (4, b""))
+
+
+def new_set(which: Set) -> bytes:
+    kind = size = 0
+    for field in which.key:
+        kind = kind << 6 | _type(field, which.family)
+        size += _size(field, which.family)
+    shape: list[nft.Attribute] = [(3, _SET_FLAGS[which.kind]), (4, kind), (5, size), (10, 0)]
+    if which.kind == "map":
+        shape.append((6, _VERDICT_TYPE))
+    if which.key == ("veth",):  # tells `nft list` that the key is in the host's byte order
+        shape.append((13, bytes([0, 4]) + nft.word(1)))
+    return POLICY.message(nft.NEW_SET, NLM_F_CREATE, (2, which.name), *shape)
+
+
+def delete_set(name: str) -> bytes:
+    return POLICY.message(nft.DELETE_SET, 0, (2, name))
+
+
+def keys(kind: int, which: Set, found: Sequence[bytes]) -> Iterator[bytes]:
+    """A set's keys are of one length, so they differ only in their last bytes."""
+    head = _element(found[0])[: -len(found[0])]
+    for start in range(0, len(found), _ELEMENTS_AT_ONCE):
+        yield _elements(kind, which, head + head.join(found[start : start + _ELEMENTS_AT_ONCE]))
+
+
+def jumps(which: Set, chains: Iterable[tuple[bytes, str]]) -> Iterator[bytes]:
+    for key, name in chains:
+        yield _elements(nft.NEW_ELEMENTS, which, _element(key, (2, nft.verdict(nft.JUMP, name))))
+
+
+def ranges(which: Set, found: Iterable[tuple[bytes, bytes]]) -> Iterator[bytes]:
+    """A range ends at an element of its own, just past it; or with the addresses."""
+    for first, last in found:
+        both = _element(first)
+        if last.strip(b"\xff"):
+            both += _element((int.from_bytes(last) + 1).to_bytes(len(last)), (3, 1))
+        yield _elements(nft.NEW_ELEMENTS, which, both)
+
+
+def _element(key: bytes, *more: nft.Attribute) -> bytes:
+    return encode((1, encode((1, data(key)), *more)))
+
+
+def _elements(kind: int, which: Set, encoded: bytes) -> bytes:
+    flags = NLM_F_CREATE if kind == nft.NEW_ELEMENTS else 0
+    return POLICY.message(kind, flags, (2, which.name), (3, encoded))
+
+
+def _type(field: Field, family: int) -> int:
+    """As the nft program numbers them, so that it can list the set."""
+    return {"veth": 41, "port": 13}.get(field, 7 if family == 4 else 8)
+
+
+def _size(field: Field, family: int) -> int:
+    return {"veth": 16, "port": 4}.get(field, 4 if family == 4 else 16)
+
+
+def _family(family: int) -> bytes:
+    return nft.packet(nft.FAMILY) + nft.equals(bytes([AF[family]]))
+
+
+def within(which: Set, negated: bool = False) -> bytes:
+    """For a map, this also follows the verdict that it finds."""
+    loads, register = _family(which.family) if which.family else b"", nft.FIRST_REGISTER
+    for field in which.key:
+        size = _size(field, which.family)
+        if field == "veth":
+            loads += nft.packet(nft.IN_LINK_NAME, register)
+        elif field == "port":
+            loads += nft.header(nft.TRANSPORT_HEADER, 2, 2, register)
+        else:
+            loads += nft.header(nft.NETWORK_HEADER, _OFFSETS[field, which.family], size, register)
+        register += size // 4
+    then = (3, 0) if which.kind == "map" else (5, negated)
+    return loads + expression("lookup", (1, which.name), (2, nft.FIRST_REGISTER), then)
+
+
+def protocol(number: int) -> bytes:
+    return nft.packet(nft.PROTOCOL) + nft.equals(bytes([number]))
+
+
+def ports(first: int, last: int) -> bytes:
+    return nft.header(nft.TRANSPORT_HEADER, 2, 2) + nft.between(first.to_bytes(2), last.to_bytes(2))
+
+
+def count(name: str) -> bytes:
+    return expression("objref", (1, _COUNTER), (2, name))
+
+
+KNOWN_CONNECTION = nft.connection(nft.STATE) + nft.has_any(nft.ESTABLISHED | nft.RELATED)
+# It came in by no link, and the type of its source address is "local". IPVS sends on what it takes
+# in as if the node had made it, so the first alone would not do.
+FROM_THE_NODE = (
+    nft.packet(nft.IN_LINK)
+    + nft.equals(nft.word(0))
+    + expression("fib", (1, nft.FIRST_REGISTER), (2, 3), (3, 1))
+    + nft.equals(nft.word(2))
+)
+_SOURCE6 = _family(6) + nft.header(nft.NETWORK_HEADER, _OFFSETS["source", 6], 16)
+FROM_LINK_LOCAL = (
+    _SOURCE6 + nft.masked(b"\xff\xc0".ljust(16, b"\0")) + nft.equals(b"\xfe\x80".ljust(16, b"\0"))
+)
+FROM_UNSPECIFIED = _SOURCE6 + nft.equals(bytes(16))
+NEIGHBOUR_DISCOVERY = (
+    _family(6)
+    + protocol(58)
+    + nft.header(nft.TRANSPORT_HEADER, 0, 1)
+    + nft.between(b"\x87", b"\x88")
+)

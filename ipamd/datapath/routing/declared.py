@@ -1,0 +1,365 @@
+"""What the kernel should hold, as a function of the node's state.
+
+ADD, start-up, repair and CHECK all work from this one description. This module has the host's
+links, routes, rules and sysctls. NAT is in `nat.declared`, and a pod's inside in `declared_pod`.
+"""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from ipaddress import IPv4Network
+from itertools import groupby
+from typing import NamedTuple, Self
+
+from ipamd.config import Settings
+from ipamd.datapath import marks
+from ipamd.datapath.family import (
+    ANYWHERE,
+    FORWARDING,
+    POD_GATEWAY,
+    POD_GATEWAY6,
+    USUAL_METRIC,
+    VPC_GATEWAY6,
+    Ip,
+    Network,
+    only,
+)
+from ipamd.datapath.netlink.kernel import (
+    MAIN_TABLE,
+    Address,
+    HiddenAddress,
+    Link,
+    Route,
+    Rule,
+    Snapshot,
+)
+from ipamd.model import Allocation, Eni, Instance, is_egress
+
+TO_POD = 512
+MARKED_FOR_ENI = 1021
+SPARED = 1023
+MARKED = 1024
+AFTER_MARKED = 1025
+TO_EXTERNAL_SERVICE = 1535
+FROM_POD = 1536
+FROM_ENI = 32765
+# The rules at these priorities work together with the rules of NAT.
+FOR_MARKS = (MARKED_FOR_ENI, SPARED, MARKED, AFTER_MARKED)
+
+_LARGEST_MTU = 9001
+
+
+class LinkUp(NamedTuple):
+    ifindex: int
+    mtu: int  # 0 for any
+
+
+class Sysctl(NamedTuple):
+    name: str
+    value: str
+
+
+Item = LinkUp | Address | Route | Rule | Sysctl
+
+
+class Uplink(NamedTuple):
+    """One of a pod's ipvlan links: the ENI that it is on, and what decides the routes by it."""
+
+    addresses: tuple[Ip, ...]
+    eni: Eni
+    parent: Link
+    instance: Instance
+    settings: Settings
+
+
+class WiredPod(NamedTuple):
+    allocation: Allocation
+    ifindex: int  # of its host veth
+    eni: Eni | None  # the one that holds its IPv4 address, if any does
+    eni6: Eni | None = None  # the one that holds its IPv6 address
+    uplinks: tuple[Uplink, ...] = ()  # of an ipvlan pod, if all its ENIs have links
+
+    @classmethod
+    def of(cls, allocation: Allocation, ifindex: int, holder: Callable[[Ip], Eni | None]) -> Self:
+        enis = {address.version: holder(address) for address in allocation.addresses}
+        return cls(allocation, ifindex, enis.get(4), enis.get(6))
+
+    @property
+    def families(self) -> list[int]:
+        return [address.version for address in self.allocation.addresses]
+
+    def eni_of(self, address: Ip) -> Eni | None:
+        return self.eni if address.version == 4 else self.eni6
+
+    def uplink_of(self, address: Ip) -> Uplink | None:
+        return next((uplink for uplink in self.uplinks if address in uplink.addresses), None)
+
+    def with_uplinks(
+        self, settings: Settings, instance: Instance, link_with_mac: Callable[[str], Link | None]
+    ) -> Self:
+        """One for each ENI: a dual-stack pod's addresses may be on two."""
+        if self.allocation.datapath != "ipvlan":
+            return self
+        uplinks = []
+        for eni, addresses in groupby(self.allocation.vpc_addresses, self.eni_of):
+            if not (eni and (parent := link_with_mac(eni.mac))):
+                return self
+            uplinks.append(Uplink(tuple(addresses), eni, parent, instance, settings))
+        return self._replace(uplinks=tuple(uplinks))
+
+
+class FamiliesInUse(NamedTuple):
+    """The families in which pods have addresses of the VPC, and those in which they have egress."""
+
+    native: frozenset[int]
+    egress: frozenset[int]
+
+    @classmethod
+    def of(cls, settings: Settings, allocations: Iterable[Allocation]) -> Self:
+        """Pods that were wired under earlier settings count too."""
+        native, egress = set(settings.families), set(filter(None, [settings.egress_family]))
+        for allocation in allocations:
+            native.add(allocation.address.version)
+            if second := allocation.second:
+                (egress if is_egress(second) else native).add(second.version)
+        return cls(frozenset(native), frozenset(egress))
+
+    @property
+    def families(self) -> tuple[int, ...]:
+        """Those that the node routes. Every ENI has an IPv4 address, whatever the pods have."""
+        return tuple(sorted({4, *self.native, *self.egress}))
+
+
+@dataclass(frozen=True)
+class Node:
+    settings: Settings
+    instance: Instance
+    enis: Sequence[Eni]
+    pods: Sequence[WiredPod]
+    unmanaged: Sequence[Eni] = ()  # the other ENIs that are attached
+    # The settings turn marks off, but connections that need them are still open.
+    draining: bool = False
+
+    @cached_property
+    def in_use(self) -> FamiliesInUse:
+        return FamiliesInUse.of(self.settings, (pod.allocation for pod in self.pods))
+
+    @cached_property
+    def eni_mtu(self) -> int:
+        """It stays as high as any pod's, since that pod's peers go on sending such packets."""
+        of_pods = (min(pod.allocation.mtu, _LARGEST_MTU) for pod in self.pods)
+        return max([self.settings.eni_mtu, *of_pods])
+
+    @property
+    def does_snat(self) -> bool:
+        """For pods' IPv4 addresses. A pod's own IPv6 address is valid everywhere."""
+        return 4 in self.in_use.native and not self.settings.external_snat
+
+    @property
+    def spared(self) -> list[Network]:
+        """The destinations that see a pod's own IPv4 address."""
+        instance, excluded = self.instance, self.settings.exclude_snat_cidrs
+        return list(dict.fromkeys((*instance.vpc_cidrs, *excluded, *instance.peered_cidrs)))
+
+    @property
+    def marks_replies(self) -> bool:
+        return self.settings.node_port_support or self.draining
+
+    @property
+    def uses_marks(self) -> bool:
+        return self.marks_replies or not self.settings.external_snat
+
+
+class OwnAddress(NamedTuple):
+    """An address of the node on one of its ENIs, and the route table for packets from it."""
+
+    address: Ip
+    table: int
+    mark: marks.Mark  # sends a packet to that table
+    eni_id: str
+
+
+def table_of(eni: Eni) -> int:
+    return MAIN_TABLE if eni.is_primary else eni.device + 1
+
+
+def own_addresses(node: Node, found: Snapshot) -> list[OwnAddress]:
+    """An ENI that we do not manage has the table that the host's own rules give it."""
+    on_links: dict[int, set[Ip]] = {}
+    for each in found.addresses:
+        if not each.address.is_link_local:
+            on_links.setdefault(each.ifindex, set()).add(each.address)
+    connmark, result = node.settings.connmark, []
+    for eni, number in _numbered([*node.enis, *node.unmanaged]):
+        link, managed = found.link_with_mac(eni.mac), eni in node.enis
+        addresses = on_links.get(link.ifindex, set()) if link else set()
+        if managed:
+            addresses = {eni.address, *(a for a in addresses if not eni.holds(a))}
+        for address in sorted(addresses, key=lambda address: (address.version, int(address))):
+            table = table_of(eni) if managed else _hosts_table(address, found)
+            if address.version not in node.in_use.families:
+                continue
+            if table == MAIN_TABLE:
+                result.append(OwnAddress(address, table, marks.by_primary_eni(connmark), eni.id))
+            else:
+                result.append(OwnAddress(address, table, marks.by_eni(connmark, number), eni.id))
+    return result
+
+
+def _numbered(enis: Sequence[Eni]) -> list[tuple[Eni, int]]:
+    """An ENI's number in marks is its device number. ENIs of other cards take what is left."""
+    numbers = range(marks.LAST_ENI_NUMBER, -1, -1)
+    usual = {
+        eni.device: eni
+        for eni in enis
+        if eni.attachment and not eni.attachment.card and eni.device in numbers
+    }
+    others = sorted((eni for eni in enis if eni not in usual.values()), key=lambda eni: eni.id)
+    left = zip(others, (number for number in numbers if number not in usual), strict=False)
+    return [*((usual[number], number) for number in sorted(usual)), *left]
+
+
+def _hosts_table(address: Ip, found: Snapshot) -> int:
+    rules = [
+        rule
+        for rule in found.rules
+        if rule.source.prefixlen and address in rule.source
+        if rule == Rule.coming_from(rule.source, rule.priority, rule.table)
+    ]
+    return min(rules, key=lambda rule: rule.priority).table if rules else MAIN_TABLE
+
+
+def ipv6_on(link: str) -> list[Sysctl]:
+    """For a link whose routes are ours alone, so that no router advertisement may add one."""
+    return [Sysctl(f"net/ipv6/conf/{link}/{name}", "0") for name in ("accept_ra", "disable_ipv6")]
+
+
+def gateway_address(pod: WiredPod) -> Address:
+    """The host asks for the pod's MAC from this. One that the kernel made would wait for DAD."""
+    return Address(pod.ifindex, POD_GATEWAY6, 64)
+
+
+def pod_routes(pod: WiredPod) -> list[Route]:
+    return [
+        Route(MAIN_TABLE, only(address), pod.ifindex, None, USUAL_METRIC[address.version])
+        for address in pod.allocation.addresses
+    ]
+
+
+def pod_rules(pod: WiredPod) -> list[Rule]:
+    rules = []
+    for address in pod.allocation.addresses:
+        own, eni = only(address), pod.eni_of(address)
+        rules.append(Rule.going_to(own, TO_POD, MAIN_TABLE))
+        if eni and not eni.is_primary:
+            # The VPC drops a packet that leaves by an ENI which does not hold its source.
+            rules.append(Rule.coming_from(own, FROM_POD, table_of(eni)))
+    return rules
+
+
+def forwards(link: str) -> Sysctl:
+    """IPv4 goes by the setting of the link on which a packet arrives."""
+    return Sysctl(f"net/ipv4/conf/{link}/forwarding", "1")
+
+
+def loose(link: str) -> Sysctl:
+    """The link takes packets whose source has its route by another."""
+    return Sysctl(f"net/ipv4/conf/{link}/rp_filter", "2")
+
+
+def for_handing_over(pod: WiredPod) -> list[Sysctl | Address]:
+    """An ipvlan pod sends up its veth the replies that the host must translate: see `steering`."""
+    if pod.allocation.datapath != "ipvlan" or pod.allocation.address.version != 4:
+        return []
+    # On a link without an address, a loose rp_filter is as strict as a strict one.
+    return [loose(pod.allocation.veth), HiddenAddress(pod.ifindex, POD_GATEWAY, 32)]
+
+
+def for_pod(pod: WiredPod) -> list[Item]:
+    items: list[Item] = [LinkUp(pod.ifindex, pod.allocation.mtu), forwards(pod.allocation.veth)]
+    if 6 in pod.families:
+        items += [*ipv6_on(pod.allocation.veth), gateway_address(pod)]
+    return [*items, *for_handing_over(pod), *pod_routes(pod), *pod_rules(pod)]
+
+
+def for_eni(eni: Eni, node: Node, found: Snapshot) -> Iterator[Item]:
+    link, table = found.link_with_mac(eni.mac), table_of(eni)
+    if not eni.is_primary:
+        yield Rule.coming_from(only(eni.address), FROM_ENI, table)
+    if link is None:
+        return
+    yield LinkUp(link.ifindex, node.eni_mtu)
+    yield forwards(link.name)
+    # Translated traffic arrives on any ENI for a pod whose own table leads out by another.
+    yield loose(link.name)
+    if eni.is_primary:
+        return
+    yield Address(link.ifindex, eni.address, eni.subnet.cidr.prefixlen)
+    yield Route(table, only(eni.subnet.gateway), link.ifindex)
+    yield Route(table, ANYWHERE[4], link.ifindex, eni.subnet.gateway)
+    # Whether or not it has a prefix yet, so that the first pod of one need not wait for this.
+    if 6 in node.in_use.native:
+        # Until its link-local address has passed DAD, the link cannot ask for the router's MAC.
+        yield Sysctl(f"net/ipv6/conf/{link.name}/accept_dad", "0")
+        yield from ipv6_on(link.name)
+        yield default_route6(eni, link)
+
+
+def default_route6(eni: Eni, link: Link) -> Route:
+    return Route(table_of(eni), ANYWHERE[6], link.ifindex, VPC_GATEWAY6, USUAL_METRIC[6])
+
+
+def for_node(node: Node, found: Snapshot) -> Iterator[Item]:
+    settings, families = node.settings, node.in_use.families
+    if 6 in families and (primary := found.link_with_mac(node.instance.mac)):
+        # First, since forwarding makes a link with less drop the default route that it learnt.
+        yield Sysctl(f"net/ipv6/conf/{primary.name}/accept_ra", "2")
+    for family in families:
+        yield Sysctl(FORWARDING[family], "1")
+    yield forwards("default")
+    yield from _rules_for_marks(node, found)
+    for cidr in settings.external_service_cidrs:
+        # The main table's default route and its route to the subnet lead out by the primary ENI,
+        # where the VPC would drop a packet that has a secondary ENI's source.
+        for part in _without(cidr, node.instance.subnet.cidr):
+            yield Rule.going_to(part, TO_EXTERNAL_SERVICE, MAIN_TABLE)._replace(skips_default=True)
+
+
+def _rules_for_marks(node: Node, found: Snapshot) -> Iterator[Rule]:
+    """Routing comes after DNAT, so these rules see a connection's real destination.
+
+    No hook of iptables runs between DNAT and routing. So a first packet is marked whatever its
+    destination, and the rules at SPARED take it past the rule at MARKED if it will get no SNAT.
+    """
+    connmark = node.settings.connmark
+    if node.does_snat:
+        yield Rule.for_all(4, AFTER_MARKED, 0)._replace(goto=0)
+        mark = marks.by_destination(connmark)
+        for cidr in node.spared:
+            # The kernel takes a rule without a destination for a copy of any other rule here.
+            for part in [cidr] if cidr.prefixlen else cidr.subnets():
+                yield Rule(SPARED, 0, ANYWHERE[4], part, mark, AFTER_MARKED)
+    for own in own_addresses(node, found) if node.marks_replies else ():
+        if own.table != MAIN_TABLE:
+            yield Rule.for_all(own.address.version, MARKED_FOR_ENI, own.table, own.mark)
+    for family in node.in_use.families if node.uses_marks else ():
+        yield Rule.for_all(family, MARKED, MAIN_TABLE, marks.by_primary_eni(connmark))
+    if node.uses_marks and 6 in node.in_use.native:
+        # Secondary ENIs have no IPv6 address, so masquerading gives the primary ENI's.
+        yield Rule.for_all(6, MARKED, MAIN_TABLE, marks.Mark.bits(marks.KUBE_MASQUERADE))
+
+
+def _without(cidr: IPv4Network, part: IPv4Network) -> list[IPv4Network]:
+    if cidr.subnet_of(part):
+        return []
+    return sorted(cidr.address_exclude(part)) if part.subnet_of(cidr) else [cidr]
+
+
+def everything(node: Node, found: Snapshot) -> dict[Item, str]:
+    """Each item, with the name of what it serves. They can be made in this order, sysctls first."""
+    items = dict.fromkeys(for_node(node, found), "the node")
+    for eni in node.enis:
+        items |= dict.fromkeys(for_eni(eni, node, found), eni.id)
+    for pod in node.pods:
+        items |= dict.fromkeys(for_pod(pod), str(pod.allocation))
+    return items

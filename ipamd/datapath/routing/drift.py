@@ -1,0 +1,193 @@
+"""Where the kernel differs from what is declared, and the change that ends each difference."""
+
+import errno
+from collections.abc import Collection, Iterator, Sequence
+from typing import NamedTuple
+
+from ipamd.datapath import sysctl
+from ipamd.datapath.family import ANYWHERE, FORWARDING, VPC_GATEWAY6, Network, is_single
+from ipamd.datapath.netlink import requests
+from ipamd.datapath.netlink.kernel import MAIN_TABLE, Address, Route, Rule, Snapshot
+from ipamd.datapath.netlink.sockets import Netlink
+from ipamd.datapath.routing import declared
+from ipamd.datapath.routing.declared import Item, LinkUp, Node, Sysctl
+from ipamd.errors import KernelError
+from ipamd.model import is_egress
+
+_MAIN_PRIORITY = 32766
+# Above what DHCP clients use, so that the host's own default route wins once it is back.
+_STAND_IN_METRIC = 32000
+_ALREADY_SO = (errno.EEXIST, errno.ESRCH, errno.ENOENT)
+
+
+class Drift(NamedTuple):
+    kind: str  # link, address, route, rule or sysctl
+    subject: str  # a pod, an ENI's ID, or "the node"
+    cause: str
+    fix: bytes | Sysctl
+    link: str = ""  # the name of the link that it sets up
+    # It removes a rule for marks, which packets need until the rules of NAT have changed too.
+    after_nat: bool = False
+
+    def __str__(self) -> str:
+        return f"{self.subject}: {self.cause}"
+
+
+def compare(node: Node, found: Snapshot) -> list[Drift]:
+    """What is missing comes first, so that traffic never lacks a way while it is fixed."""
+    wanted = declared.everything(node, found)
+    if sysctl.read(FORWARDING[4]) == "0":  # turning it on turns it on for every link
+        wanted = {item: subject for item, subject in wanted.items() if not _is_per_link(item)}
+    return [
+        *filter(None, (missing(item, subject, found) for item, subject in wanted.items())),
+        *_missing_main_rules(node, found),
+        *_routes_by_secondary_enis(node, found),
+        *_stale_routes(node, found),
+        *_stale_rules(node, found, wanted),
+    ]
+
+
+def mend(netlink: Netlink, drifts: Sequence[Drift]) -> list[tuple[Drift, str]]:
+    """Returns those that could not be mended, each with the reason."""
+    failed = []
+    for drift in drifts:
+        if isinstance(drift.fix, Sysctl):
+            try:
+                sysctl.write(*drift.fix)
+            except KernelError as error:
+                failed.append((drift, str(error)))
+    # A link that udev has renamed meanwhile missed its sysctls, which must be set before it is up.
+    drifts = [d for d in drifts if not d.link or sysctl.read(declared.forwards(d.link).name)]
+    changes = [(drift, drift.fix) for drift in drifts if isinstance(drift.fix, bytes)]
+    return failed + [
+        (changes[refusal.position][0], refusal.text)
+        for refusal in netlink.attempt([fix for _, fix in changes])
+        if refusal.errno not in _ALREADY_SO
+    ]
+
+
+def missing(item: Item, subject: str, found: Snapshot) -> Drift | None:
+    match item:
+        case LinkUp(ifindex, mtu) if link := found.links.get(ifindex):
+            if not link.up or mtu not in (0, link.mtu):
+                state = f"has MTU {link.mtu}, not {mtu}" if link.up else "is down"
+                fix = requests.set_link(True, index=ifindex, mtu=mtu or None)
+                return Drift("link", subject, f"link {link.name} {state}", fix, link.name)
+        case Sysctl(name, value) if (actual := sysctl.read(name)) not in (value, None):
+            return Drift(
+                "sysctl", subject, f"{name.replace('/', '.')} is {actual}, not {value}", item
+            )
+        case Address() if item not in found.addresses:
+            return Drift("address", subject, f"{item} is missing", item.add())
+        case Route() if item not in found.routes:
+            return Drift("route", subject, f"{item} is missing", item.add())
+        case Rule() if item not in found.rules:
+            return Drift("rule", subject, f"{item} is missing", item.add())
+    return None
+
+
+def _is_per_link(item: Item) -> bool:
+    return isinstance(item, Sysctl) and item == declared.forwards(item.name.split("/")[-2])
+
+
+def with_default_route(found: Snapshot) -> set[int]:
+    """The families in which the host has one."""
+    return {r.family for r in found.routes if r.table == MAIN_TABLE and r.is_default}
+
+
+def stand_in_default_routes(node: Node, found: Snapshot, families: Collection[int]) -> list[Drift]:
+    """For a host that has lost a default route: pods on the primary ENI have no other."""
+    link = found.link_with_mac(node.instance.mac)
+    lost = set(families).intersection(node.in_use.families) - with_default_route(found)
+    if link is None or not lost:
+        return []
+    subnet = node.instance.subnet
+    routes = (
+        Route(MAIN_TABLE, subnet.cidr, link.ifindex, metric=_STAND_IN_METRIC),
+        Route(MAIN_TABLE, ANYWHERE[4], link.ifindex, subnet.gateway, _STAND_IN_METRIC),
+        Route(MAIN_TABLE, ANYWHERE[6], link.ifindex, VPC_GATEWAY6, _STAND_IN_METRIC),
+    )
+    drifts = (missing(route, "the node", found) for route in routes if route.family in lost)
+    return list(filter(None, drifts))
+
+
+def _missing_main_rules(node: Node, found: Snapshot) -> Iterator[Drift]:
+    """`ip rule flush` takes the kernel's own rule for the main table along with ours."""
+    for family in node.in_use.families:
+        main = Rule.for_all(family, _MAIN_PRIORITY, MAIN_TABLE)
+        if not any(rule._replace(priority=_MAIN_PRIORITY) == main for rule in found.rules):
+            yield Drift("rule", "the node", f"{main} is missing", main.add())
+
+
+def _routes_by_secondary_enis(node: Node, found: Snapshot) -> Iterator[Drift]:
+    secondary = {
+        link.ifindex: eni
+        for eni in node.enis
+        if not eni.is_primary and (link := found.link_with_mac(eni.mac))
+    }
+    families = node.in_use.families
+    for route in found.routes:
+        eni = next(filter(None, map(secondary.get, (route.ifindex, *route.hops))), None)
+        if eni and route.table == MAIN_TABLE and route.family in families:
+            cause = f"{route} sends the node's traffic out by this secondary ENI"
+            yield Drift("route", eni.id, cause, route.delete())
+
+
+def _stale_routes(node: Node, found: Snapshot) -> Iterator[Drift]:
+    for eni in node.enis if 6 not in node.in_use.native else ():
+        link = None if eni.is_primary else found.link_with_mac(eni.mac)
+        if link and (route := declared.default_route6(eni, link)) in found.routes:
+            yield Drift("route", eni.id, f"{route} serves no pod", route.delete())
+
+
+def _stale_rules(node: Node, found: Snapshot, wanted: dict[Item, str]) -> Iterator[Drift]:
+    for rule in found.rules:
+        if rule not in wanted and _is_ours(rule, node, found):
+            cause, for_marks = f"{rule} serves no pod or ENI", rule.priority in declared.FOR_MARKS
+            yield Drift("rule", "the node", cause, rule.delete(), after_nat=for_marks)
+
+
+def is_for_marks(rule: Rule) -> bool:
+    """Whether it has the shape of one of our rules for marks, under any settings."""
+    if not rule.plain or rule.source.prefixlen:
+        return False
+    match rule.priority:
+        case declared.MARKED_FOR_ENI:
+            # Ours name the connmark and six more bits. Most others compare the whole mark.
+            return rule.mark is not None and 6 < rule.mark.mask.bit_count() < 32
+        case declared.SPARED:
+            return rule.mark is not None and rule.goto == declared.AFTER_MARKED
+        case declared.MARKED:
+            has_bits = rule.mark is not None and rule.mark.value == rule.mark.mask
+            return has_bits and rule.table == MAIN_TABLE
+        case declared.AFTER_MARKED:
+            return rule.goto == 0
+    return False
+
+
+def _is_ours(rule: Rule, node: Node, found: Snapshot) -> bool:
+    """A rule has no owner's mark, so ours are those of our shapes at our priorities."""
+    subject = rule.destination if rule.priority == declared.TO_POD else rule.source
+    address = subject.network_address
+    ranges: list[Network] = [*node.instance.vpc_cidrs, *(p for e in node.enis for p in e.prefixes6)]
+    in_vpc = is_single(subject) and any(address in cidr for cidr in ranges)
+    match rule.priority:
+        case _ if is_for_marks(rule):
+            return True
+        case _ if not rule.plain or rule.mark or rule.goto is not None:
+            return False
+        case declared.TO_POD:
+            of_pod = in_vpc or (is_single(subject) and is_egress(address))
+            return of_pod and rule.table == MAIN_TABLE and not rule.source.prefixlen
+        case declared.TO_EXTERNAL_SERVICE if rule.family == 4:
+            return rule.table == MAIN_TABLE and not rule.source.prefixlen
+        case declared.FROM_POD:
+            # While we do not know a pod's ENI, the rule that it has is the best there is.
+            return in_vpc and not any(
+                address in pod.allocation.addresses and pod.eni_of(address) is None
+                for pod in node.pods
+            )
+        case declared.FROM_ENI if rule.family == 4:
+            # `ip rule add` picks this priority too, for an ENI that somebody else looks after.
+            return in_vpc and all(own.address != address for own in found.addresses)
+    return False

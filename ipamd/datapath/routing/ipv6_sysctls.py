@@ -1,0 +1,42 @@
+"""Gives the host's IPv6 sysctls their former values once no pod needs ours."""
+
+from collections.abc import Iterable
+
+from ipamd.datapath import sysctl
+from ipamd.datapath.family import FORWARDING
+from ipamd.datapath.netlink.kernel import MAIN_TABLE, Snapshot
+from ipamd.datapath.routing import declared
+from ipamd.datapath.routing.declared import Node, Sysctl
+from ipamd.datapath.routing.drift import Drift
+
+
+def before_change(node: Node, drifts: Iterable[Drift]) -> dict[str, str]:
+    """The present values of those that mending will change. A pod's own go with its veth."""
+    subjects = {"the node", *(eni.id for eni in node.enis)}
+    names = (d.fix.name for d in drifts if isinstance(d.fix, Sysctl) and d.subject in subjects)
+    return {
+        name: value
+        for name in names
+        if name.startswith("net/ipv6/") and (value := sysctl.read(name)) is not None
+    }
+
+
+def restore(former: dict[str, str], node: Node, found: Snapshot) -> dict[str, str]:
+    """Returns the former values of those that are still needed. Raises KernelError."""
+    if not former or 6 in node.in_use.native:
+        return former
+    needed = {item.name for item in declared.everything(node, found) if isinstance(item, Sysctl)}
+    if not _routes_for_others(node, found):
+        # Forwarding first: while it is on, a link with a lower accept_ra loses its default route.
+        for name in sorted(former.keys() - needed, key=lambda name: name != FORWARDING[6]):
+            sysctl.write(name, former[name])
+    return {name: value for name, value in former.items() if name in needed}
+
+
+def _routes_for_others(node: Node, found: Snapshot) -> bool:
+    """Other software may have come to rely on forwarding, since it found that on."""
+    macs = {eni.mac for eni in (*node.enis, *node.unmanaged)}
+    pods = {pod.ifindex for pod in node.pods}
+    others = {i for i, link in found.links.items() if link.mac not in macs and link.name != "lo"}
+    routed = {r.ifindex for r in found.routes if r.family == 6 and r.table == MAIN_TABLE}
+    return bool((routed & others) - pods)

@@ -1,0 +1,225 @@
+"""Whether waiting can get a pod an address, and if not, why not and what would."""
+
+from ipamd.errors import NoAddress
+from ipamd.model import NODE_POOL, PREFIX_SIZE, V4_EGRESS, Ownership, Subnet
+from ipamd.pool.backoff import topic
+from ipamd.pool.plan import plan
+from ipamd.pool.pool import NEVER, Pool
+from ipamd.pool.steps import GROWTH, RELEASE, Describe
+from ipamd.pool.targets import Demand
+from ipamd.pool.view import View
+
+# A /80 never runs out. This is more pods than any node runs.
+_PLENTY = 1 << 16
+
+
+def capacity(pool: Pool, name: str = NODE_POOL, by: float = NEVER) -> int:
+    """The most pods that a pool could have, if other pools kept the ENIs that their pods are on."""
+    spec, egress = pool.specs.get(name), pool.targets.egress
+    if spec and 4 not in spec.families:
+        return V4_EGRESS.num_addresses - 3 if egress else _PLENTY
+    entries = pool.table.entries_of(name)
+    held = sum(entry.held for entry in entries)
+    if not pool.targets.changes_ec2:
+        return held
+    attached = sum(e.attachment.card == 0 for e in pool.inventory.enis.values() if e.attachment)
+    leaving = sum(eni.id in pool.inventory.leaving for eni in pool.managed())
+    more = pool.targets.eni_limit(pool.limits) - attached + leaving + _yielding(pool, name, by)
+    slots = pool.limits.slots
+    empty = max(more, 0) * slots + sum(max(slots - len(s.eni.blocks), 0) for s in entries)
+    if not pool.targets.prefixes:
+        return held + empty
+    # An idle single address makes way for a prefix.
+    idle = sum(len(entry.singles) for entry in entries)
+    return held - idle + (empty + idle) * PREFIX_SIZE
+
+
+def hopeless(
+    pool: Pool,
+    instance_type: str,
+    ahead: int,
+    arrived: float,
+    deadline: float,
+    now: float,
+    name: str = NODE_POOL,
+) -> NoAddress | None:
+    """For a pod that has found no address, with `ahead` others waiting before it in its pool."""
+    if name not in pool.specs:
+        trouble = pool.troubles.get(name)
+        if trouble is None and name != NODE_POOL:
+            return NoAddress(
+                f"ENIConfig {name} no longer exists", "create it again, or name another"
+            )
+        current = trouble and trouble.at >= arrived
+        return (
+            NoAddress(trouble.problem.cause, trouble.problem.remedy)
+            if trouble and current
+            else None
+        )
+    spec, used, most = pool.specs[name], _used(pool, name), capacity(pool, name, deadline)
+    if ahead:
+        return _full(pool, name, most, instance_type, ahead, now) if used + ahead >= most else None
+    entries = pool.table.entries_of(name)
+    lacks_prefix6 = 6 in spec.families and not any(entry.eni.prefixes6 for entry in entries)
+    cooldowns = pool.table.cooldowns(name)
+    if cooldowns and cooldowns[0] <= deadline and not lacks_prefix6:
+        return None
+
+    # Only a refusal that came after the pod counts against it: an older one is tested again.
+    refusals = {
+        key: failure
+        for key, failure in pool.backoff.refusals.items()
+        if failure.at >= arrived and not failure.error.transient
+    }
+    ceilings = {
+        key: shortage.most
+        for key, shortage in pool.backoff.shortages.items()
+        if shortage.stands_for(arrived) or key[1]
+    }
+    denied = any(not failure.error.transient for failure in pool.backoff.refusals.values())
+    if used + len(cooldowns) < most and not (denied or ceilings or lacks_prefix6 or pool.cordoned):
+        return None  # the usual case needs no plan
+    stock = View(pool, now, refusals, ceilings).stock(name)
+    planned = plan(stock, Demand(wanted=1), pool.limits, pool.targets_of(name))
+    growth = [step for step in planned.now if isinstance(step, GROWTH)]
+    refused = [refusals[topic(step)] for step in growth if topic(step) in refusals]
+    if pool.in_doubt and (Describe, None) in refusals:
+        refused = [refusals[Describe, None]]
+    elif planned.starved and (futile := pool.futile(name, now)):
+        refused = [futile]
+    elif lacks_prefix6 and refused and not stock.growing:
+        pass  # IPv4 addresses alone would not do
+    elif (
+        stock.growing
+        or len(refused) < len(growth)
+        or (any(entry.free for entry in entries) and not lacks_prefix6)  # its link is yet to show
+        or any(isinstance(step, RELEASE) for step in pool.running)  # which makes room
+        or any(h.busy and h.room for h in stock.holdings)
+        or (planned.starved and _yielding(pool, name, deadline) and not pool.cordoned)
+    ):
+        return None
+    elif (planned.starved and lacks_prefix6) or used + len(cooldowns) >= most:
+        return _full(pool, name, most, instance_type, 0, now)
+    # An ENI that EC2 refuses to fill has been left out of the plan.
+    own = {None, *(entry.eni.id for entry in entries)}
+    refused += [s for (kind, about), s in refusals.items() if kind in GROWTH and about in own]
+    if refused:
+        error, origin = refused[0].error, f" for {spec.origin}" if spec.origin else ""
+        return NoAddress(f"no address is free{origin}, and {error.cause}", error.remedy)
+    if pool.cordoned and pool.free_devices():
+        return NoAddress(
+            f"the node's ENIs are full, with {used} pods, and a cordoned node gets no more ENIs",
+            "uncordon the node, or set AWS_MANAGE_ENIS_NON_SCHEDULABLE=true",
+        )
+    subnets = {subnet.id: subnet for subnet in (*spec.subnets, *(s.eni.subnet for s in entries))}
+    short = {s: ceilings[s.id, False] for s in subnets.values() if (s.id, False) in ceilings}
+    if short:
+        return _subnets_full(pool, name, short, now)
+    if lacks_prefix6 and not pool.targets.changes_ec2:
+        return NoAddress(
+            "no ENI of the node has an IPv6 prefix, and ipamd is set to change nothing in EC2",
+            "assign a /80 to its primary ENI",
+        )
+    return None
+
+
+def too_late(pool: Pool, seconds: float, name: str = NODE_POOL) -> NoAddress:
+    """For a pod whose wait has run out."""
+    cause = f"no address came within {seconds:g} s"
+    if trouble := pool.troubles.get(name):
+        return NoAddress(f"{cause}: {trouble.problem.cause}", trouble.problem.remedy)
+    if name not in pool.specs:
+        return NoAddress(
+            f"{cause}: the pool's subnets are not known yet",
+            "see in ipamd's log whether it reaches the Kubernetes API and EC2",
+        )
+    if backoff := pool.backoff.refusals.values():
+        error = max(backoff, key=lambda failure: failure.at).error
+        return NoAddress(f"{cause}: {error.cause}", error.remedy)
+    for eni in pool.managed():
+        if eni.id not in pool.linked:
+            return NoAddress(
+                f"{cause}: {eni.id} is attached, but no link with its MAC {eni.mac} is up",
+                "look for the ENA driver's messages in `dmesg`",
+            )
+    return NoAddress(
+        f"{cause}: EC2 is slow to answer",
+        "the kubelet will try again; WARM_IP_TARGET keeps more addresses at hand",
+    )
+
+
+def _used(pool: Pool, name: str) -> int:
+    entries = pool.table.entries_of(name)
+    return max(sum(entry.used for entry in entries), sum(entry.used6 for entry in entries))
+
+
+def _yielding(pool: Pool, name: str, by: float) -> int:
+    """Other pools' ENIs that have no pod, and so would give up their place by that time."""
+    table = pool.table
+    resting = [table.eni_of(address) for address, until in table.cooling.items() if until > by]
+    return sum(
+        entry.pool != name
+        and entry.eni.ownership is Ownership.CREATED
+        and not (entry.eni.is_primary or entry.used or entry.used6 or entry.eni in resting)
+        for entry in table.entries.values()
+    )
+
+
+def _cooling(pool: Pool, name: str, now: float) -> str:
+    cooldowns = pool.table.cooldowns(name)
+    if not cooldowns:
+        return ""
+    return f", {len(cooldowns)} cooling (the next is free in {max(cooldowns[0] - now, 0):.0f} s)"
+
+
+def _full(
+    pool: Pool, name: str, most: int, instance_type: str, ahead: int, now: float
+) -> NoAddress:
+    limits, targets = pool.limits, pool.targets
+    origin = pool.specs[name].origin
+    state = f"{_used(pool, name)} of {most} addresses{origin and f' for {origin}'} are in use"
+    state += _cooling(pool, name, now) + (f", {ahead} more pods are waiting" if ahead else "")
+    remedies = ["lower IP_COOLDOWN_PERIOD"] if pool.table.cooldowns(name) else []
+    if not targets.changes_ec2:
+        return NoAddress(
+            f"the node is full: {state}, and ipamd is set to change nothing in EC2",
+            ", ".join([*remedies, "assign more addresses to the node's ENIs"])
+            + ", or unset DISABLE_NETWORK_RESOURCE_PROVISIONING and ENABLE_IMDS_ONLY_MODE",
+        )
+    enis = targets.eni_limit(limits)
+    bound = f"MAX_ENI allows {enis}" if enis < limits.enis else f"{instance_type} allows {enis}"
+    bound += f" ENIs with {limits.slots} {'prefixes' if targets.prefixes else 'addresses'} each"
+    others = [e for e in pool.inventory.enis.values() if e.attachment and not e.attachment.card]
+    if count := sum(eni.ownership in (Ownership.UNTAGGED, Ownership.UNMANAGED) for eni in others):
+        bound += f", and {count} of them {'is' if count == 1 else 'are'} not ours"
+    if count := len(pool.table.entries) - len(pool.table.entries_of(name)):
+        bound += f", and {count} of them cannot serve this pool"
+    if targets.prefixes and any(prefixes for _, prefixes in pool.backoff.shortages):
+        bound += ", and single addresses fill their slots because the subnet has no free /28"
+        remedies.append("reserve a range of the subnet for prefixes")
+    if enis < limits.enis:
+        remedies.append("raise MAX_ENI")
+    if limits.prefixes and not targets.prefixes:
+        remedies.append("set ENABLE_PREFIX_DELEGATION=true")
+    remedies.append("use a larger instance type")
+    if any(eni.pool != NODE_POOL for eni in pool.managed()) or name != NODE_POOL:
+        last = "run fewer pools on one node"
+    else:
+        last = f"set the kubelet's maxPods to {most + 2} so that the scheduler looks elsewhere"
+    return NoAddress(f"the node is full: {state} ({bound})", f"{', '.join(remedies)}, or {last}")
+
+
+def _subnets_full(pool: Pool, name: str, free: dict[Subnet, int], now: float) -> NoAddress:
+    spec = pool.specs[name]
+    states = [
+        f"{subnet} has {'1 free address, and an ENI needs 2' if count else 'no free address'}, "
+        f"of its {subnet.capacity}"
+        for subnet, count in free.items()
+    ]
+    origin = f" of {spec.origin}" if spec.origin else ""
+    return NoAddress(
+        f"{', and '.join(states)}; this node's pods{origin} use {_used(pool, name)}"
+        + _cooling(pool, name, now),
+        f"{spec.to_grow}, or free addresses there: lower WARM_ENI_TARGET, WARM_IP_TARGET or "
+        "MINIMUM_IP_TARGET on its nodes, or run `ipamctl cleanup`",
+    )
