@@ -1,11 +1,11 @@
 """One unary gRPC call over a unix socket, in the few HTTP/2 frames that it takes.
 
-Importing grpcio costs many times what the rest of an ADD does, so this module imports only what
-is compiled into the interpreter or close to it. It knows nothing of CNI.
+Importing grpcio takes many times as long as a whole ADD, and even `socket` is slow to import. So
+this module uses only `time` and `_socket`, the C module behind `socket`. It knows nothing of CNI.
 """
 
 import _socket
-import posix
+import time
 
 SOCKET_PATH = "/var/run/aws-node/ipamd.sock"
 
@@ -18,33 +18,17 @@ _WIDE_WINDOW = (1 << 30).to_bytes(4)
 _MAX_FRAME = 16384
 
 
-def monotonic() -> float:
-    """Good to 10 ms. Importing `time` would have the C library read the time zone."""
-    return posix.times().elapsed
-
-
-def call(
-    path: str, method: bytes, request: bytes, timeout: float, opened: _socket.socket | None = None
-) -> bytes:
-    """Returns the reply's message. Raises OSError if none comes, whatever the reason.
-
-    `opened` is a connection on which the call's `opening` has been sent already.
-    """
-    deadline = monotonic() + timeout
-    body = b"\0" + len(request).to_bytes(4) + request
-    connection = opened or _socket.socket(_socket.AF_UNIX)
+def call(path: str, method: bytes, request: bytes, timeout: float) -> bytes:
+    """Returns the reply's message. Raises OSError if none comes, whatever the reason."""
+    deadline = time.monotonic() + timeout
+    body = b"\0" + len(request).to_bytes(4) + request  # not compressed, and its length
+    connection = _socket.socket(_socket.AF_UNIX)
     try:
-        if not opened:
-            connection.settimeout(timeout)
-            connection.connect(path)
-        return _exchange(connection, b"" if opened else opening(method), body, deadline)
-    except BrokenPipeError:
-        if not opened:
-            raise
+        connection.settimeout(timeout)
+        connection.connect(path)
+        return _exchange(connection, method, body, deadline)
     finally:
         connection.close()
-    # The server that `opened` reached has gone since, and another may have taken its place.
-    return call(path, method, request, max(deadline - monotonic(), 1e-6))
 
 
 def is_serving(path: str = SOCKET_PATH, timeout: float = 2) -> bool:
@@ -94,7 +78,8 @@ def _frame(kind: int, flags: int, stream: int, payload: bytes) -> bytes:
     return len(payload).to_bytes(3) + bytes((kind, flags, 0, 0, 0, stream)) + payload
 
 
-def opening(method: bytes) -> bytes:
+def _opening(method: bytes) -> bytes:
+    """The frames that precede the request's body."""
     # HPACK: POST and http from the static table, then literals that are not indexed.
     headers = (
         b"\x83\x86\x04%c%b\x01\x09localhost\x0f\x10\x10application/grpc\x00\x02te\x08trailers"
@@ -108,8 +93,9 @@ def opening(method: bytes) -> bytes:
     )
 
 
-def _exchange(connection: _socket.socket, first: bytes, body: bytes, deadline: float) -> bytes:
-    outgoing = bytearray(first)
+def _exchange(connection: _socket.socket, method: bytes, body: bytes, deadline: float) -> bytes:
+    """Sends the body as fast as flow control allows, and reads frames until the reply is whole."""
+    outgoing = bytearray(_opening(method))
     incoming = b""
     reply = bytearray()
     sent = 0
@@ -121,7 +107,7 @@ def _exchange(connection: _socket.socket, first: bytes, body: bytes, deadline: f
             outgoing += _frame(_DATA, last, 1, body[sent : sent + size])
             sent += size
             windows = [windows[0] - size, windows[1] - size]
-        connection.settimeout(max(deadline - monotonic(), 1e-6))
+        connection.settimeout(max(deadline - time.monotonic(), 1e-6))
         if outgoing:
             connection.sendall(outgoing, _socket.MSG_NOSIGNAL)
             outgoing.clear()

@@ -19,23 +19,23 @@ Ask = Callable[[], tuple[int, bytes]]
 def answer(
     environment: dict[bytes, bytes], stdin: bytes, failure: OSError | None, ask: Ask
 ) -> tuple[int, bytes]:
-    """The exit status and stdout. `failure` is how asking the daemon went, if it was asked."""
+    """The exit status and stdout. `failure` is the error from the daemon's socket, if any."""
     if environment.get(b"CNI_COMMAND") == b"VERSION":
         return 0, spec.version_document(stdin)
     try:
         call = spec.parse(environment, stdin)
         if call.command == "DEL":
-            _leave_for_later(call)
+            _spool_del(call)
             return 0, b""
         if call.command in ("ADD", "CHECK") and not isinstance(failure, TimeoutError):
-            return _ask_until_back(ask)
+            return _retry_during_restart(ask)
         code = spec.NOT_AVAILABLE if call.command == "STATUS" else spec.TRY_AGAIN_LATER
         raise _no_daemon(code, failure)
     except spec.CniError as error:
         return 1, error.document(stdin)
 
 
-def _leave_for_later(call: spec.Call) -> None:
+def _spool_del(call: spec.Call) -> None:
     try:
         spool.put(call.container_id, call.ifname)
     except OSError as error:
@@ -43,7 +43,7 @@ def _leave_for_later(call: spec.Call) -> None:
         print(f"aws-cni: cannot leave the DEL in {spool.FOLDER}: {error}", file=sys.stderr)
 
 
-def _ask_until_back(ask: Ask) -> tuple[int, bytes]:
+def _retry_during_restart(ask: Ask) -> tuple[int, bytes]:
     give_up = time.monotonic() + RESTART_SECONDS
     while True:
         time.sleep(_RETRY_SECONDS)

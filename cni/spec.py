@@ -1,6 +1,6 @@
 """What the CNI specification asks of a call, and the form of its errors.
 
-The daemon and the plugin both judge a call with this module, so they refuse the same things.
+The daemon and the plugin both validate a call with this module, so they refuse the same calls.
 """
 
 import json
@@ -94,7 +94,7 @@ def version_document(stdin: bytes) -> bytes:
 
 
 def parse(environment: dict[bytes, bytes], stdin: bytes) -> Call:
-    """Checks any call but VERSION."""
+    """Validates a call of any command but VERSION. Raises CniError."""
     variables = {
         name.decode(errors="replace"): value.decode(errors="backslashreplace")
         for name, value in environment.items()

@@ -1,7 +1,7 @@
-"""DELs that found no daemon, left for it to finish.
+"""Records the DELs that arrive while the daemon is down, so that it can finish them later.
 
-Each is an empty file named `<container ID>:<interface name>`, so it is whole or absent, and fits
-on a file system that has no blocks left. Another format would get another folder.
+Each is an empty file named `<container ID>:<interface name>`. An empty file cannot be half written,
+and needs no free block. The format is fixed: a new one must use another folder.
 """
 
 import os

@@ -62,7 +62,7 @@ class Agent:
         stored = database.stored
         metadata = Metadata(settings.metadata_endpoint)
         instance, record = await startup.identify(settings, metadata, stored.node)
-        ec2 = await startup.reach_ec2(settings, instance, folder)
+        ec2 = await startup.reach_ec2(settings, instance)
         limits = await startup.learn_limits(settings, ec2, instance, record)
 
         host = Netlink()

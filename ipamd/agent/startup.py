@@ -12,7 +12,7 @@ from ipamd.agent.bell import now
 from ipamd.agent.errands import Errands
 from ipamd.agent.recovery import Recovered, recover
 from ipamd.aws.client import Client
-from ipamd.aws.ec2 import ACTIONS, FEATURE_ACTIONS, Ec2
+from ipamd.aws.ec2 import Ec2
 from ipamd.aws.metadata import Metadata
 from ipamd.config import Settings
 from ipamd.datapath import ipvlan, kernel, veth
@@ -49,10 +49,8 @@ async def identify(
     return replace(instance, peered_cidrs=peered), record
 
 
-async def reach_ec2(settings: Settings, instance: Instance, folder: Path) -> Ec2:
-    client = Client(
-        ACTIONS + FEATURE_ACTIONS, instance.region, settings.ec2_endpoint, folder / "botocore"
-    )
+async def reach_ec2(settings: Settings, instance: Instance) -> Ec2:
+    client = Client(instance.region, settings.ec2_endpoint)
     if not settings.metadata_only:
         await asyncio.to_thread(client.prepare)
     return Ec2(

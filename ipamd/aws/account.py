@@ -4,7 +4,7 @@ import os
 import random
 import re
 import time
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import botocore.session
@@ -29,7 +29,7 @@ class NoAccount(Problem):
 class Account(Client):
     """For calls that are safe to repeat."""
 
-    def __init__(self, operations: Collection[str], region: str, instance_role: bool) -> None:
+    def __init__(self, region: str, instance_role: bool) -> None:
         names = (_METADATA, "AWS_EC2_ENDPOINT")
         settings = config.load({name: os.environ.get(name, "") for name in names})
         forbidden = os.environ.get(_NO_METADATA, "").strip().lower() == "true"
@@ -39,7 +39,7 @@ class Account(Client):
         os.environ[_NO_METADATA] = str(not on_instance).lower()
         try:
             self.region = _region(region, settings.metadata_endpoint if on_instance else None)
-            super().__init__(operations, self.region, settings.ec2_endpoint)
+            super().__init__(self.region, settings.ec2_endpoint)
         except BotoCoreError as error:
             raise Problem(str(error), "check AWS_PROFILE and the AWS configuration file") from None
 

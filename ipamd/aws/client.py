@@ -1,9 +1,9 @@
-"""An EC2 client that knows only the operations we call, and whose failures explain themselves."""
+"""The EC2 client. It counts and times each call, and gives each failure a cause and a remedy."""
 
 import contextlib
+import os
 import threading
 import time
-from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
@@ -14,11 +14,12 @@ from botocore import exceptions
 from botocore.config import Config
 
 from ipamd import __version__, metrics
-from ipamd.aws.slim import SlimLoader
 from ipamd.errors import THROTTLED, Ec2Error
 
-# EC2 is eventually consistent, so these pass.
-_PASSING = (
+# botocore's data files, cut down to our calls by scripts/generators/botocore_data.py.
+_DATA = Path(__file__).with_name("data")
+# EC2 is eventually consistent, so a call that fails with one of these may succeed later.
+_TRANSIENT = (
     "InvalidNetworkInterfaceID.NotFound",
     "InvalidNetworkInterface.InUse",
     "InvalidAttachmentID.NotFound",
@@ -48,15 +49,11 @@ _REMEDIES = {
 class Client:
     """Safe to share between threads."""
 
-    def __init__(
-        self,
-        operations: Collection[str],
-        region: str | None,
-        endpoint: str = "",
-        cache: Path | None = None,
-    ) -> None:
+    def __init__(self, region: str | None, endpoint: str = "") -> None:
         session = botocore.session.get_session()
-        session.get_component("data_loader").file_loader = SlimLoader(operations, cache)
+        # This is AWS_DATA_PATH. botocore looks in these folders before it looks in its own.
+        folders = filter(None, [session.get_config_variable("data_path"), str(_DATA)])
+        session.set_config_variable("data_path", os.pathsep.join(folders))
         session.set_config_variable("region", region or session.get_config_variable("region"))
         # botocore's own retries could assign twice, so the pool decides when to repeat a call.
         config = Config(
@@ -72,7 +69,7 @@ class Client:
         self._lock = threading.Lock()
 
     def prepare(self) -> None:
-        """Loads the model now, not in the first call. A failure shows again in that call."""
+        """Makes the client ahead of the first call. If that fails, the first call reports it."""
         with contextlib.suppress(*_UNANSWERED, exceptions.ClientError):
             self._connected()
 
@@ -103,7 +100,7 @@ class Client:
                 metrics.THROTTLES.labels(action).inc()
 
     def _connected(self) -> Any:
-        """A client made without credentials never looks for them again, so wait for some."""
+        """Makes the client only once there are credentials: it would not look for them again."""
         with self._lock:
             if self._client is None:
                 if self._session.get_credentials() is None:
@@ -122,7 +119,7 @@ def _refusal(action: str, code: str, message: str, status: int) -> Ec2Error:
             uncertain=False,
         )
     servers_fault = status >= 500 and code != THROTTLED
-    transient = servers_fault or code == THROTTLED or code in _PASSING
+    transient = servers_fault or code == THROTTLED or code in _TRANSIENT
     usual = "ipamd will try again" if transient else "look up this code in the EC2 API reference"
     return Ec2Error(
         f"ec2:{action} failed with {code} ({' '.join(message.split())[:300]})",

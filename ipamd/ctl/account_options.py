@@ -76,7 +76,7 @@ def instance_type(name: str, region: str, instance_role: bool, offline: bool) ->
     install = "install routed-eni[lab], which brings a list of instance types"
     if not offline:
         try:
-            account = Account(instance_types.ACTIONS, region, instance_role)
+            account = Account(region, instance_role)
             return instance_types.from_ec2(account, name)
         except NoAccount as lack:
             if record is None:

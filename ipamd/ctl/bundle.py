@@ -19,7 +19,7 @@ from typing import Any
 
 from pydantic import TypeAdapter
 
-from ipamd import __version__, config
+from ipamd import __version__, config, install
 from ipamd.ctl import daemon
 from ipamd.ctl.doctor import examination, plugin, summary
 from ipamd.ctl.facts import Damaged, Facts
@@ -28,7 +28,6 @@ from ipamd.ctl.redaction import Redactor
 from ipamd.datapath import sysctl
 from ipamd.datapath.family import BOTH, FORWARDING
 from ipamd.errors import Problem
-from ipamd.server import install
 
 _LOG_BYTES = 4 << 20
 _LOGS = ("ipamd*.log", "aws-routed-eni/*.log", "pods/kube-system_aws-node-*/aws-node/*.log")

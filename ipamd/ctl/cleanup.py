@@ -47,7 +47,7 @@ def cleanup(
     from ipamd.aws import leftovers, owned_groups, teardown
     from ipamd.aws.account import Account
 
-    account = Account(teardown.ACTIONS, region, instance_role)
+    account = Account(region, instance_role)
     enis = leftovers.find(account, cluster, vpc, datetime.now(UTC))
     groups = owned_groups.find(account, cluster, vpc) if security_groups else []
     outcomes: list[Outcome] = []

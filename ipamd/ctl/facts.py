@@ -12,10 +12,10 @@ from functools import cache, cached_property, partial
 from pathlib import Path
 from typing import NamedTuple
 
-from ipamd import config
+from ipamd import config, install
 from ipamd.agent.recovery import recover
 from ipamd.aws.client import Client
-from ipamd.aws.ec2 import ACTIONS, Ec2
+from ipamd.aws.ec2 import Ec2
 from ipamd.aws.metadata import Metadata
 from ipamd.config import STATE_FOLDER, Settings
 from ipamd.ctl import daemon
@@ -24,7 +24,6 @@ from ipamd.datapath.declared import Node, WiredPod
 from ipamd.datapath.netlink import Netlink
 from ipamd.errors import Problem
 from ipamd.model import Address, Allocation, Eni, Instance, Tenure
-from ipamd.server import install
 from ipamd.store import checkpoint, database
 from ipamd.store.database import Stored
 
@@ -42,7 +41,7 @@ class Cloud:
     """What metadata and EC2 say. A source that fails gives its problem in place of an answer."""
 
     def __init__(self, settings: Settings, instance: Instance, client: Client | None) -> None:
-        self.client = client or Client(ACTIONS, instance.region, settings.ec2_endpoint)
+        self.client = client or Client(instance.region, settings.ec2_endpoint)
         self.ec2 = Ec2(self.client, instance, settings.cluster_name, settings.eni_tags)
         self._settings = settings
 

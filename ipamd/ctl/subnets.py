@@ -29,9 +29,9 @@ def subnets(
     With --vpc, show all of its subnets, not only the cluster's.
     """
     from ipamd.aws.account import Account
-    from ipamd.aws.census import ACTIONS, census
+    from ipamd.aws.census import census
 
-    usages = census(Account(ACTIONS, region, instance_role), cluster, vpc)
+    usages = census(Account(region, instance_role), cluster, vpc)
     if output is Format.JSON:
         print_json([_document(usage) for usage in usages])
     else:

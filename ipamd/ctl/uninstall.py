@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from cni import grpc, spool
+from ipamd import install
 from ipamd.config import STATE_FOLDER
 from ipamd.ctl import daemon
 from ipamd.ctl.doctor import plugin
@@ -16,8 +17,7 @@ from ipamd.ctl.output import plain, wrapped
 from ipamd.datapath import iptables, ipvlan, nftables, removal
 from ipamd.datapath.family import BOTH
 from ipamd.errors import Problem, some
-from ipamd.server import install
-from ipamd.server.install import interpreter
+from ipamd.install import layout
 from ipamd.store import checkpoint, database
 
 
@@ -48,7 +48,7 @@ def uninstall(facts: Facts, force: bool, dry_run: bool) -> dict[str, Any]:
             steps += _files(folder / install.CONFLIST, ours)
             staying = [path for path in staying if path.name != install.CONFLIST]
         companions = [p for p in sorted(programs.glob("*")) if p.is_file() and install.is_ours(p)]
-        shared = [*companions, programs / interpreter.FOLDER]
+        shared = [*companions, programs / layout.FOLDER]
         # The runtime calls loopback for every pod, whichever plugins a configuration names.
         kept = shared if companions and staying else []
         if not kept:
@@ -60,6 +60,7 @@ def uninstall(facts: Facts, force: bool, dry_run: bool) -> dict[str, Any]:
             what = f"the nftables table {nftables.POLICY_TABLE}"
             steps.append(_Step(what, nftables.remove_policy_table))
         # Last, so that a run which fails midway leaves the next one what it needs.
+        # Only earlier releases write the folder botocore.
         steps += _files(Path(spool.FOLDER), STATE_FOLDER / "botocore", *state)
         enis = [eni.id for eni in facts.node.enis if not eni.is_primary] if in_charge else []
         if not dry_run:

@@ -10,13 +10,13 @@ import signal
 import time
 from concurrent.futures import ThreadPoolExecutor
 
-from ipamd import __version__
+from ipamd import __version__, install
 from ipamd.agent.agent import Agent
 from ipamd.agent.bell import AFTER_REPLY
 from ipamd.config import STATE_FOLDER, Settings
 from ipamd.datapath import veth
 from ipamd.errors import Problem, StoreError
-from ipamd.server import frugality, install
+from ipamd.server import memory
 from ipamd.server.rpc import Rpc
 from ipamd.server.web import Web
 from ipamd.store import files
@@ -37,7 +37,7 @@ def run(settings: Settings, given: dict[str, str]) -> None:
         files.replace(STATE_FOLDER / "settings.json", json.dumps(given).encode(), 0o600)
     loop = asyncio.new_event_loop()
     loop.set_default_executor(ThreadPoolExecutor(_THREADS))
-    loop.call_later(frugality.STARTING_SECONDS, frugality.collect_as_usual)
+    loop.call_later(memory.STARTING_SECONDS, memory.collect_as_usual)
     serving = loop.create_task(_serve(settings))
     for stop in (signal.SIGTERM, signal.SIGINT):
         loop.add_signal_handler(stop, serving.cancel)
@@ -98,7 +98,7 @@ async def _serve(settings: Settings) -> None:
 async def _become_ready(agent: Agent, rpc: Rpc, plugins: list[str]) -> None:
     await agent.until_able()
     install.network_configuration(agent.settings, plugins)
-    frugality.after_start()
+    memory.after_start()
     await rpc.set_ready()
     instance, book = agent.ledger.instance, agent.ledger.book
     log.info(

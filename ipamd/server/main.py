@@ -1,4 +1,4 @@
-"""The `ipamd` command. It reads the settings before it loads anything heavy, to refuse quickly."""
+"""The `ipamd` command. It checks the settings before the slow imports, so a bad one fails fast."""
 
 import argparse
 import logging
@@ -8,7 +8,7 @@ import sys
 
 from ipamd import __version__
 from ipamd.errors import Problem
-from ipamd.server import frugality
+from ipamd.server import memory
 
 log = logging.getLogger(__name__)
 
@@ -23,8 +23,9 @@ def main() -> None:
     )
     parser.add_argument("--version", action="version", version=__version__)
     parser.parse_args()
-    frugality.before_imports()
-    # As a container's first process we would otherwise ignore SIGTERM until the event loop runs.
+    memory.before_imports()
+    # A container's first process ignores SIGTERM unless it has a handler. The event loop sets its
+    # own later.
     signal.signal(signal.SIGTERM, lambda *_: os._exit(0))
     from ipamd import config
     from ipamd.server import logs
@@ -37,7 +38,7 @@ def main() -> None:
         _set_environment()
         from ipamd.server import daemon
 
-        frugality.after_imports()
+        memory.after_imports()
         daemon.run(settings, config.given(os.environ))
         status = 0
     except Problem as problem:
@@ -49,7 +50,8 @@ def main() -> None:
         status = 1
     logging.shutdown()
     sys.stderr.flush()
-    os._exit(status)  # a thread may still be waiting for EC2, and nothing depends on its answer
+    # A normal exit would wait for threads that are still calling EC2. Nothing needs their answers.
+    os._exit(status)
 
 
 def _set_environment() -> None:

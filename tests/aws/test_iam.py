@@ -17,16 +17,14 @@ USUAL = {*ACTIONS, "CreateTags"}
 # Makes calls with a node's own credentials, and prints how each went.
 CALLER = """
 import json, sys
-from ipamd.aws.client import Client
-from ipamd.errors import Ec2Error
-calls = json.load(sys.stdin)
-client = Client({action for action, _ in calls}, "us-east-1")
-for action, parameters in calls:
+import boto3, botocore
+client = boto3.client("ec2", "us-east-1")
+for action, parameters in json.load(sys.stdin):
     try:
-        client.call(action, **parameters)
+        getattr(client, botocore.xform_name(action))(**parameters)
         print("allowed")
-    except Ec2Error as error:
-        print(error.code)
+    except botocore.exceptions.ClientError as error:
+        print(error.response["Error"]["Code"])
 """
 
 

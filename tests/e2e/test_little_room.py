@@ -29,7 +29,7 @@ def test_an_upgrade_in_a_full_state_folder_starts_and_migrates_once_there_is_roo
     assert not node.path("/run/aws-node/ipamd.db.damaged").exists()
 
 
-def test_the_copy_of_ec2s_model_leaves_the_last_room_to_the_database(launch):
+def test_a_small_state_folder_is_enough(launch):
     node = launch(start=False)
     node.sh("mkdir /run/aws-node; mount -t tmpfs -o size=200k small /run/aws-node")
     node.start()

@@ -33,8 +33,14 @@ def test_each_plugin_runs_on_a_host_with_no_python_and_no_libc(cluster, plugin):
     assert "1.0.0" in call(cluster, plugin, CNI_COMMAND="VERSION")["supportedVersions"]
 
 
-def test_the_plugin_gets_its_head_start_from_inside_a_container(cluster):
-    assert list(cluster.lab.path("node-1", "/opt/cni/bin/aws-cni.d").glob("*/frozen/getpath"))
+def test_the_host_has_the_runtime_that_was_assembled_when_the_image_was_built(cluster):
+    listing = "find . -type f | LC_ALL=C sort | xargs sha256sum"
+    in_image = in_daemons_pod(
+        cluster, "node-1", "sh", "-c", f"cd /usr/lib/cni/aws-cni.prebuilt && {listing}"
+    )
+    on_host = cluster.lab.run("node-1", ["sh", "-c", f"cd /opt/cni/bin/aws-cni.d && {listing}"])
+    assert "libc.so.6" in in_image
+    assert on_host.stdout.split() == in_image.split()
 
 
 def test_the_plugin_wires_a_pod_from_such_a_host(cluster):

@@ -5,10 +5,10 @@ import os
 from functools import partial
 from pathlib import Path
 
+from ipamd import install
 from ipamd.ctl.doctor.finding import FIX, START, Finding, Seen
 from ipamd.ctl.facts import Facts, Unknown
-from ipamd.server import install
-from ipamd.server.install import interpreter
+from ipamd.install import layout
 
 _ENDINGS = (".conf", ".conflist", ".json")
 
@@ -91,8 +91,8 @@ def interpreter_of(plugin: Path) -> Path | None:
     """The private Python that a plugin of ours runs on, as seen from here."""
     with plugin.open("rb") as file:
         line = file.readline(256).decode(errors="replace")
-    _, ours, rest = line.partition(" ")[0].rpartition(f"/{interpreter.FOLDER}/")
-    return plugin.parent / interpreter.FOLDER / rest if ours and line.startswith("#!") else None
+    _, ours, rest = line.partition(" ")[0].rpartition(f"/{layout.FOLDER}/")
+    return plugin.parent / layout.FOLDER / rest if ours and line.startswith("#!") else None
 
 
 def _fault_of(plugin: Path) -> str | None:

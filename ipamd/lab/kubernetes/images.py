@@ -25,7 +25,14 @@ BUSYBOX = "localhost/busybox:latest"
 
 _SUITE = "bookworm"
 _BASE = f"localhost/debian:{_SUITE}"
-_SOURCES = ("cni/**/*.py", "ipamd/**/*.py", "packaging/Containerfile", "packaging/requirements.txt")
+_SOURCES = (
+    "cni/**/*.py",
+    "ipamd/**/*.py",
+    "ipamd/aws/data/**/*.json",
+    "ipamd/aws/data/NOTICE",
+    "packaging/Containerfile",
+    "packaging/requirements.txt",
+)
 # Another lab may be about to load an older archive.
 _KEEP_SECONDS = 600
 # How this machine reaches its package mirrors. The build sees these, and the image keeps none.

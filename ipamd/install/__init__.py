@@ -1,11 +1,13 @@
-"""Putting the plugin and its network configuration on the host.
+"""Puts the plugin and its network configuration on the host.
 
-Every file arrives by rename, so a runtime never executes or reads half of one.
+Every file is written under another name and then renamed, so the container runtime never executes
+or reads half of one.
 """
 
 import contextlib
 import json
 import logging
+import re
 import subprocess
 from collections.abc import Iterator
 from pathlib import Path
@@ -13,46 +15,39 @@ from pathlib import Path
 from cni.spec import POD_ANNOTATIONS
 from ipamd.config import Settings
 from ipamd.errors import Problem
+from ipamd.install import runtime
+from ipamd.install.layout import COMPANIONS, FOLDER, LOADER, PROGRAMS
+from ipamd.install.layout import PLUGIN as PLUGIN
 from ipamd.model import NETWORK_NAME
-from ipamd.server.install import elf, interpreter, zipapp
 from ipamd.store import files
 
 log = logging.getLogger(__name__)
 
-PLUGIN = "aws-cni"
 CONFLIST = "10-aws.conflist"
-_RECEIPT = "receipt"
 # containerd 1.6 fails every pod on 1.1.0, and portmap 1.1 does not speak it.
 _CNI_VERSION = "1.0.0"
-# The runtime calls the first by itself, and our configuration chains the others.
-_COMPANIONS = ("loopback", "portmap", "bandwidth")
+_OUR_LOADER = re.compile(rf"/{re.escape(FOLDER)}/[0-9a-f]+/{re.escape(LOADER)}\0".encode())
 
 
 def plugins(settings: Settings) -> list[str]:
-    """Installs ours, and those beside it that the host lacks. Returns all that are there."""
+    """Installs our plugin, and the companions that the host lacks. Returns all that it now has."""
     folder = Path(settings.bin_folder)
     with _explained("HOST_CNI_BIN_PATH", folder):
         folder.mkdir(parents=True, exist_ok=True)
-        private = interpreter.install(folder, on_host(folder))
-        names = [name for name in _COMPANIONS if name != "bandwidth" or settings.bandwidth]
-        bundled = [Path(settings.bundled_plugins, name) for name in names]
-        involved = [*bundled, *(folder / name for name in (PLUGIN, *names))]
-        # Comparing the programs themselves would hold up the first ADD after every restart.
-        receipt = private.here / _RECEIPT
-        if not receipt.is_file() or receipt.read_bytes() != _identities(involved):
-            _put(folder / PLUGIN, zipapp.build(private.on_host / "python"), 0o755)
-            for path in bundled:
-                if path.is_file() and _should_replace(folder / path.name):
-                    _put(folder / path.name, private.adopt(path), 0o755)
-            with contextlib.suppress(OSError):
-                receipt.write_bytes(_identities(involved))
-        interpreter.remove_old(private)
+        current = runtime.install(folder, on_host(folder), Path(settings.bundled_plugins))
+        names = [name for name in COMPANIONS if name != "bandwidth" or settings.bandwidth]
+        _put(folder / PLUGIN, (current / PROGRAMS / PLUGIN).read_bytes(), 0o755)
+        for name in names:
+            companion = current / PROGRAMS / name
+            if companion.is_file() and _should_replace(folder / name):
+                _put(folder / name, companion.read_bytes(), 0o755)
+        runtime.remove_old(current)
     if settings.bandwidth and not (folder / "bandwidth").is_file():
         raise Problem(
             f"ENABLE_BANDWIDTH_PLUGIN is 'true', and {folder} has no bandwidth plugin",
             f"put one there or in {settings.bundled_plugins}",
         )
-    return [name for name in (PLUGIN, *_COMPANIONS) if (folder / name).is_file()]
+    return [name for name in (PLUGIN, *COMPANIONS) if (folder / name).is_file()]
 
 
 def network_configuration(settings: Settings, installed: list[str]) -> None:
@@ -79,19 +74,14 @@ def network_configuration(settings: Settings, installed: list[str]) -> None:
 
 
 def on_host(folder: Path) -> Path:
-    """A container has the host's folders below /host."""
+    """The host's own path for a folder. A container has the host's folders below /host."""
     return Path("/", *folder.parts[2:]) if folder.parts[:2] == ("/", "host") else folder
 
 
 def is_ours(path: Path) -> bool:
-    """Whether it is a companion that runs on our private libraries."""
-    return f"/{interpreter.FOLDER}/" in (elf.loader(path.read_bytes()) or "")
-
-
-def _identities(paths: list[Path]) -> bytes:
-    """Any change to one of the files changes this."""
-    stats = [path.stat() if path.exists() else None for path in paths]
-    return repr([stat and (stat.st_ino, stat.st_size, stat.st_ctime_ns) for stat in stats]).encode()
+    """Whether the file is a companion that we installed: a program that names our loader."""
+    content = path.read_bytes()
+    return content.startswith(b"\x7fELF") and bool(_OUR_LOADER.search(content))
 
 
 def _should_replace(path: Path) -> bool:

@@ -1,0 +1,32 @@
+"""Records the mode and SHA-256 of each file of a runtime, to detect damage later."""
+
+import hashlib
+import json
+from pathlib import Path
+
+_FILE_NAME = "checksums.json"
+
+
+def record(folder: Path) -> None:
+    (folder / _FILE_NAME).write_text(json.dumps(_of_files(folder), indent=2, sort_keys=True))
+
+
+def match(folder: Path) -> bool:
+    """False if a file is missing, added or changed. A power cut can leave one full of zeros."""
+    try:
+        return bool(json.loads((folder / _FILE_NAME).read_bytes()) == _of_files(folder))
+    except (OSError, ValueError):
+        return False
+
+
+def sha256(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def _of_files(folder: Path) -> dict[str, str]:
+    return {
+        str(path.relative_to(folder)): f"{path.stat().st_mode & 0o7777:o} {sha256(path)}"
+        for path in folder.rglob("*")
+        if path.is_file() and path.name != _FILE_NAME
+    }

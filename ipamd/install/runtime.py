@@ -1,0 +1,64 @@
+"""Puts the plugin's runtime on the host, and verifies it at every start.
+
+Many hosts have no Python, or another libc. So the plugin brings a runtime: a folder with CPython,
+its loader and libraries, and the plugins that run on them. The folder is named after its content.
+An upgrade therefore adds a folder, and a running plugin keeps the files that it started with.
+"""
+
+import os
+import shutil
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+
+from ipamd.errors import Problem
+from ipamd.install import assembly, checksums, sources
+from ipamd.install.layout import FOLDER, PREBUILT, PREBUILT_FOR
+
+
+def install(bin_folder: Path, on_host: Path, bundled: Path) -> Path:
+    """Returns the runtime's folder. `on_host` is the host's own path for `bin_folder`."""
+    name, write = _choose(on_host, bundled)
+    folder = bin_folder / FOLDER / name
+    if not checksums.match(folder):
+        draft = folder.with_name(f".{name}")
+        shutil.rmtree(draft, ignore_errors=True)
+        try:
+            write(draft)
+            shutil.rmtree(folder, ignore_errors=True)
+            draft.rename(folder)
+        finally:
+            shutil.rmtree(draft, ignore_errors=True)  # do not leave the disk full after a failure
+    os.utime(folder)  # `remove_old` goes by this time
+    return folder
+
+
+def remove_old(current: Path) -> None:
+    """Keeps the previous runtime too, for plugins that started before the upgrade."""
+    others = [path for path in current.parent.iterdir() if path != current]
+    for path in sorted(others, key=lambda path: path.stat().st_mtime)[:-1]:
+        shutil.rmtree(path, ignore_errors=True)
+
+
+def _choose(on_host: Path, bundled: Path) -> tuple[str, Callable[[Path], None]]:
+    """The runtime's name, and a function that writes its files to a new folder."""
+    prebuilt = next((bundled / PREBUILT).glob("*"), None)
+    if prebuilt and on_host == PREBUILT_FOR:
+        return prebuilt.name, partial(_copy, prebuilt)
+    # A wheel has no prebuilt runtime, and the image's does not work in another folder.
+    found = sources.find(bundled)
+    name = sources.runtime_name(found, on_host)
+    return name, partial(assembly.assemble, found, on_host / FOLDER / name)
+
+
+def _copy(prebuilt: Path, draft: Path) -> None:
+    # shutil.copytree would also copy extended attributes, such as the container's SELinux label.
+    for path in filter(Path.is_file, prebuilt.rglob("*")):
+        copy = draft / path.relative_to(prebuilt)
+        copy.parent.mkdir(parents=True, exist_ok=True)
+        shutil.copy(path, copy)
+    if not checksums.match(draft):
+        raise Problem(
+            f"the plugin's runtime in {prebuilt} does not match its checksums",
+            "remove the image from this node and pull it again",
+        )
