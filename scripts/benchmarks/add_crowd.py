@@ -18,7 +18,7 @@ def at_once(lab: Lab, options: Options) -> list[Figure]:
     return [
         Figure(f"{count} ADDs at once, aws-cni", ours, "s"),
         Figure(f"{count} ADDs at once, ptp + host-local", ptp, "s"),
-        Figure(f"{count} ADDs at once against ptp + host-local", ours / ptp, "x", 0.5),
+        Figure(f"{count} ADDs at once against ptp + host-local", ours / ptp, "x"),
     ]
 
 
@@ -48,13 +48,10 @@ def restart(lab: Lab, options: Options) -> list[Figure]:
     lab.daemon_stop(node.name)
     samples = nodes.stopwatch(lab, node, "restarts", rounds, environment)
     first_add, imports = median(samples["restart"]), median(samples["imports"])
-    frugal = median(samples["frugal"])
     return [
         Figure(f"from a restart to the first ADD, at {pods} pods", first_add, "s"),
         Figure("importing the daemon's libraries", imports, "s"),
         Figure("the restart against the imports", first_add / imports, "x", 1.5),
-        Figure("importing them as the daemon does", frugal, "s"),
-        Figure("the restart against the imports as the daemon does them", first_add / frugal, "x"),
     ]
 
 

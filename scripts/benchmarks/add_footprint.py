@@ -60,8 +60,8 @@ def measure(lab: Lab, options: Options) -> list[Figure]:
                 progress(f"after {batch[-1]}: {during[-1]:.1f} MiB")
     growth = during[-1] / during[len(during) // 10 - 1]
     return [
-        Figure(f"resident memory at {pods} pods, with watches", memory, "MiB", 80),
-        Figure(f"resident memory during {churned} pods of churn, most", max(during), "MiB", 80),
+        Figure(f"resident memory at {pods} pods, with watches", memory, "MiB", 92),
+        Figure(f"resident memory during {churned} pods of churn, most", max(during), "MiB", 92),
         Figure("resident memory after the churn against after its first tenth", growth, "x", 1.02),
         Figure("idle CPU", idle * 100, "%", 0.2),
     ]

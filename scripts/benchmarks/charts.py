@@ -80,7 +80,7 @@ def _comparisons(figures: Sequence[Figure]) -> Iterator[_Panel]:
 def _targets(figures: Sequence[Figure]) -> _Panel:
     bars = []
     for figure in figures:
-        bound = figure.at_most or figure.below or figure.at_least
+        bound = figure.at_most or figure.at_least
         if bound or figure.met is False:
             share = figure.value / bound if bound else _LONGEST
             colour, note = (_OURS, "met") if figure.met else (_MISSED, "missed")

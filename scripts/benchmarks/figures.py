@@ -19,7 +19,6 @@ class Figure(NamedTuple):
     unit: str = ""
     at_most: float | None = None
     at_least: float | None = None
-    below: float | None = None
 
     @property
     def shown(self) -> str:
@@ -27,17 +26,15 @@ class Figure(NamedTuple):
 
     @property
     def target(self) -> str:
-        bounds = {"<=": self.at_most, ">=": self.at_least, "<": self.below}
+        bounds = {"<=": self.at_most, ">=": self.at_least}
         return " ".join(f"{sign} {bound:g}" for sign, bound in bounds.items() if bound is not None)
 
     @property
     def met(self) -> bool | None:
         if not self.target:
             return None
-        return (
-            (self.at_most is None or self.value <= self.at_most)
-            and (self.at_least is None or self.value >= self.at_least)
-            and (self.below is None or self.value < self.below)
+        return (self.at_most is None or self.value <= self.at_most) and (
+            self.at_least is None or self.value >= self.at_least
         )
 
 

@@ -24,12 +24,6 @@ import boto3, grpc, grpc_health.v1.health, prometheus_client, pyroute2
 from pydantic import BaseModel, Field, TypeAdapter
 import os; os._exit(0)
 """
-# The daemon imports only parts of pyroute2, and collects no garbage meanwhile.
-_FRUGAL_IMPORTS = """
-from ipamd.server import frugality; frugality.before_imports()
-import pyroute2.netlink.nfnetlink.nfctsocket
-from pyroute2.netlink.rtnl import fibmsg, ifaddrmsg, ifinfmsg, ndmsg, rtmsg
-"""
 
 
 class Contender(NamedTuple):
@@ -55,8 +49,7 @@ def ours() -> Contender:
 
 def bare() -> Contender:
     """The interpreter that the plugin's was copied from, with the plugin's flags, doing nothing."""
-    python = vars(sys)["_base_executable"]
-    return Contender([python, "-ISc", "pass"], b"")
+    return Contender([os.path.realpath(sys.executable), "-ISc", "pass"], b"")
 
 
 def ptp() -> Contender:
@@ -224,12 +217,11 @@ def one_more(rounds: int) -> list[float]:
 def restarts(rounds: int, environment: dict[str, str]) -> dict[str, list[float]]:
     """Seconds from a daemon's start to the end of an ADD, and seconds to import its libraries."""
     plugin, sandboxes = ours(), _sandboxes(rounds)
-    samples: dict[str, list[float]] = {"restart": [], "imports": [], "frugal": []}
+    samples: dict[str, list[float]] = {"restart": [], "imports": []}
     for sandbox in sandboxes:
-        for name, program in (("imports", _IMPORTS), ("frugal", _FRUGAL_IMPORTS + _IMPORTS)):
-            began = time.perf_counter()
-            subprocess.run([sys.executable, "-c", program], check=True)
-            samples[name].append(time.perf_counter() - began)
+        began = time.perf_counter()
+        subprocess.run([sys.executable, "-c", _IMPORTS], check=True)
+        samples["imports"].append(time.perf_counter() - began)
         began = time.perf_counter()
         command = [sys.executable, "-m", "ipamd"]
         with subprocess.Popen(command, env=environment, stdout=sys.stderr) as daemon:
