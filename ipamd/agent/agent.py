@@ -72,7 +72,7 @@ class Agent:
         metadata = Metadata(settings.metadata_endpoint)
         instance, record = await startup.identify(settings, metadata, stored.node)
         ec2, _ = await asyncio.gather(
-            startup.reach_ec2(settings, instance, folder),
+            startup.reach_ec2(settings, instance),
             asyncio.to_thread(features.fit_to_host, instance),
         )
         limits = await startup.learn_limits(settings, ec2, instance, record)
