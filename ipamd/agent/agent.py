@@ -135,6 +135,7 @@ class Agent:
             self.reconciler.run(),
             self.repair.watch_routing(),
             self.repair.nat.run(),
+            self.repair.nat.run_legacy(),
             self.repair.follow_nat(),
             self.repair.end_draining(),
             self.wiring.delete_cut_veths(),
@@ -206,7 +207,7 @@ class Agent:
                 or f"no link has the primary ENI's MAC {instance.mac}",
                 "run ipamd as root in the host's network namespace, with CAP_NET_ADMIN",
             )
-        await self.repair.nat.converge()
+        await self.repair.nat.start()
         if not self.knows_cooldowns:
             held = (a for eni in pool.managed() for block in eni.blocks for a in block)
             if idle := [address for address in held if address not in pool.table.holders]:

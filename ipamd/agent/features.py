@@ -1,4 +1,4 @@
-"""Fits the settings to this node, since one DaemonSet serves unlike nodes.
+"""Fits the settings to this node, since one DaemonSet serves different kinds of node.
 
 A node that cannot offer an optional feature runs without it. If that would leave pods without an
 address, or weaken security, the daemon refuses to start. Nothing here changes the host.
@@ -38,15 +38,23 @@ class Features:
 
     def fit_to_host(self, instance: Instance) -> None:
         """It runs programs, so the daemon calls it from a thread."""
+        with closing(Netlink()) as netlink:
+            found = kernel.snapshot(netlink)
+        primary = found.link_with_mac(instance.mac)
+        disabled = f"net/ipv6/conf/{primary.name if primary else 'all'}/disable_ipv6"
         if sysctl.read(FORWARDING[6]) is None:
             self._without_ipv6("this kernel has no IPv6", "boot it without ipv6.disable=1")
+        elif sysctl.read(disabled) == "1":
+            self._without_ipv6(
+                f"{disabled.replace('/', '.')} is 1", "set it to 0 and restart ipamd"
+            )
         elif instance.address6 is None:
             self._without_ipv6(
                 "the node's primary ENI has no IPv6 address", "assign it one and restart ipamd"
             )
         self._fit_datapath()
         self._fit_bandwidth()
-        self._choose_nat_backend(instance)
+        self._choose_nat_backend(instance, found)
 
     def fit_to_instance_type(self, name: str, limits: Limits) -> None:
         if limits.prefixes:
@@ -91,7 +99,7 @@ class Features:
             remedy = "put it there and restart ipamd"
             self._fall_back("ENABLE_BANDWIDTH_PLUGIN", "false", lack, "no limits", remedy)
 
-    def _choose_nat_backend(self, instance: Instance) -> None:
+    def _choose_nat_backend(self, instance: Instance, found: kernel.Snapshot) -> None:
         primary = Eni(
             "the primary ENI",
             instance.mac,
@@ -101,10 +109,7 @@ class Features:
             Ownership.ADOPTED,
             Attachment("", device=0),
         )
-        with closing(Netlink()) as netlink:
-            rules = nat.declare(
-                Node(self.settings, instance, [primary], []), kernel.snapshot(netlink)
-            )
+        rules = nat.declare(Node(self.settings, instance, [primary], []), found)
         asked = self.settings.nat_backend
         first, second = reversed(backend.NAMES) if asked == "nftables" else backend.NAMES
         if not (lack := backend.lacking(first, rules)):

@@ -1,4 +1,4 @@
-"""One DaemonSet on unlike nodes: what a node cannot offer is left out, or refused by name."""
+"""One DaemonSet on different nodes: what a node cannot offer is left out, or refused by name."""
 
 import pytest
 
@@ -36,6 +36,13 @@ def test_a_node_without_an_ipv6_address_gives_ipv4_alone(launch, setting):
     without_ipv6_address(node)
     node.start()
     runs_without(node, setting)
+
+
+def test_a_node_whose_sysctls_turn_ipv6_off_gives_ipv4_alone(launch):
+    node = launch(start=False, ENABLE_IPv6="true")
+    node.sh("sysctl -qw net.ipv6.conf.all.disable_ipv6=1 net.ipv6.conf.default.disable_ipv6=1")
+    node.start()
+    runs_without(node, "ENABLE_IPv6")
 
 
 def test_a_node_without_the_bandwidth_plugin_starts_pods_without_limits(launch):

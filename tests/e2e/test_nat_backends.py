@@ -1,6 +1,7 @@
 """The two back ends for NAT: choosing one, repairing it, and changing between them and upstream."""
 
 import contextlib
+import fcntl
 import json
 
 import pytest
@@ -113,6 +114,17 @@ def test_what_others_do_to_our_nftables_table_is_mended_without_polling(launch):
         eventually(lambda b=before: node.metric("ipamd_repairs_total", kind="nftables") > b, 5)
         eventually(lambda: sorted(node.sh(f"nft list table {TABLE}").splitlines()) == healthy, 5)
         assert node.seen_by_internet("far") == node.address, damage
+
+
+def test_our_nftables_table_is_mended_while_the_xtables_lock_is_held(launch):
+    node = launch(start=False, **NFTABLES)
+    node.sh("iptables-legacy -t mangle -N KUBE-IPTABLES-HINT")
+    node.start()
+    with node.path("/run/xtables.lock").open() as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        for _ in range(3):
+            node.sh("nft flush ruleset")
+            eventually(lambda: TABLE in node.sh("nft list tables"), 5)  # iptables waits for 10 s
 
 
 def test_doctor_and_trace_find_a_flushed_nftables_table_and_fix_mends_it(launch):

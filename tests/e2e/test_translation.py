@@ -20,14 +20,14 @@ def launch(launch, request):
     return lambda *words, **env: launch(*words, IPAMD_NAT_BACKEND=request.param, **env)
 
 
-def attach_unmanaged(node, device):
+def attach_unmanaged(node, device, selector="from {}"):
     """As a host's network manager would set it up. Returns its address."""
-    node.attach_by_hand(device, 0, {NO_MANAGE_TAG: "true"})
+    node.attach_by_hand(device, 1, {NO_MANAGE_TAG: "true"})
     eni = node.enis()[-1]
     link, address = node.link_of(eni), ip_address(eni["PrivateIpAddress"])
     node.sh(f"""ip link set {link} up mtu 9001; ip address add {address}/32 dev {link}
         ip route add default via 10.0.0.1 dev {link} onlink table 10002
-        ip rule add from {address} table 10002 priority 10002""")
+        ip rule add {selector.format(address)} table 10002 priority 10002""")
     return address
 
 
@@ -84,28 +84,95 @@ def test_a_host_program_keeps_its_source_on_any_eni(launch):
 def test_what_else_leaves_by_the_primary_eni_or_from_a_pod_by_a_tunnel_gets_snat(launch):
     node = launch()
     node.on_both_enis()
-    node.sh("""ip netns add beyond; ip link add tunnel up type veth peer name eth0 netns beyond
-        ip address add 172.17.0.1/24 dev tunnel; ip -n beyond link set eth0 up
-        ip -n beyond address add 172.17.0.2/24 dev eth0
-        ip -n beyond route add default via 172.17.0.1""")
-    beyond = f"{node.name}/beyond"
+    beyond = add_bridge(node)
+    node.sh("ip address add 10.0.15.200/32 dev lo")
+    assert seen_by_peer(node, node.name, "10.0.15.200") == node.address
     assert node.lab.connect(f"{node.name}/far", beyond, "172.17.0.2") == node.address
     assert node.lab.connect(beyond, "internet", INTERNET_ADDRESS) == node.address
 
 
-def test_a_reply_leaves_by_an_unmanaged_eni_if_its_connection_came_in_there(launch):
+def add_bridge(node):
+    """Returns a host behind it, at 172.17.0.2."""
+    node.sh("""ip netns add beyond; ip link add tunnel up type veth peer name eth0 netns beyond
+        ip address add 172.17.0.1/24 dev tunnel; ip -n beyond link set eth0 up
+        ip -n beyond address add 172.17.0.2/24 dev eth0
+        ip -n beyond route add default via 172.17.0.1""")
+    return f"{node.name}/beyond"
+
+
+def node_ports(node):
+    """Returns a function that gives the source which each pod sees, by a NodePort at an address."""
+    pods = dict(zip(("near", "far"), node.on_both_enis(), strict=True))
+    ports = {"near": 30080, "far": 30081}
+    for pod, port in ports.items():
+        node.sh(f"iptables -t nat -I PREROUTING -p tcp --dport {port} -j DNAT --to {pods[pod]}:80")
+
+    def seen(client, address):
+        return {
+            node.lab.connect(
+                client, f"{node.name}/{pod}", pods[pod], port=80, via=(address, port), timeout=0.5
+            )
+            for pod, port in ports.items()
+        }
+
+    return seen
+
+
+@pytest.mark.parametrize("selector", ["from {}", "from {} iif lo"])
+def test_a_reply_leaves_by_an_unmanaged_eni_if_its_connection_came_in_there(launch, selector):
     node = launch(WARM_ENI_TARGET=0)
-    near, far = node.on_both_enis()
-    address = attach_unmanaged(node, 2)
-    for port, (pod, target) in enumerate({"near": near, "far": far}.items(), 30080):
-        node.sh(f"iptables -t nat -I PREROUTING -p tcp --dport {port} -j DNAT --to {target}:80")
-
-        def seen(pod=pod, target=target, port=port):
-            via = {"port": 80, "via": (address, port), "timeout": 0.5}
-            return node.lab.connect("peer", f"{node.name}/{pod}", target, **via)
-
-        assert eventually(seen) == PEER_ADDRESS
+    seen = node_ports(node)
+    attach_unmanaged(node, 2, selector)
+    # The second is on no link, like a Service's external address.
+    for address in node.enis()[-1]["PrivateIpAddresses"]:
+        eventually(lambda a=address: seen("peer", a["PrivateIpAddress"]) == {PEER_ADDRESS})
     assert node.metric("ipamd_repairs_total") == 0
+    assert doctor(node)["findings"] == []
+
+
+def test_a_client_behind_a_bridge_gets_replies_from_any_address_of_the_node(launch):
+    node = launch(WARM_ENI_TARGET=0)
+    seen, client = node_ports(node), add_bridge(node)
+    for eni in node.enis():
+        eventually(lambda e=eni: seen(client, e["PrivateIpAddress"]) == {ip_address("172.17.0.2")})
+        assert seen("peer", eni["PrivateIpAddress"]) == {PEER_ADDRESS}
+    node.sh("ip link delete tunnel")
+    eventually(lambda: "172.17." not in node.sh("ip rule"))
+    assert node.metric("ipamd_repairs_total") == 0
+
+
+def test_pods_get_snat_beside_software_that_restores_the_whole_mark(launch):
+    node = launch(WARM_ENI_TARGET=0)
+    _, far = node.on_both_enis()
+    restore = "iptables -t mangle -{} PREROUTING -j CONNMARK --restore-mark"
+    vpn = """nft 'add table ip vpn
+        add chain ip vpn c { type filter hook prerouting priority -150; }
+        add rule ip vpn c meta mark set ct mark'"""
+    for software in restore.format("I"), restore.format("A"), vpn:
+        node.sh(software)
+        assert node.seen_by_peer("near") == node.seen_by_peer("far") == node.address, software
+        assert node.reachable("far", far)
+
+
+def test_routing_rules_of_other_software_stay_at_our_priorities(launch):
+    node = launch(start=False)
+    rules = [(1020, "0x1/0xff"), (1021, "0x100/0xff00"), (1021, "0x1/0xff"), (1021, "0x7")]
+    for priority, mark in rules:
+        node.sh(f"ip rule add priority {priority} fwmark {mark} table 77")
+    node.start()
+    assert node.sh("ip rule").count("lookup 77") == len(rules)
+
+
+def test_a_chain_of_upstream_that_other_software_jumps_to_is_emptied(launch):
+    node = launch(start=False)
+    node.sh("""iptables -t nat -N AWS-CONNMARK-CHAIN-0
+        iptables -t nat -A AWS-CONNMARK-CHAIN-0 -j CONNMARK --set-xmark 0x80/0x80
+        iptables -t nat -A PREROUTING -i docker0 -j AWS-CONNMARK-CHAIN-0
+        iptables -P FORWARD DROP""")
+    node.start()
+    node.add("web")
+    assert node.seen_by_internet("web") == node.address
+    assert node.sh("iptables -t nat -S AWS-CONNMARK-CHAIN-0") == "-N AWS-CONNMARK-CHAIN-0\n"
     assert doctor(node)["findings"] == []
 
 

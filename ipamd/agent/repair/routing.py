@@ -62,12 +62,12 @@ class Repair:
         self._unmanaged_links: set[int] = set()
         self._ever_linked: set[str] = set()
         self._had_default_route: set[int] = set()
-        self._own_addresses: list[declared.OwnAddress] = []
-        self._routed_for = node_state.instance
+        self._for_node: set[declared.Item] = set()
+        self._macs_with_tables: set[str] | None = None
         self._waits_for_nat = False
 
     async def start(self) -> None:
-        """Brings routing to what is declared. `nat.converge` does the rest."""
+        """Brings routing to what is declared. `nat.start` does the rest."""
         self.draining = await self._connections_need_marks()
         self.converge(expected=True)
 
@@ -80,11 +80,11 @@ class Repair:
         node = self._node()
         self._declare_nat(node, found)
         new_enis = {eni.id for eni in node.enis} - self._ever_linked
-        # The rules for marks follow the VPC's CIDRs and the addresses on unmanaged ENIs.
-        unmanaged = {eni.id for eni in node.unmanaged}
-        own = [each for each in declared.own_addresses(node, found) if each.eni_id in unmanaged]
-        expected |= (node.instance, own) != (self._routed_for, self._own_addresses)
-        self._routed_for, self._own_addresses = node.instance, own
+        # The node's own rules follow the VPC's CIDRs and the host's routes. That is no repair.
+        for_node, before = set(declared.for_node(node, found)), self._for_node
+        self._for_node = for_node
+        changed = new_enis | ({"the node"} if for_node != before else set())
+        self._look_for_unknown_enis(found)
         failed: list[tuple[Drift, str]] = []
         drifts = self._compare(node, found)
         former = ipv6_sysctls.before_change(node, drifts) | self._node_state.former_sysctls
@@ -98,7 +98,7 @@ class Repair:
             left = set(drifts)
             failed = [(difference, reason) for difference, reason in failed if difference in left]
             if not expected:
-                _count([d for d in tried if d not in left and d.subject not in new_enis])
+                _count([d for d in tried if d not in left and d.subject not in changed])
         self._of_old_pods = self._needs_of_old_pods()
         if not self._waits_for_nat:
             self._families = node.in_use.families
@@ -146,6 +146,15 @@ class Repair:
             return False  # the marks are on anyway
         node, found = self._node(), kernel.snapshot(self._wiring.host)
         return await asyncio.to_thread(conntrack.any_needs_marks, node, found)
+
+    def _look_for_unknown_enis(self, found: Snapshot) -> None:
+        """Asks EC2 when the host gives a link a route table. Metadata would take seconds more."""
+        pool = self._node_state.pool
+        links = (found.links.get(ifindex) for ifindex, _ in declared.tables_by_link(found))
+        macs, before = {link.mac for link in links if link and link.mac}, self._macs_with_tables
+        self._macs_with_tables = macs
+        if before is not None and macs - before - {eni.mac for eni in pool.inventory.enis.values()}:
+            pool.suspect(now())
 
     def _node(self) -> Node:
         pool, instance = self._node_state.pool, self._node_state.instance

@@ -52,6 +52,14 @@ class Backend:
 
     def compare_elsewhere(self, wanted: RulesByFamily) -> Iterator[Change]:
         """For the other places. Apply these afterwards, so that no packet meets no rules."""
+        yield from self.compare_other_nftables(wanted)
+        yield from self.compare_legacy(wanted)
+
+    def compare_legacy(self, wanted: RulesByFamily) -> list[Change]:
+        """The part of `compare_elsewhere` that may have to wait for the xtables lock."""
+        return iptables.compare_legacy(wanted) if self.name == "nftables" else []
+
+    def compare_other_nftables(self, wanted: RulesByFamily) -> Iterator[Change]:
         for family in (4, nft.INET):
             table = nft.Table(family, _UPSTREAMS_TABLE)
             if table.exists(self.netlink):
@@ -62,7 +70,6 @@ class Backend:
             yield from nft_table.compare(self.netlink, nothing(wanted))
         else:
             yield from iptables_nft.compare(self.netlink, wanted)
-            yield from iptables.compare_legacy(wanted)
 
     def generation(self) -> int | None:
         """While it is the same, so are all rules. None if it is unknown, as in legacy mode."""

@@ -2,7 +2,7 @@
 
 The VPC drops a packet unless it leaves by the ENI that holds its source address. The kernel routes
 a packet before it changes the source. So these rules mark a packet by the source that it will
-have, and the routing rules of `datapath.declared` choose the ENI by that mark.
+have, and the routing rules of `routing.declared` choose the ENI by that mark.
 
 The SNAT chain and the comments that start with "AWS" are those of amazon-vpc-cni-k8s.
 """
@@ -48,19 +48,20 @@ MANGLE_POSTROUTING = Chain("mangle", "POSTROUTING")
 SNAT = Chain("nat", "AWS-SNAT-CHAIN-0")
 POSTROUTING = Chain("nat", "POSTROUTING")
 FORWARD = Chain("filter", "FORWARD")
-# amazon-vpc-cni-k8s marks connections in these two, by their destination before DNAT.
-UPSTREAM_CONNMARK = Chain("nat", "AWS-CONNMARK-CHAIN-0")
+MARK_AGAIN = Chain("nat", "ROUTED-ENI-MARK-AGAIN")
 PREROUTING = Chain("nat", "PREROUTING")
+# amazon-vpc-cni-k8s marks connections here, by their destination before DNAT.
+UPSTREAM_CONNMARK = Chain("nat", "AWS-CONNMARK-CHAIN-0")
 # Every chain in which we add or remove rules. The marks come first: SNAT depends on them.
 CHAINS = (
     *(TRANSLATED, MARK, OUTBOUND, MANGLE_PREROUTING, MANGLE_OUTPUT, MANGLE_POSTROUTING),
-    *(SNAT, UPSTREAM_CONNMARK, POSTROUTING, PREROUTING, FORWARD),
+    *(SNAT, MARK_AGAIN, UPSTREAM_CONNMARK, POSTROUTING, PREROUTING, FORWARD),
 )
 
 OWN = "routed-eni: "  # starts the comment of a rule that amazon-vpc-cni-k8s has no use for
 POD_TRAFFIC = "AWS, pod traffic"
-# The previous release removes the rules that have this comment, and so the jump to our marks.
-_PRIMARY_ENI = "AWS, primary ENI"
+# The previous release removes the rules that have these comments, and so the jumps to our marks.
+_PRIMARY_ENI, _CONNMARK = "AWS, primary ENI", "AWS, CONNMARK"
 _OUR_COMMENTS = re.compile(
     rf"AWS, (SNAT|CONNMARK|outbound connections|primary ENI|pod traffic)|AWS SNAT CHAIN|{OWN}.*"
 )
@@ -176,6 +177,11 @@ def _leaving_the_vpc(node: Node, family: int, primary: str) -> _Placed:
                 MARK,
                 _rule("goes by destination", SetMark(by_destination), ArrivesOn(veth), state),
             )
+        # A `CONNMARK --restore-mark` of other software, such as a VPN, wipes that mark. Later
+        # packets are safe from it, since their connmark has the right value.
+        wiped = ArrivesOn(veth), Is.FIRST_PACKET, HasMark(marks.overwritten(connmark))
+        yield PREROUTING, _rule(_CONNMARK, Jump(MARK_AGAIN), *wiped)
+    yield MARK_AGAIN, _rule("goes by destination", SetMark(by_destination))
 
     # After routing, a packet has its real destination.
     yield MANGLE_POSTROUTING, _rule(_PRIMARY_ENI, Jump(OUTBOUND), HasMark(by_destination))
@@ -190,11 +196,11 @@ def _leaving_the_vpc(node: Node, family: int, primary: str) -> _Placed:
     # Without this, the node's open connections would get new ports when conntrack first meets
     # them, and break.
     yield SNAT, _rule("AWS SNAT CHAIN", Verdict.RETURN, Source(only(instance.address)))
-    for cidr in instance.vpc_cidrs if node.settings.nat_backend == "nftables" else ():
+    if node.settings.nat_backend == "nftables":
         # After a rollback, amazon-vpc-cni-k8s leaves our table in place, but takes our mark off
         # each packet that it does not translate itself. In iptables, it rewrites this chain.
-        unmarked = Source(cidr), HasMark(by_primary, negated=True)
-        yield SNAT, _rule("another plugin decides", Verdict.RETURN, *unmarked)
+        cleared = HasMark(marks.cleared_by_upstream(connmark))
+        yield SNAT, _rule("another plugin decides", Verdict.RETURN, cleared)
     # The first is for pods' traffic by the host's other links, such as a tunnel. What else leaves
     # by those links, or by another ENI, keeps its source.
     from_pods = LeavesBy(BRANCH_LINKS, negated=True), HasMark(by_destination)

@@ -160,7 +160,14 @@ def _compare(
     chains, script = _difference(wanted, found, owns)
     if chains:
         needed = {chain: bool(wanted.get(chain)) for chain in chains}
-        yield Change(mode, needed, partial(_restore, mode, script))
+        unused = [chain for chain in found if chain.is_ours and not wanted.get(chain)]
+        yield Change(mode, needed, partial(_apply, mode, script, unused))
+
+
+def _apply(mode: str, script: str, unused: Sequence[Chain]) -> None:
+    _restore(mode, script)
+    for chain in unused:  # it stays, empty, if a rule of other software jumps to it
+        run([mode, *_WAIT, "-t", chain.table, "-X", chain.name])
 
 
 def _restore(mode: str, script: str, environment: dict[str, str] | None = None) -> None:
@@ -199,28 +206,28 @@ def _difference(
     wanted: _Lines, found: _Lines, owns: Callable[[str], bool]
 ) -> tuple[list[Chain], str]:
     """The chains that differ, and the input for iptables-restore that puts them right."""
-    # In a table, our chains are filled before the jumps to them, and deleted after those.
-    stages: dict[str, tuple[list[str], list[str], list[str]]] = {}
+    # In a table, our chains are declared before the jumps to them.
+    stages: dict[str, tuple[list[str], list[str]]] = {}
     chains = []
     for chain in declared.CHAINS:
         present = [line for line in found.get(chain, ()) if line.startswith(f"-A {chain.name} ")]
         present = [line for line in present if chain.is_ours or owns(line)]
         rules = wanted.get(chain, [])
-        if present == rules and not (chain.is_ours and chain in found and not rules):
+        if present == rules:
             continue
         chains.append(chain)
-        declarations, edits, deletions = stages.setdefault(chain.table, ([], [], []))
+        declarations, edits = stages.setdefault(chain.table, ([], []))
         if chain.is_ours:
             declarations.append(f":{chain.name} - [0:0]")  # creates it, or empties it
-            if not rules:
-                deletions.append(f"-X {chain.name}")
         else:
             edits += ["-D" + line.removeprefix("-A") for line in present]
+        if chain == declared.PREROUTING:  # first, since no rule after a DNAT is reached
+            rules = ["-I" + line.removeprefix("-A") for line in reversed(rules)]
         edits += rules
     lines = [
         line
-        for table, (declarations, edits, deletions) in stages.items()
-        for line in (f"*{table}", *declarations, *edits, *deletions, "COMMIT")
+        for table, (declarations, edits) in stages.items()
+        for line in (f"*{table}", *declarations, *edits, "COMMIT")
     ]
     return chains, "\n".join(lines) + "\n"
 

@@ -4,6 +4,7 @@ It removes the rules that the iptables back end or amazon-vpc-cni-k8s left there
 policy is DROP, it accepts pods' traffic in that chain, since no other table can overrule a drop.
 """
 
+from contextlib import suppress
 from functools import partial
 
 from ipamd.datapath.family import BOTH
@@ -12,6 +13,7 @@ from ipamd.datapath.nat.nft_expressions import expressions
 from ipamd.datapath.nat.rules import Chain, Change, Rules, RulesByFamily
 from ipamd.datapath.netlink import nftcode as nft
 from ipamd.datapath.netlink.sockets import Netlink
+from ipamd.errors import KernelError
 
 FILTER_TABLES = [nft.Table(family, declared.FORWARD.table) for family in BOTH]
 
@@ -24,14 +26,15 @@ def compare(netlink: Netlink, wanted: RulesByFamily) -> list[Change]:
 def _compare(netlink: Netlink, family: int, rules: Rules) -> Change:
     chains: dict[Chain, bool] = {}
     edits: list[bytes] = []
-    deletions: list[bytes] = []  # a chain can go only after the jumps to it
+    deletions: list[bytes] = []
     for chain in declared.CHAINS:
         table = nft.Table(family, chain.table)
         if not (found := table.find_chain(netlink, chain.name)):
             continue
         if chain.is_ours:
-            chains[chain] = False
-            edits.append(table.delete_all_rules(chain.name))
+            if any(table.rules(netlink, chain.name)):
+                chains[chain] = False
+                edits.append(table.delete_all_rules(chain.name))
             deletions.append(table.delete_chain(chain.name))
             continue
         present = list(filter(_is_ours, table.rules(netlink, chain.name)))
@@ -42,8 +45,14 @@ def _compare(netlink: Netlink, family: int, rules: Rules) -> Change:
             edits += [table.delete_rule(chain.name, rule.handle) for rule in present]
             edits += [table.rule(chain.name, *rule) for rule in needed]
     place = iptables.PROGRAMS[family] + iptables.NFT
-    what, remedy = f"change the tables of {place}", "look at `nft list ruleset`"
-    return Change(place, chains, partial(nft.commit, netlink, edits + deletions, what, remedy))
+    return Change(place, chains, partial(_apply, netlink, place, edits, deletions))
+
+
+def _apply(netlink: Netlink, place: str, edits: list[bytes], deletions: list[bytes]) -> None:
+    nft.commit(netlink, edits, f"change the tables of {place}", "look at `nft list ruleset`")
+    for deletion in deletions:
+        with suppress(KernelError):  # the chain stays, empty, if other software jumps to it
+            nft.commit(netlink, [deletion], "delete a chain")
 
 
 def _is_ours(rule: nft.FoundRule) -> bool:

@@ -42,8 +42,8 @@ def _match(match: Match) -> str:
             return f"-i {link}"
         case rules.LeavesBy(link, negated):
             return f"{'! ' * negated}-o {link}"
-        case rules.HasMark(mark, negated):
-            return f"-m mark {'! ' * negated}--mark {mark}"
+        case rules.HasMark(mark):
+            return f"-m mark --mark {mark}"
         case rules.HasConnmark(mark):
             return f"-m connmark --mark {mark}"
         case rules.ReplyAs(address):

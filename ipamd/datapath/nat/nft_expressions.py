@@ -43,10 +43,10 @@ def _match(match: Match) -> bytes:
         case rules.LeavesBy(link, negated):
             test = nft.differs if negated else nft.equals
             return nft.packet(nft.OUT_LINK_NAME) + test(_link_name(link))
-        case rules.HasMark(mark, negated):
-            return nft.packet(nft.MARK) + _has(mark, negated)
+        case rules.HasMark(mark):
+            return nft.packet(nft.MARK) + _has(mark)
         case rules.HasConnmark(mark):
-            return nft.connection(nft.MARK) + _has(mark, False)
+            return nft.connection(nft.MARK) + _has(mark)
         case rules.ReplyAs(address):
             return _translated(_HAS_DNAT, _REPLY, _ORIGINAL, address)
         case rules.SentAs(address):
@@ -61,7 +61,7 @@ def _condition(condition: Is) -> bytes:
         case Is.INVALID:
             return nft.connection(nft.STATE) + nft.has_any(nft.INVALID)
         case Is.FIRST_PACKET:
-            return nft.connection(nft.STATUS) + _has(Mark(0, _CONFIRMED), False)
+            return nft.connection(nft.STATUS) + _has(Mark(0, _CONFIRMED))
         case Is.TRANSLATED:
             return nft.connection(nft.STATUS) + nft.has_any(_HAS_SNAT | _HAS_DNAT)
         case Is.FOR_THIS_LINK:
@@ -101,9 +101,8 @@ def _link_name(link: str) -> bytes:
     return name[:-1] if link.endswith("+") else name.ljust(_LINK_NAME_BYTES, b"\0")
 
 
-def _has(mark: Mark, negated: bool) -> bytes:
-    test = nft.differs if negated else nft.equals
-    return nft.masked(nft.word(mark.mask)) + test(nft.word(mark.value))
+def _has(mark: Mark) -> bytes:
+    return nft.masked(nft.word(mark.mask)) + nft.equals(nft.word(mark.value))
 
 
 def _translated(status: int, direction: bytes, other_direction: bytes, address: Ip) -> bytes:

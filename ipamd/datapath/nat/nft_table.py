@@ -20,9 +20,11 @@ NAME = "routed-eni-nat"
 TABLES = {family: nft.Table(family, NAME) for family in BOTH}
 
 # Marks are set just before iptables' mangle table, so that amazon-vpc-cni-k8s has the last word
-# after a rollback. SNAT comes just after the masquerading of kube-proxy and portmap, at 100.
+# after a rollback. A wiped mark is set again just before DNAT, which is at -100. SNAT comes just
+# after the masquerading of kube-proxy and portmap, which is at 100.
 _HOOKS = {
     declared.MANGLE_PREROUTING: nft.Hook(nft.PREROUTING, -151),
+    declared.PREROUTING: nft.Hook(nft.PREROUTING, -101),
     declared.MANGLE_OUTPUT: nft.Hook(nft.OUTPUT, -151, "route"),
     declared.MANGLE_POSTROUTING: nft.Hook(nft.POSTROUTING, -151),
     declared.FORWARD: nft.Hook(nft.FORWARD, 0),

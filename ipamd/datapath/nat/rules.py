@@ -46,7 +46,6 @@ class LeavesBy:
 @dataclass(frozen=True)
 class HasMark:
     mark: Mark
-    negated: bool = False
 
 
 @dataclass(frozen=True)

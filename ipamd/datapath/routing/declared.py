@@ -1,7 +1,8 @@
 """What the kernel should hold, as a function of the node's state.
 
 ADD, start-up, repair and CHECK all work from this one description. This module has the host's
-links, routes, rules and sysctls. NAT is in `nat.declared`, and a pod's inside in `declared_pod`.
+links, routes, rules and sysctls. NAT is in `nat.declared`, and the inside of a pod in
+`pods.veth_declared`.
 """
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -22,6 +23,7 @@ from ipamd.datapath.family import (
     VPC_GATEWAY6,
     Ip,
     Network,
+    is_single,
     only,
 )
 from ipamd.datapath.netlink.kernel import (
@@ -36,6 +38,7 @@ from ipamd.datapath.netlink.kernel import (
 from ipamd.model import Allocation, Eni, Instance, is_egress
 
 TO_POD = 512
+TO_LOCAL_NETWORK = 1020
 MARKED_FOR_ENI = 1021
 SPARED = 1023
 MARKED = 1024
@@ -44,7 +47,7 @@ TO_EXTERNAL_SERVICE = 1535
 FROM_POD = 1536
 FROM_ENI = 32765
 # The rules at these priorities work together with the rules of NAT.
-FOR_MARKS = (MARKED_FOR_ENI, SPARED, MARKED, AFTER_MARKED)
+FOR_MARKS = (TO_LOCAL_NETWORK, MARKED_FOR_ENI, SPARED, MARKED, AFTER_MARKED)
 
 _LARGEST_MTU = 9001
 
@@ -184,26 +187,38 @@ def table_of(eni: Eni) -> int:
 
 
 def own_addresses(node: Node, found: Snapshot) -> list[OwnAddress]:
-    """An ENI that we do not manage has the table that the host's own rules give it."""
+    """An ENI that we do not manage has the route table that the host has made for it."""
     on_links: dict[int, set[Ip]] = {}
     for each in found.addresses:
         if not each.address.is_link_local:
             on_links.setdefault(each.ifindex, set()).add(each.address)
     connmark, result = node.settings.connmark, []
+    hosts_tables = tables_by_link(found) if node.unmanaged else {}
     for eni, number in _numbered([*node.enis, *node.unmanaged]):
         link, managed = found.link_with_mac(eni.mac), eni in node.enis
-        addresses = on_links.get(link.ifindex, set()) if link else set()
+        ifindex = link.ifindex if link else 0
+        addresses = on_links.get(ifindex, set())
         if managed:
             addresses = {eni.address, *(a for a in addresses if not eni.holds(a))}
+        elif (ifindex, 4) in hosts_tables:  # an address may be on `lo`, or be a Service's
+            addresses |= {eni.address, *(b.network_address for b in eni.blocks if is_single(b))}
         for address in sorted(addresses, key=lambda address: (address.version, int(address))):
-            table = table_of(eni) if managed else _hosts_table(address, found)
             if address.version not in node.in_use.families:
                 continue
-            if table == MAIN_TABLE:
-                result.append(OwnAddress(address, table, marks.by_primary_eni(connmark), eni.id))
+            table = table_of(eni) if managed else hosts_tables.get((ifindex, address.version))
+            if table in (None, MAIN_TABLE):
+                own = OwnAddress(address, MAIN_TABLE, marks.by_primary_eni(connmark), eni.id)
             else:
-                result.append(OwnAddress(address, table, marks.by_eni(connmark, number), eni.id))
+                own = OwnAddress(address, table, marks.by_eni(connmark, number), eni.id)
+            result.append(own)
     return result
+
+
+def tables_by_link(found: Snapshot) -> dict[tuple[int, int], int]:
+    """By link index and family, the table other than `main` that has the link's widest route."""
+    routes = [route for route in found.routes if route.table != MAIN_TABLE and route.ifindex]
+    routes.sort(key=lambda route: (route.destination.prefixlen, route.table), reverse=True)
+    return {(route.ifindex, route.family): route.table for route in routes}
 
 
 def _numbered(enis: Sequence[Eni]) -> list[tuple[Eni, int]]:
@@ -217,16 +232,6 @@ def _numbered(enis: Sequence[Eni]) -> list[tuple[Eni, int]]:
     others = sorted((eni for eni in enis if eni not in usual.values()), key=lambda eni: eni.id)
     left = zip(others, (number for number in numbers if number not in usual), strict=False)
     return [*((usual[number], number) for number in sorted(usual)), *left]
-
-
-def _hosts_table(address: Ip, found: Snapshot) -> int:
-    rules = [
-        rule
-        for rule in found.rules
-        if rule.source.prefixlen and address in rule.source
-        if rule == Rule.coming_from(rule.source, rule.priority, rule.table)
-    ]
-    return min(rules, key=lambda rule: rule.priority).table if rules else MAIN_TABLE
 
 
 def ipv6_on(link: str) -> list[Sysctl]:
@@ -268,7 +273,7 @@ def loose(link: str) -> Sysctl:
 
 
 def for_handing_over(pod: WiredPod) -> list[Sysctl | Address]:
-    """An ipvlan pod sends up its veth the replies that the host must translate: see `steering`."""
+    """An ipvlan pod sends up its veth the replies that the host must translate: see `ipvlan_marks`."""
     if pod.allocation.datapath != "ipvlan" or pod.allocation.address.version != 4:
         return []
     # On a link without an address, a loose rp_filter is as strict as a strict one.
@@ -339,14 +344,34 @@ def _rules_for_marks(node: Node, found: Snapshot) -> Iterator[Rule]:
             # The kernel takes a rule without a destination for a copy of any other rule here.
             for part in [cidr] if cidr.prefixlen else cidr.subnets():
                 yield Rule(SPARED, 0, ANYWHERE[4], part, mark, AFTER_MARKED)
-    for own in own_addresses(node, found) if node.marks_replies else ():
-        if own.table != MAIN_TABLE:
-            yield Rule.for_all(own.address.version, MARKED_FOR_ENI, own.table, own.mark)
+    if node.marks_replies:
+        yield from _rules_for_replies(node, found)
     for family in node.in_use.families if node.uses_marks else ():
         yield Rule.for_all(family, MARKED, MAIN_TABLE, marks.by_primary_eni(connmark))
     if node.uses_marks and 6 in node.in_use.native:
         # Secondary ENIs have no IPv6 address, so masquerading gives the primary ENI's.
         yield Rule.for_all(6, MARKED, MAIN_TABLE, marks.Mark.bits(marks.KUBE_MASQUERADE))
+
+
+def _rules_for_replies(node: Node, found: Snapshot) -> Iterator[Rule]:
+    """A reply from an ENI's address leaves by that ENI, unless the client is behind another link.
+
+    Such a link is a bridge or a tunnel of the host.
+    """
+    secondary = [own for own in own_addresses(node, found) if own.table != MAIN_TABLE]
+    for own in secondary:
+        yield Rule.for_all(own.address.version, MARKED_FOR_ENI, own.table, own.mark)
+    families = {own.address.version for own in secondary}
+    macs = {eni.mac for eni in (*node.enis, *node.unmanaged)}
+    mark = marks.by_any_eni(node.settings.connmark)
+    for route in found.routes:
+        network, link = route.destination, found.links.get(route.ifindex)
+        if route.table != MAIN_TABLE or is_single(network) or route.family not in families:
+            continue
+        elsewhere = route.is_default or network.is_link_local
+        in_vpc = any(network.network_address in cidr for cidr in node.instance.vpc_cidrs)
+        if link and link.mac not in macs and not (elsewhere or in_vpc):
+            yield Rule.going_to(network, TO_LOCAL_NETWORK, MAIN_TABLE)._replace(mark=mark)
 
 
 def _without(cidr: IPv4Network, part: IPv4Network) -> list[IPv4Network]:

@@ -4,7 +4,7 @@ import errno
 from collections.abc import Collection, Iterator, Sequence
 from typing import NamedTuple
 
-from ipamd.datapath import sysctl
+from ipamd.datapath import marks, sysctl
 from ipamd.datapath.family import ANYWHERE, FORWARDING, VPC_GATEWAY6, Network, is_single
 from ipamd.datapath.netlink import requests
 from ipamd.datapath.netlink.kernel import MAIN_TABLE, Address, Route, Rule, Snapshot
@@ -151,15 +151,16 @@ def is_for_marks(rule: Rule) -> bool:
     """Whether it has the shape of one of our rules for marks, under any settings."""
     if not rule.plain or rule.source.prefixlen:
         return False
+    has_bits = rule.mark is not None and rule.mark.value == rule.mark.mask
     match rule.priority:
         case declared.MARKED_FOR_ENI:
-            # Ours name the connmark and six more bits. Most others compare the whole mark.
-            return rule.mark is not None and 6 < rule.mark.mask.bit_count() < 32
+            return rule.mark is not None and marks.could_be_by_eni(rule.mark)
         case declared.SPARED:
             return rule.mark is not None and rule.goto == declared.AFTER_MARKED
         case declared.MARKED:
-            has_bits = rule.mark is not None and rule.mark.value == rule.mark.mask
             return has_bits and rule.table == MAIN_TABLE
+        case declared.TO_LOCAL_NETWORK:
+            return has_bits and rule.table == MAIN_TABLE and rule.destination.prefixlen > 0
         case declared.AFTER_MARKED:
             return rule.goto == 0
     return False
