@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from enum import Enum
 from ipaddress import IPv4Address, IPv4Network, IPv6Address, IPv6Network
-from typing import Literal
+from typing import Literal, NamedTuple
 
 NETWORK_NAME = "aws-cni"
 PREFIX_SIZE = 16
@@ -106,11 +106,20 @@ class Ownership(Enum):
     UNMANAGED = "forbidden"  # tagged no_manage, a trunk, an EFA, or on another network card
 
 
+class Place(NamedTuple):
+    """Where an ENI is attached: EC2's NetworkCardIndex and DeviceIndex."""
+
+    card: int
+    device: int
+
+
+PRIMARY_PLACE = Place(card=0, device=0)
+
+
 @dataclass(frozen=True)
 class Attachment:
     id: str
-    device: int
-    card: int = 0
+    place: Place
     deleted_on_termination: bool = False
 
 
@@ -132,14 +141,18 @@ class Eni:
         return any(address in block for block in blocks)
 
     @property
-    def device(self) -> int:
+    def place(self) -> Place:
         if self.attachment is None:
             raise ValueError(f"{self.id} is not attached")
-        return self.attachment.device
+        return self.attachment.place
+
+    @property
+    def device(self) -> int:
+        return self.place.device
 
     @property
     def is_primary(self) -> bool:
-        return self.attachment is not None and self.attachment.device == self.attachment.card == 0
+        return self.attachment is not None and self.attachment.place == PRIMARY_PLACE
 
 
 @dataclass(frozen=True)

@@ -19,7 +19,7 @@ from ipamd.datapath.netlink.sockets import Netlink
 from ipamd.datapath.pods import ipvlan
 from ipamd.datapath.routing.declared import Node
 from ipamd.errors import KernelError, SettingsError
-from ipamd.model import Attachment, Eni, Instance, Limits, Ownership
+from ipamd.model import PRIMARY_PLACE, Attachment, Eni, Instance, Limits, Ownership
 
 log = logging.getLogger(__name__)
 
@@ -99,7 +99,7 @@ class Features:
             instance.address,
             frozenset(),
             Ownership.ADOPTED,
-            Attachment("", device=0),
+            Attachment("", PRIMARY_PLACE),
         )
         with closing(Netlink()) as netlink:
             rules = nat.declare(

@@ -8,10 +8,12 @@ from ipamd.model import (
     CREATED_TAG,
     INSTANCE_TAG,
     NO_MANAGE_TAG,
+    PRIMARY_PLACE,
     Attachment,
     Block,
     Limits,
     Ownership,
+    Place,
 )
 
 DESCRIPTION = "aws-K8S-"
@@ -45,17 +47,17 @@ def blocks_of(described: dict[str, Any]) -> frozenset[Block]:
 def attachment_of(described: dict[str, Any]) -> Attachment | None:
     if (a := described.get("Attachment")) and a.get("Status") in ("attaching", "attached"):
         card, bound = a.get("NetworkCardIndex", 0), a.get("DeleteOnTermination", False)
-        return Attachment(a["AttachmentId"], a["DeviceIndex"], card, bound)
+        return Attachment(a["AttachmentId"], Place(card, a["DeviceIndex"]), bound)
     return None
 
 
 def ownership_of(described: dict[str, Any], instance_id: str) -> Ownership:
     attachment = attachment_of(described)
-    if attachment and attachment.device == attachment.card == 0:
+    if attachment and attachment.place == PRIMARY_PLACE:
         return Ownership.ADOPTED  # whatever its tags say, SNAT and NodePorts need it
     if (
         _forbidden(described)
-        or (attachment and attachment.card)
+        or (attachment and attachment.place.card)
         or "PrivateIpAddress" not in described
     ):
         return Ownership.UNMANAGED

@@ -29,6 +29,7 @@ from ipamd.model import (
     Instance,
     Limits,
     Ownership,
+    Place,
     Subnet,
     SubnetFacts,
     is_prefix,
@@ -179,7 +180,7 @@ class Ec2:
             InstanceId=self._instance.id,
             DeviceIndex=device,
         )
-        return Attachment(reply["AttachmentId"], device)
+        return Attachment(reply["AttachmentId"], Place(card=0, device=device))
 
     def bind(self, eni_id: str, attachment: Attachment) -> None:
         self.client.call(

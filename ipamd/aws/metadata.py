@@ -9,7 +9,7 @@ from ipaddress import IPv4Address, IPv4Network, IPv6Address, IPv6Network
 from urllib.parse import urlsplit
 
 from ipamd.errors import MetadataError
-from ipamd.model import Attachment, Block, Eni, Instance, Ownership, Subnet
+from ipamd.model import Attachment, Block, Eni, Instance, Ownership, Place, Subnet
 
 _TOKEN_SECONDS = 21600
 _TIMEOUT_SECONDS = 2
@@ -85,7 +85,7 @@ class Metadata:
                 raise self._failure(str(error)) from None
             eni_id = self._one(_of(mac, "interface-id"))
             ownership = Ownership.UNMANAGED if card else Ownership.UNTAGGED
-            attachment = Attachment("", device, card)
+            attachment = Attachment("", Place(card, device))
             own = addresses[0].network_address
             prefixes6 = self.prefixes6(mac)
             enis.append(

@@ -275,7 +275,7 @@ def fullest_first(entries: Iterable[EniAddresses], prefixes: bool) -> IPv4Addres
     for entry in entries:
         if not (entry.singles or entry.prefixes):
             continue
-        rank = (not entry.eni.is_primary, -entry.used, entry.eni.device)
+        rank = (not entry.eni.is_primary, -entry.used, entry.eni.place)
         if entry.singles:
             choices.append((prefixes, 0, rank, next(iter(entry.singles))))
         if entry.prefixes:

@@ -8,7 +8,17 @@ from dataclasses import dataclass, field
 from ipaddress import IPv6Network
 from typing import NamedTuple
 
-from ipamd.model import NODE_POOL, PREFIX_SIZE, Block, Eni, Limits, Ownership, PoolSpec, Subnet
+from ipamd.model import (
+    NODE_POOL,
+    PREFIX_SIZE,
+    Block,
+    Eni,
+    Limits,
+    Ownership,
+    Place,
+    PoolSpec,
+    Subnet,
+)
 from ipamd.pool.steps import Assign, AssignPrefix6, Attach, Create, Reclaim, Remove, Step, Unassign
 from ipamd.pool.targets import Demand, Sizing, Tally, Targets, by_demand, shortfall
 
@@ -45,7 +55,7 @@ class Stock:
     name: str
     spec: PoolSpec
     holdings: tuple[Holding, ...] = ()
-    devices: tuple[int, ...] = ()  # the device numbers still to be had
+    places: tuple[Place, ...] = ()  # where more ENIs can be attached
     may_attach: bool = True
     loose: tuple[Eni, ...] = ()  # ours, and attached to nothing
     coming: int = 0  # addresses on their way
@@ -78,7 +88,7 @@ def plan(stock: Stock, demand: Demand, limits: Limits, targets: Targets) -> Plan
     draft.drop_wrong_kind()
     wanted = demand.wanted
     demand = demand if 4 in stock.spec.families else Demand()
-    starved = not draft.devices and draft.within_reach() < demand.wanted
+    starved = not draft.places and draft.within_reach() < demand.wanted
     short = shortfall(draft.tally(), demand, limits, targets)
     draft.grow(short, demand)
     if not draft.rescue6() and 6 in stock.spec.families and (wanted or stock.name == NODE_POOL):
@@ -86,7 +96,7 @@ def plan(stock: Stock, demand: Demand, limits: Limits, targets: Targets) -> Plan
     quiet = not (draft.steps or stock.growing or wanted or short > 0)
     release = list(draft.shrink(demand)) if quiet else []
     # While EC2 refuses to attach, a loose ENI is kept for the next try.
-    unneeded = [Remove(eni.id) for eni in draft.loose if stock.may_attach or not stock.devices]
+    unneeded = [Remove(eni.id) for eni in draft.loose if stock.may_attach or not stock.places]
     starved = starved and stock.may_attach and draft.subnet_for_eni() is not None
     return Plan(draft.steps + unneeded, release, starved)
 
@@ -110,11 +120,11 @@ class _Draft:
         self.steps: list[Step] = []
         # In the order in which they fill; they empty in the opposite one.
         self.holdings = sorted(
-            stock.holdings, key=lambda h: (not h.eni.is_primary, -h.taken, h.eni.device)
+            stock.holdings, key=lambda h: (not h.eni.is_primary, -h.taken, h.eni.place)
         )
         self.room = {h.eni.id: h.room for h in self.holdings}
         self.busy = {h.eni.id for h in self.holdings if h.busy}
-        self.devices = list(stock.devices) if stock.may_attach else []
+        self.places = list(stock.places) if stock.may_attach else []
         self.loose = list(stock.loose)
         self.coming, self.coming_room = stock.coming, stock.coming_room
         self.singles_count = not targets.prefixes or stock.lacks_prefixes
@@ -145,7 +155,7 @@ class _Draft:
 
     def create(self, subnet: Subnet, count: int, prefixes: bool) -> None:
         name, groups = self.stock.name, self.stock.spec.groups
-        self.steps.append(Create(self.devices.pop(0), count, prefixes, subnet, name, groups))
+        self.steps.append(Create(self.places.pop(0), count, prefixes, subnet, name, groups))
 
     def change(self, step: Assign | Reclaim | Unassign, slots: int) -> None:
         """One change at a time for each ENI. A busy one's room is claimed for the next plan."""
@@ -156,7 +166,7 @@ class _Draft:
 
     def attach(self, eni: Eni) -> None:
         self.loose.remove(eni)
-        self.steps.append(Attach(eni.id, self.devices.pop(0)))
+        self.steps.append(Attach(eni.id, self.places.pop(0)))
 
     def rescue(self) -> None:
         """Gets back what was taken from running pods, ahead of everything else."""
@@ -164,7 +174,7 @@ class _Draft:
         for eni in self.stock.loose:
             on_it = [b for b in stranded if any(b.subnet_of(block) for block in eni.blocks)]
             stranded = [block for block in stranded if block not in on_it]
-            if (on_it or not eni.prefixes6.isdisjoint(self.stock.stranded6)) and self.devices:
+            if (on_it or not eni.prefixes6.isdisjoint(self.stock.stranded6)) and self.places:
                 self.attach(eni)
                 self.coming += sum(b.num_addresses for b in eni.blocks)
         for block in stranded:
@@ -176,7 +186,7 @@ class _Draft:
                 pass  # not worth making room for, time after time
             elif self.coming_room > 0:
                 self.coming_room -= 1
-            elif self.devices and home:
+            elif self.places and home:
                 self.create(home[0], 0, False)
                 self.coming_room += self.limits.slots - 1
             elif idle := [h for h in near if (h.singles or h.prefixes) and not h.keeps]:
@@ -195,7 +205,7 @@ class _Draft:
             if near := [h for h in self.holdings if h.eni.subnet == home]:
                 self.steps.append(AssignPrefix6(near[0].eni.id, prefix))
                 return True
-            if self.devices and home in self.stock.spec.subnets and prefix not in self.stock.lost:
+            if self.places and home in self.stock.spec.subnets and prefix not in self.stock.lost:
                 self.create(home, 0, False)
                 return True
         return False
@@ -207,7 +217,7 @@ class _Draft:
             pass
         elif self.holdings:
             self.steps.append(AssignPrefix6(self.holdings[0].eni.id))
-        elif not arriving and not self.devices:
+        elif not arriving and not self.places:
             return False
         elif not arriving and self.loose:
             self.attach(self.loose[0])
@@ -251,7 +261,7 @@ class _Draft:
         in_turn = self.stock.growing
         for h in self.holdings:
             # Each action has a rate of its own, so a new ENI may be had when an assign cannot.
-            if pressed and (short <= 0 or (h.throttled and self.devices)):
+            if pressed and (short <= 0 or (h.throttled and self.places)):
                 continue
             prefixes, size, ceiling = self.offer(h.eni.subnet)
             count = self.room[h.eni.id] if whole else min(self.room[h.eni.id], -(-short // size))
@@ -268,7 +278,7 @@ class _Draft:
             return
         prefixes, size, ceiling = self.offer(subnet)
         short -= self.coming_room * size
-        while short > 0 and self.devices:
+        while short > 0 and self.places:
             if self.loose:
                 self.attach(self.loose[0])
             else:

@@ -113,7 +113,7 @@ class Scheduler:
     def _unfinished(self, now: float) -> Iterator[Step]:
         """What an earlier step, perhaps an earlier daemon's, has left to do."""
         node, inventory = self._node, self._node.inventory
-        busy, devices = node.busy(), list(node.free_devices()) if node.to_attach else []
+        busy, places = node.busy(), list(node.free_places()) if node.to_attach else []
         for eni in inventory.enis.values():
             if eni.id in busy:
                 continue
@@ -126,7 +126,7 @@ class Scheduler:
                     yield Remove(eni.id)
             elif eni.attachment is None:
                 if eni.id in node.to_attach:
-                    yield Attach(eni.id, devices.pop(0)) if devices else Remove(eni.id)
+                    yield Attach(eni.id, places.pop(0)) if places else Remove(eni.id)
             elif withdrawn := eni.blocks & inventory.withdrawn:
                 yield Unassign(eni.id, withdrawn)
             elif ours and not eni.attachment.deleted_on_termination and not binding:

@@ -22,7 +22,7 @@ def capacity(pool: Pool, name: str = NODE_POOL, by: float = NEVER) -> int:
     held = sum(entry.held for entry in entries)
     if not pool.targets.changes_ec2:
         return held
-    attached = sum(e.attachment.card == 0 for e in pool.inventory.enis.values() if e.attachment)
+    attached = len(pool.on_first_card())
     leaving = sum(eni.id in pool.inventory.leaving for eni in pool.managed())
     more = pool.targets.eni_limit(pool.limits) - attached + leaving + _yielding(pool, name, by)
     slots = pool.limits.slots
@@ -106,7 +106,7 @@ def hopeless(
     if refused:
         error, origin = refused[0].error, f" for {spec.origin}" if spec.origin else ""
         return NoAddress(f"no address is free{origin}, and {error.cause}", error.remedy)
-    if pool.cordoned and pool.free_devices():
+    if pool.cordoned and pool.free_places():
         return NoAddress(
             f"the node's ENIs are full, with {used} pods, and a cordoned node gets no more ENIs",
             "uncordon the node, or set AWS_MANAGE_ENIS_NON_SCHEDULABLE=true",
@@ -189,7 +189,7 @@ def _full(
     enis = targets.eni_limit(limits)
     bound = f"MAX_ENI allows {enis}" if enis < limits.enis else f"{instance_type} allows {enis}"
     bound += f" ENIs with {limits.slots} {'prefixes' if targets.prefixes else 'addresses'} each"
-    others = [e for e in pool.inventory.enis.values() if e.attachment and not e.attachment.card]
+    others = pool.on_first_card()
     if count := sum(eni.ownership in (Ownership.UNTAGGED, Ownership.UNMANAGED) for eni in others):
         bound += f", and {count} of them {'is' if count == 1 else 'are'} not ours"
     if count := len(pool.table.entries) - len(pool.table.entries_of(name)):

@@ -11,6 +11,7 @@ from itertools import count
 from ipamd.model import (
     NODE_POOL,
     PREFIX_SIZE,
+    PRIMARY_PLACE,
     Allocation,
     Attachment,
     Block,
@@ -106,7 +107,8 @@ class _Node:
         self.peaks: dict[str | None, Footprint] = dict.fromkeys((None, *names), Footprint(0, 0))
         self._starts = count(int(_SUBNET.gateway) - 1 + PREFIX_SIZE, PREFIX_SIZE)
         self._prefixes6 = _SUBNET6.subnets(new_prefix=80)
-        self._primary = self._eni(frozenset(), Ownership.ADOPTED, Attachment("primary", 0, 0, True))
+        attachment = Attachment("primary", PRIMARY_PLACE, deleted_on_termination=True)
+        self._primary = self._eni(frozenset(), Ownership.ADOPTED, attachment)
 
     def footprint(self, name: str | None) -> Footprint:
         """One pool's, or with None the whole node's."""
@@ -149,8 +151,8 @@ class _Node:
             case Create(_, number, prefixes):
                 eni = self._eni(self._blocks(number, prefixes), Ownership.CREATED, None)
                 return replace(eni, subnet=step.subnet, groups=step.groups, pool=step.pool)
-            case Attach(eni_id, device):
-                return Attachment(eni_id, device)
+            case Attach(eni_id, place):
+                return Attachment(eni_id, place)
             case _:
                 return None
 

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from ipaddress import IPv6Network
 
-from ipamd.model import NODE_POOL, Block, Subnet
+from ipamd.model import NODE_POOL, Block, Place, Subnet
 
 
 @dataclass(frozen=True)
@@ -44,9 +44,9 @@ class Unassign:
 
 @dataclass(frozen=True)
 class Create:
-    """Create an ENI with its blocks. It has a claim on a device number until it is attached."""
+    """Create an ENI with its blocks. It has a claim on a place until it is attached."""
 
-    device: int
+    place: Place
     count: int
     prefixes: bool
     subnet: Subnet
@@ -57,7 +57,7 @@ class Create:
 @dataclass(frozen=True)
 class Attach:
     eni_id: str
-    device: int
+    place: Place
 
 
 @dataclass(frozen=True)

@@ -14,11 +14,12 @@ from ipamd.model import (
     Eni,
     Limits,
     Ownership,
+    Place,
     PoolSpec,
     Subnet,
 )
 from ipamd.pool.address_table import AddressTable, EniAddresses
-from ipamd.pool.backoff import Backoff, Failure, Topic, topic
+from ipamd.pool.backoff import Backoff, Failure, Topic
 from ipamd.pool.inventory import Inventory
 from ipamd.pool.plan import Holding, Stock
 from ipamd.pool.steps import (
@@ -83,10 +84,7 @@ class Holdings:
     def create_refusals(self, name: str) -> dict[str, Failure]:
         """By subnet ID, the lasting refusals to create an ENI for the pool as it now is."""
         spec, refusals = self.specs[name], self.backoff.refusals
-        found = {
-            s.id: refusals.get(topic(Create(0, 0, False, s, name, spec.groups)))
-            for s in spec.subnets
-        }
+        found = {s.id: refusals.get((Create, (name, s.id, spec.groups))) for s in spec.subnets}
         return {
             id: failure for id, failure in found.items() if failure and not failure.error.transient
         }
@@ -100,12 +98,16 @@ class Holdings:
         idle = (Describe, Create, SetDeleteOnTermination, AssignPrefix6)
         return {step.eni_id for step in self.running if not isinstance(step, idle)}
 
-    def free_devices(self) -> tuple[int, ...]:
-        """Device numbers for more ENIs. Others' ENIs take up the instance's slots too."""
-        attachments = [eni.attachment for eni in self.inventory.enis.values()]
-        taken = {a.device for a in attachments if a and a.card == 0}
-        taken |= {step.device for step in self.running if isinstance(step, Create | Attach)}
-        free = [device for device in range(1, self.limits.enis) if device not in taken]
+    def on_first_card(self) -> list[Eni]:
+        """The ENIs that count towards the instance's limit, whoever owns them."""
+        enis = self.inventory.enis.values()
+        return [eni for eni in enis if eni.attachment and eni.place.card == 0]
+
+    def free_places(self) -> tuple[Place, ...]:
+        taken = {eni.place for eni in self.on_first_card()}
+        taken |= {step.place for step in self.running if isinstance(step, Create | Attach)}
+        places = (Place(card=0, device=device) for device in range(1, self.limits.enis))
+        free = [place for place in places if place not in taken]
         return tuple(free[: max(self.targets.eni_limit(self.limits) - len(taken), 0)])
 
 
@@ -150,7 +152,7 @@ class View:
             name=name,
             spec=spec,
             holdings=tuple(holdings),
-            devices=() if closed else node.free_devices()[unclaimed:],
+            places=() if closed else node.free_places()[unclaimed:],
             may_attach=(Attach, None) not in self._lasting and late < 2,
             loose=tuple(self.loose(name)),
             coming=sum(step.count * (PREFIX_SIZE if step.prefixes else 1) for step in ordered)

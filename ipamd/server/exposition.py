@@ -33,7 +33,7 @@ class _Gauges(Collector):
         blocks = [block for entry in table.entries.values() for block in entry.eni.blocks]
         held = sum(block.num_addresses for block in blocks)
         attached = [eni.attachment for eni in pool.inventory.enis.values() if eni.attachment]
-        others = sum(attachment.card == 0 for attachment in attached) - len(enis)
+        others = sum(attachment.place.card == 0 for attachment in attached) - len(enis)
         most_enis = max(pool.targets.eni_limit(pool.limits) - others, len(enis))
         warm = sum(entry.free for entry in table.entries.values())
         for name, text, value in (

@@ -6,13 +6,13 @@ loses its sandboxes too.
 
 import contextlib
 import sqlite3
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from ipaddress import ip_address
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
-from pydantic import TypeAdapter, with_config
+from pydantic import BeforeValidator, TypeAdapter, WrapSerializer, with_config
 
 from ipamd.errors import StoreError
 from ipamd.model import Address, Allocation, Confirmed, Instance, Limits, Pod, PoolSpec, Sandbox
@@ -56,12 +56,34 @@ _FOLDER_FAULTS = ("FULL", "IOERR", "CANTOPEN", "READONLY", "BUSY", "PERM")
 _STORED_NAMES = {"ownership": "tenure"}
 
 
+def _attachments(confirmed: Any) -> Iterator[dict[str, Any]]:
+    """Skips what is malformed, which validation then reports."""
+    enis = confirmed.get("enis") if isinstance(confirmed, dict) else None
+    for eni in enis if isinstance(enis, list) else ():
+        if isinstance(eni, dict) and isinstance(eni.get("attachment"), dict):
+            yield eni["attachment"]
+
+
+def _read_places(confirmed: Any) -> Any:
+    """The stored JSON has an attachment's place as two keys, `card` and `device`."""
+    for attachment in _attachments(confirmed):
+        attachment["place"] = attachment.get("card", 0), attachment.get("device")
+    return confirmed
+
+
+def _write_places(confirmed: Confirmed, serialize: Callable[[Confirmed], Any]) -> Any:
+    document = serialize(confirmed)
+    for attachment in _attachments(document):
+        attachment["card"], attachment["device"] = attachment.pop("place")
+    return document
+
+
 @with_config(alias_generator=lambda name: _STORED_NAMES.get(name, name), serialize_by_alias=True)
 @dataclass(frozen=True)
 class NodeRecord:
     instance: Instance
     limits: Limits
-    confirmed: Confirmed
+    confirmed: Annotated[Confirmed, BeforeValidator(_read_places), WrapSerializer(_write_places)]
     spec: PoolSpec | None = None  # the node's own pool
     overrides: dict[str, str] = field(default_factory=dict)  # settings that its Node gave
     former_sysctls: dict[str, str] = field(default_factory=dict)  # before we changed them

@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from ipamd import config
-from ipamd.model import NODE_POOL, Allocation, Attachment, Limits, Ownership, Pod, Sandbox
+from ipamd.model import NODE_POOL, Allocation, Attachment, Limits, Ownership, Place, Pod, Sandbox
 from ipamd.pool.steps import (
     Assign,
     AssignPrefix6,
@@ -161,9 +161,9 @@ def test_cooling_addresses_are_not_spare():
 def test_others_enis_take_up_slots_and_are_never_touched():
     world = World(targets(WARM_ENI_TARGET=3))
     for device, ownership in ((1, Ownership.UNMANAGED), (2, Ownership.UNTAGGED)):
-        eni = world.cloud.apply(Create(device, 2, False, world.cloud.subnet))
+        eni = world.cloud.apply(Create(Place(0, device), 2, False, world.cloud.subnet))
         world.cloud.enis[eni.id] = replace(
-            eni, ownership=ownership, attachment=Attachment("a", device)
+            eni, ownership=ownership, attachment=Attachment("a", Place(0, device))
         )
     theirs = list(world.cloud.enis.values())[1:]
     settled(world, 3)
@@ -246,7 +246,7 @@ def test_a_pod_gets_a_new_eni_while_only_assigns_are_throttled():
 
 def test_a_throttled_node_starts_on_one_describe_and_looks_for_detached_enis_later():
     world = World(targets())
-    loose = world.cloud.apply(Create(1, 0, False, world.cloud.subnet))
+    loose = world.cloud.apply(Create(Place(0, 1), 0, False, world.cloud.subnet))
     world.answer(world.calls[0], THROTTLED)
     world.wait(5)
     assert world.history[:2] == [Describe(thorough=True), Describe(thorough=False)]
@@ -309,8 +309,8 @@ def test_a_lost_ipv6_prefix_is_reclaimed_in_its_own_subnet(restarts):
     world = World(targets(), families=(6,))
     world.wait(1)
     primary, cloud = next(iter(world.cloud.enis.values())), world.cloud
-    other = cloud.apply(Create(1, 0, False, cloud.subnets[2]))
-    cloud.apply(Attach(other.id, 1))
+    other = cloud.apply(Create(Place(0, 1), 0, False, cloud.subnets[2]))
+    cloud.apply(Attach(other.id, Place(0, 1)))
     cloud.enis[other.id] = replace(cloud.enis[other.id], ownership=Ownership.ADOPTED)
     prefix = cloud.apply(AssignPrefix6(other.id))
     pod = Allocation(Sandbox("c", "eth0"), prefix[1], "veth")

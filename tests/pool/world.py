@@ -12,6 +12,7 @@ from ipaddress import IPv4Network, IPv6Network
 from ipamd.errors import SHORTAGES, Ec2Error
 from ipamd.model import (
     NODE_POOL,
+    PRIMARY_PLACE,
     Allocation,
     Attachment,
     Confirmed,
@@ -63,8 +64,8 @@ class Cloud:
         self.others = set()  # addresses that other people hold
         self._ids = itertools.count()
         self.enis = {}
-        primary = self._create(Create(0, 0, False, self.subnet))
-        attachment = Attachment("attach-0", 0, deleted_on_termination=True)
+        primary = self._create(Create(PRIMARY_PLACE, 0, False, self.subnet))
+        attachment = Attachment("attach-0", PRIMARY_PLACE, deleted_on_termination=True)
         self.enis[primary.id] = replace(primary, ownership=Ownership.ADOPTED, attachment=attachment)
 
     def assigned(self):
@@ -122,11 +123,11 @@ class Cloud:
                 if not blocks <= eni.blocks:
                     raise error("InvalidParameterValue")
                 self.enis[eni.id] = replace(eni, blocks=eni.blocks - blocks)
-            case Attach(_, device):
-                devices = [other.device for other in self.enis.values() if other.attachment]
-                if eni.attachment or device in devices or len(devices) >= self.limits.enis:
+            case Attach(_, place):
+                places = [other.place for other in self.enis.values() if other.attachment]
+                if eni.attachment or place in places or len(places) >= self.limits.enis:
                     raise error("InvalidParameterValue")
-                self.enis[eni.id] = replace(eni, attachment=Attachment(f"attach-{eni.id}", device))
+                self.enis[eni.id] = replace(eni, attachment=Attachment(f"attach-{eni.id}", place))
                 return self.enis[eni.id].attachment
             case SetDeleteOnTermination():
                 if not eni.attachment:

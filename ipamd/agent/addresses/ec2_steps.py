@@ -49,8 +49,8 @@ class Ec2Steps:
                 return await call(ec2.reclaim, eni_id, block)
             case Create():
                 return await self._create(step)
-            case Attach(eni_id, device):
-                return await call(ec2.attach, eni_id, device)
+            case Attach(eni_id, place):
+                return await call(ec2.attach, eni_id, place.device)
             case Unassign(eni_id, blocks):
                 await call(ec2.unassign, eni_id, blocks)
             case SetDeleteOnTermination(eni_id):

@@ -170,8 +170,8 @@ def _done(step: Step, reply: Reply) -> str:
             count = sum(block.num_addresses for block in eni.blocks)
             purpose = f" for ENIConfig {eni.pool}" if eni.pool else ""
             return f"created {eni.id} in {eni.subnet.id}{purpose}, with {count} addresses"
-        case Attach(eni_id, device), _:
-            return f"attached {eni_id} as device {device}"
+        case Attach(eni_id, place), _:
+            return f"attached {eni_id} as device {place.device}"
         case Remove(eni_id), _:
             return f"deleted {eni_id}"
         case _:

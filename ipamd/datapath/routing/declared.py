@@ -212,7 +212,7 @@ def _numbered(enis: Sequence[Eni]) -> list[tuple[Eni, int]]:
     usual = {
         eni.device: eni
         for eni in enis
-        if eni.attachment and not eni.attachment.card and eni.device in numbers
+        if eni.attachment and not eni.place.card and eni.device in numbers
     }
     others = sorted((eni for eni in enis if eni not in usual.values()), key=lambda eni: eni.id)
     left = zip(others, (number for number in numbers if number not in usual), strict=False)
