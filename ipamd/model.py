@@ -151,6 +151,16 @@ class Eni:
         return self.place.device
 
     @property
+    def is_managed(self) -> bool:
+        """Whether it is attached, and we configure its link and manage its addresses."""
+        ours = self.ownership in (Ownership.CREATED, Ownership.ADOPTED)
+        return ours and self.attachment is not None
+
+    @property
+    def is_removable(self) -> bool:
+        return self.ownership is Ownership.CREATED and not self.is_primary
+
+    @property
     def is_primary(self) -> bool:
         return self.attachment is not None and self.attachment.place == PRIMARY_PLACE
 

@@ -32,6 +32,7 @@ from ipamd.datapath.policy import presence
 from ipamd.errors import KernelError, NoAddress
 from ipamd.model import Confirmed, Placement, Pod
 from ipamd.pool import shortage
+from ipamd.pool.eni_states import EniState
 from ipamd.pool.pool import Pool
 from ipamd.pool.targets import Targets
 from ipamd.store.database import Database
@@ -200,7 +201,7 @@ class Agent:
         self.sandboxes.finish_spooled()
         await self.repair.start()
         pool, instance = self.node_state.pool, self.node_state.instance
-        if not any(eni.is_primary and eni.id in pool.linked for eni in pool.managed()):
+        if not any(e.is_primary and pool.state_of(e.id) is EniState.READY for e in pool.managed()):
             raise KernelError(
                 "; ".join(self.repair.unmended)
                 or f"no link has the primary ENI's MAC {instance.mac}",

@@ -12,6 +12,7 @@ from ipamd.agent.wakeup import now
 from ipamd.errors import Ec2Error
 from ipamd.model import NODE_POOL, Allocation, Eni, is_prefix
 from ipamd.pool import shortage
+from ipamd.pool.eni_states import LEAVING, EniState
 from ipamd.pool.pool import Pool
 from ipamd.pool.steps import label
 
@@ -91,12 +92,12 @@ def _pool(pool: Pool, name: str) -> dict[str, Any]:
 
 def _eni(pool: Pool, eni: Eni, at: float) -> dict[str, Any]:
     entry = pool.table.entries.get(eni.id)
-    if eni.id in pool.inventory.leaving:
+    if pool.state_of(eni.id) in LEAVING:
         state = "leaving"
     elif entry is None:
         state = "not ours"
     else:
-        state = "up" if eni.id in pool.linked else "no link"
+        state = "up" if pool.state_of(eni.id) is EniState.READY else "no link"
     addresses = [address for block in sorted(eni.blocks) for address in block] if entry else []
     return {
         "id": eni.id,

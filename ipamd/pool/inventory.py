@@ -22,15 +22,14 @@ class Inventory:
         # On their way back to EC2. They are never handed out again: even if a Describe still shows
         # them, the call that releases them may be about to land.
         self.withdrawn = set(confirmed.withdrawn)
-        self.leaving = set(confirmed.leaving)
         self._changed = {(c.eni_id, c.block): c for c in confirmed.changes}
         self._releases = {(c.eni_id, c.block): c for c in confirmed.releases}
 
-    def confirmed(self, unsettled: bool) -> Confirmed:
+    def confirmed(self, leaving: frozenset[str], unsettled: bool) -> Confirmed:
         return Confirmed(
             tuple(self.enis.values()),
             frozenset(self.withdrawn),
-            frozenset(self.leaving),
+            leaving,
             tuple(self._changed.values()),
             unsettled,
             tuple(self._releases.values()),
@@ -47,7 +46,6 @@ class Inventory:
 
     def deleted(self, eni_id: str, now: float) -> None:
         self.withdrawn -= self.enis.pop(eni_id).blocks
-        self.leaving.discard(eni_id)
         self._releases |= _changes(eni_id, [None], now)
         self._note(eni_id, [None], now)
 
@@ -98,13 +96,13 @@ class Inventory:
                 merged[eni_id] = eni
         self.enis = merged
         for eni_id, block in self._releases:
-            if block is None:
-                self.leaving.add(eni_id)
-            elif eni_id in merged and block in merged[eni_id].blocks:
+            if block and eni_id in merged and block in merged[eni_id].blocks:
                 self.withdrawn.add(block)
-        self.leaving &= merged.keys()
         self.withdrawn &= {block for eni in merged.values() for block in eni.blocks}
         return merged != seen
+
+    def deleted_but_described(self) -> list[str]:
+        return [eni_id for eni_id in self.enis if (eni_id, None) in self._releases]
 
     def _merge(self, eni_id: str, known: Eni | None, found: Eni | None, now: float) -> Eni | None:
         just_changed = (eni_id, None) in self._changed

@@ -14,7 +14,6 @@ from ipamd.model import (
     Block,
     Eni,
     Limits,
-    Ownership,
     Place,
     PoolSpec,
     Subnet,
@@ -44,8 +43,7 @@ class Holding(NamedTuple):
     @property
     def is_idle(self) -> bool:
         """Whether it could go back now."""
-        ours = self.eni.ownership is Ownership.CREATED and not self.eni.is_primary
-        return ours and not (self.taken or self.pinned or self.busy)
+        return self.eni.is_removable and not (self.taken or self.pinned or self.busy)
 
 
 @dataclass(frozen=True)

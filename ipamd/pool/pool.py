@@ -26,6 +26,7 @@ from ipamd.model import (
 )
 from ipamd.pool.address_table import AddressTable, fullest_first
 from ipamd.pool.backoff import Backoff, Failure, Topic, topic
+from ipamd.pool.eni_states import LEAVING, EniState, Event
 from ipamd.pool.inventory import SETTLE_SECONDS, Inventory
 from ipamd.pool.resync import Resync
 from ipamd.pool.scheduler import Scheduler
@@ -64,14 +65,16 @@ class Pool(Holdings):
         now: float,
     ) -> None:
         super().__init__(dict(specs), limits, targets, table, Inventory(confirmed), Backoff())
-        self.linked: set[str] = set()
         self.wake_at = NEVER
         self._scheduler = Scheduler(self)
         self._doubt = Resync(now, confirmed.unsettled)
         # With this gist, and until that time, there was nothing to do.
         self._idle_for: object = None
         self._idle_until = now
-        self._unsure: set[Block | str] = set(confirmed.withdrawn | confirmed.leaving)
+        # Withdrawn blocks that EC2 may be unassigning. They are never used again.
+        self._must_unassign = set(confirmed.withdrawn)
+        for eni_id in confirmed.leaving:
+            self.states.apply(eni_id, Event.REMOVE_UNCERTAIN, now)
         self._restock(now)
 
     @property
@@ -82,7 +85,7 @@ class Pool(Holdings):
     def at_rest(self) -> bool:
         """It has what it wants, as far as `next_steps` has been asked."""
         failing = self.backoff.refusals or self.backoff.shortages
-        unsettled = self.running or self.in_doubt or self.unlinked_since
+        unsettled = self.running or self.in_doubt or self.states.unlinked_since()
         return NODE_POOL in self.specs and not (failing or unsettled)
 
     def configure(self, name: str, state: PoolSpec | Trouble | None, now: float) -> None:
@@ -106,9 +109,9 @@ class Pool(Holdings):
         """All the addresses that a pod needs, or None. A sticky pod is named, to get its own."""
         if (spec := self.specs.get(name)) is None:
             return None
-        table = self.table
-        entries = [entry for entry in table.entries_of(name) if entry.eni.id in self.linked]
-        kept = [a for a in (table.kept_for(pod) if pod else ()) if table.entry_of(a) in entries]
+        table, state_of, ready = self.table, self.states.of, EniState.READY
+        entries = [e for id, e in table.entries.items() if e.pool == name and state_of(id) is ready]
+        kept = [a for a in table.kept_for(pod) if table.entry_of(a) in entries] if pod else []
         picked: list[Address | None] = []
         for family in spec.families:
             if own := [address for address in kept if address.version == family]:
@@ -125,16 +128,15 @@ class Pool(Holdings):
 
     def confirmed(self) -> Confirmed:
         changing = any(not isinstance(step, Describe) for step in self.running)
-        return self.inventory.confirmed(changing or bool(self._doubt.looks))
+        return self.inventory.confirmed(self.states.leaving(), changing or bool(self._doubt.looks))
 
     def set_linked(self, eni_ids: Iterable[str], now: float) -> None:
         """Says which ENIs are up and wired on the node."""
-        if (linked := set(eni_ids)) != self.linked:
-            self.linked, self._idle_for = linked, None
-        self.unlinked_since = {
-            eni_id: self.unlinked_since.get(eni_id, now)
-            for eni_id in self.table.entries.keys() - self.linked
-        }
+        linked = set(eni_ids)
+        for eni_id in self.states:
+            event = Event.LINK_UP if eni_id in linked else Event.LINK_DOWN
+            if self.states.apply(eni_id, event, now):
+                self._idle_for = None
 
     def suspect(self, at: float) -> None:
         """Something hints that EC2 differs from our picture, so look at that time."""
@@ -184,10 +186,10 @@ class Pool(Holdings):
                 inventory.assigned6(eni_id, prefix, now)
             case Unassign(eni_id, blocks), _:
                 inventory.released(eni_id, blocks, now)
-                self._unsure -= blocks
+                self._must_unassign -= blocks
             case Create(), Eni() as eni:
                 inventory.created(eni, now)
-                self.to_attach.add(eni.id)
+                self.states.apply(eni.id, Event.CREATE_SUCCEEDED, now)
             case Attach(eni_id), Attachment() as attachment:
                 inventory.attached(eni_id, attachment, now)
             case SetDeleteOnTermination(eni_id), _ if (eni := inventory.enis[eni_id]).attachment:
@@ -218,17 +220,23 @@ class Pool(Holdings):
             self._doubt.throttled(jitter)
             self.suspect(now)
             return
-        if error.uncertain or error.code not in _NO_NEWS:
+        unexpected = error.uncertain or error.code not in _NO_NEWS
+        if unexpected:
             self._doubt.arise(now, thorough=isinstance(step, Create | Attach | Remove))
         if error.uncertain:
             self.suspect(now + SETTLE_SECONDS)
         if isinstance(step, Attach) and not error.transient:
-            self.to_attach.discard(step.eni_id)
+            self.states.apply(step.eni_id, Event.ATTACH_REFUSED, now)
         elif isinstance(step, Reclaim) and not error.transient and is_prefix(step.block):
             # Part of the prefix has gone elsewhere. Its addresses may still be had one by one.
             self.former_blocks = {a: b for a, b in self.former_blocks.items() if b != step.block}
-        elif isinstance(step, Unassign | Remove):
-            self._release_failed(step, error)
+        elif isinstance(step, Remove):
+            event = Event.REMOVE_UNCERTAIN if unexpected else Event.REMOVE_REFUSED
+            self.states.apply(step.eni_id, event, now)
+        elif isinstance(step, Unassign) and unexpected:
+            self._must_unassign |= step.blocks
+        elif isinstance(step, Unassign):  # EC2 certainly still holds them, so pods may have them
+            self.inventory.withdrawn -= step.blocks - self._must_unassign
         self._restock(now)
 
     def retests(self, step: Assign | Create) -> Failure | None:
@@ -268,22 +276,13 @@ class Pool(Holdings):
             self.inventory.withdrawn |= step.blocks
             self._restock(now)
         elif isinstance(step, Remove):
-            self.inventory.leaving.add(step.eni_id)
+            self.states.apply(step.eni_id, Event.REMOVE_BEGAN, now)
             self._restock(now)
-
-    def _release_failed(self, step: Unassign | Remove, error: Ec2Error) -> None:
-        """What EC2 certainly still holds, with no call under way to release it, serves again."""
-        what = set[Block | str](step.blocks if isinstance(step, Unassign) else [step.eni_id])
-        if error.uncertain or error.code not in _NO_NEWS:
-            self._unsure |= what
-        certain = what - self._unsure
-        self.inventory.withdrawn = {b for b in self.inventory.withdrawn if b not in certain}
-        self.inventory.leaving = {eni for eni in self.inventory.leaving if eni not in certain}
 
     def _observe(self, look: Describe, described: list[Eni], asked: float, now: float) -> None:
         known = self.inventory.enis
         attached = {eni.id for eni in self.managed()}
-        loose = {eni.id for eni in known.values() if not eni.attachment} - self.inventory.leaving
+        loose = {eni.id for eni in self.detached()}
         self.former_subnets |= {p: eni.subnet for eni in known.values() for p in eni.prefixes6}
         for address, sandbox in self.table.holders.items():
             if (block := self.table.block_of(address)) and is_prefix(block):
@@ -300,9 +299,11 @@ class Pool(Holdings):
             if eni.attachment or eni.id in known or not creating
         ]
         busy = {step.eni_id for step in self.running if not isinstance(step, Describe | Create)}
-        releasing = self.inventory.withdrawn | self.inventory.leaving
+        withdrawn = set(self.inventory.withdrawn)
         ignored = self.inventory.observe(seen, asked, look.thorough, busy)
-        self._unsure |= (self.inventory.withdrawn | self.inventory.leaving) - releasing
+        self._must_unassign |= self.inventory.withdrawn - withdrawn
+        for eni_id in self.inventory.deleted_but_described():
+            self.states.apply(eni_id, Event.REMOVE_UNCERTAIN, now)
         if ignored or len(seen) < len(described):
             self.suspect(now + SETTLE_SECONDS)
         left = self.inventory.enis.keys()
@@ -321,12 +322,11 @@ class Pool(Holdings):
 
     def _restock(self, now: float) -> None:
         inventory, self._idle_for = self.inventory, None
-        managed = self.managed()
-        serving = [eni for eni in managed if eni.id not in inventory.leaving]
+        for eni_id in {*self.states, *inventory.enis}:
+            self.states.apply(eni_id, _found(inventory.enis.get(eni_id)), now)
+        serving = [eni for eni in self.managed() if self.state_of(eni.id) not in LEAVING]
         self.table.stock(serving, inventory.withdrawn, self.pool_of)
-        self.set_linked(self.linked & {eni.id for eni in managed}, now)
-        self.to_attach &= {eni.id for eni in inventory.enis.values() if not eni.attachment}
-        self._unsure &= inventory.withdrawn | inventory.leaving
+        self._must_unassign &= inventory.withdrawn
         self.former_blocks = {
             a: b for a, b in self.former_blocks.items() if a in self.table.stranded
         }
@@ -340,3 +340,11 @@ class Pool(Holdings):
             for (kind, about), failure in self.backoff.refusals.items()
             if not isinstance(about, str) or about in inventory.enis
         }
+
+
+def _found(eni: Eni | None) -> Event:
+    if eni is None:
+        return Event.FOUND_GONE
+    if eni.attachment is None:
+        return Event.FOUND_DETACHED
+    return Event.FOUND_ATTACHED if eni.is_managed else Event.FOUND_UNMANAGED

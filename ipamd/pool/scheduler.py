@@ -4,8 +4,9 @@ import math
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 
-from ipamd.model import NODE_POOL, PREFIX_SIZE, Ownership
+from ipamd.model import NODE_POOL, PREFIX_SIZE
 from ipamd.pool.backoff import HoldDown
+from ipamd.pool.eni_states import LEAVING, EniState
 from ipamd.pool.plan import plan, retire
 from ipamd.pool.steps import GROWTH, Attach, Create, Remove, SetDeleteOnTermination, Step, Unassign
 from ipamd.pool.targets import Arrivals, Demand, Tally, shortfall
@@ -40,7 +41,7 @@ class Scheduler:
             if self._hold_downs[name].allows(bool(planned.release), now):
                 yield from planned.release
             if (planned.starved and demand.wanted) and not (
-                node.inventory.leaving or node.cordoned or node.futile(name, now)
+                node.states.leaving() or node.cordoned or node.futile(name, now)
             ):
                 idle = [
                     h
@@ -66,7 +67,7 @@ class Scheduler:
     def times(self) -> list[float]:
         """When something may be due, though nothing else has happened."""
         times = [hold_down.ends for hold_down in self._hold_downs.values()]
-        for since in self._node.unlinked_since.values():
+        for since in self._node.states.unlinked_since().values():
             times += (since + LINK_LATE_SECONDS, since + self._link_patience)
         return times
 
@@ -81,7 +82,7 @@ class Scheduler:
         """
         node, table, prefixes = self._node, self._node.table, self._node.targets.prefixes
         failing = node.backoff.refusals or node.backoff.shortages
-        if failing or table.stranded or node.unlinked_since or NODE_POOL not in node.specs:
+        if failing or table.stranded or node.states.unlinked_since() or NODE_POOL not in node.specs:
             return None
         whole = scraps = taken = slots = 0
         emptied = False  # an ENI might go back
@@ -108,24 +109,24 @@ class Scheduler:
         return node.targets, node.cordoned, demand, [(len(s.singles), s.used6) for s in entries]
 
     def _link_is_lost(self, eni_id: str, now: float) -> bool:
-        return self._node.unlinked_since.get(eni_id, now) + self._link_patience <= now
+        return self._node.states.unlinked_since().get(eni_id, now) + self._link_patience <= now
 
     def _unfinished(self, now: float) -> Iterator[Step]:
         """What an earlier step, perhaps an earlier daemon's, has left to do."""
         node, inventory = self._node, self._node.inventory
-        busy, places = node.busy(), list(node.free_places()) if node.to_attach else []
+        busy, places = node.busy(), list(node.free_places())
         for eni in inventory.enis.values():
             if eni.id in busy:
                 continue
             entry = node.table.entries.get(eni.id)
             binding = bool(node.running) and SetDeleteOnTermination(eni.id) in node.running
-            ours = eni.ownership is Ownership.CREATED and not eni.is_primary
+            state, ours = node.state_of(eni.id), eni.is_removable
             unused = entry and not entry.used + entry.used6
-            if eni.id in inventory.leaving or (ours and unused and self._link_is_lost(eni.id, now)):
+            if state in LEAVING or (ours and unused and self._link_is_lost(eni.id, now)):
                 if not binding:
                     yield Remove(eni.id)
             elif eni.attachment is None:
-                if eni.id in node.to_attach:
+                if state is EniState.CREATED:
                     yield Attach(eni.id, places.pop(0)) if places else Remove(eni.id)
             elif withdrawn := eni.blocks & inventory.withdrawn:
                 yield Unassign(eni.id, withdrawn)
@@ -136,7 +137,7 @@ class Scheduler:
         """What suits no pool; or else the idle ENIs above MAX_ENI."""
         node = self._node
         unwanted = [*retire(view.holdings(None)), *(Remove(eni.id) for eni in view.loose(None))]
-        attached = len(node.managed()) - len(node.inventory.leaving)
+        attached = len(node.managed()) - len(node.states.leaving())
         if (beyond_limit := attached - node.targets.eni_limit(node.limits)) > 0 and not unwanted:
             idle = [h for name in node.specs for h in view.holdings(name) if h.is_idle]
             return [Remove(h.eni.id) for h in idle[-beyond_limit:]]

@@ -3,6 +3,7 @@
 from ipamd.errors import NoAddress
 from ipamd.model import NODE_POOL, PREFIX_SIZE, V4_EGRESS, Ownership, Subnet
 from ipamd.pool.backoff import topic
+from ipamd.pool.eni_states import LEAVING, EniState
 from ipamd.pool.plan import plan
 from ipamd.pool.pool import NEVER, Pool
 from ipamd.pool.steps import GROWTH, RELEASE, Describe
@@ -23,7 +24,7 @@ def capacity(pool: Pool, name: str = NODE_POOL, by: float = NEVER) -> int:
     if not pool.targets.changes_ec2:
         return held
     attached = len(pool.on_first_card())
-    leaving = sum(eni.id in pool.inventory.leaving for eni in pool.managed())
+    leaving = sum(pool.state_of(eni.id) in LEAVING for eni in pool.managed())
     more = pool.targets.eni_limit(pool.limits) - attached + leaving + _yielding(pool, name, by)
     slots = pool.limits.slots
     empty = max(more, 0) * slots + sum(max(slots - len(s.eni.blocks), 0) for s in entries)
@@ -137,7 +138,7 @@ def too_late(pool: Pool, seconds: float, name: str = NODE_POOL) -> NoAddress:
         error = max(backoff, key=lambda failure: failure.at).error
         return NoAddress(f"{cause}: {error.cause}", error.remedy)
     for eni in pool.managed():
-        if eni.id not in pool.linked:
+        if pool.states.ignoring_removal(eni.id) is not EniState.READY:
             return NoAddress(
                 f"{cause}: {eni.id} is attached, but no link with its MAC {eni.mac} is up",
                 "look for the ENA driver's messages in `dmesg`",
@@ -159,8 +160,8 @@ def _yielding(pool: Pool, name: str, by: float) -> int:
     resting = [table.eni_of(address) for address, until in table.cooling.items() if until > by]
     return sum(
         entry.pool != name
-        and entry.eni.ownership is Ownership.CREATED
-        and not (entry.eni.is_primary or entry.used or entry.used6 or entry.eni in resting)
+        and entry.eni.is_removable
+        and not (entry.used or entry.used6 or entry.eni in resting)
         for entry in table.entries.values()
     )
 

@@ -13,13 +13,13 @@ from ipamd.model import (
     Block,
     Eni,
     Limits,
-    Ownership,
     Place,
     PoolSpec,
     Subnet,
 )
 from ipamd.pool.address_table import AddressTable, EniAddresses
 from ipamd.pool.backoff import Backoff, Failure, Topic
+from ipamd.pool.eni_states import EniState, EniStates
 from ipamd.pool.inventory import Inventory
 from ipamd.pool.plan import Holding, Stock
 from ipamd.pool.steps import (
@@ -59,10 +59,12 @@ class Holdings:
     troubles: dict[str, Trouble] = field(default_factory=dict)
     running: dict[Step, float] = field(default_factory=dict)  # with the time at which each began
     cordoned: bool = False  # a node that is being drained gets no more ENIs
-    unlinked_since: dict[str, float] = field(default_factory=dict)
-    to_attach: set[str] = field(default_factory=set)  # just created
+    states: EniStates = field(default_factory=EniStates)
     former_blocks: dict[Address, Block] = field(default_factory=dict)  # of stranded addresses
     former_subnets: dict[IPv6Network, Subnet] = field(default_factory=dict)  # of stranded /80s
+
+    def state_of(self, eni_id: str) -> EniState:
+        return self.states.of(eni_id)
 
     def pool_of(self, eni: Eni) -> str | None:
         if spec := self.specs.get(eni.pool):
@@ -71,11 +73,12 @@ class Holdings:
 
     def managed(self) -> list[Eni]:
         """The attached ENIs that we wire, those that are leaving too."""
-        return [
-            eni
-            for eni in self.inventory.enis.values()
-            if eni.attachment and eni.ownership in (Ownership.CREATED, Ownership.ADOPTED)
-        ]
+        return [eni for eni in self.inventory.enis.values() if eni.is_managed]
+
+    def detached(self) -> list[Eni]:
+        """Our ENIs that are attached to nothing, except those that are being removed."""
+        states = (EniState.CREATED, EniState.DETACHED)
+        return [eni for eni in self.inventory.enis.values() if self.state_of(eni.id) in states]
 
     def targets_of(self, name: str) -> Targets:
         targets = self.targets if name == NODE_POOL else self.targets.for_named_pool()
@@ -147,7 +150,7 @@ class View:
         }
         closed = node.cordoned and not (stranded or stranded6)
         # One ENI may stand in for another whose link is late. If it is late too, more would be.
-        late = sum(since + LINK_LATE_SECONDS <= self._now for since in node.unlinked_since.values())
+        late = len(self._late_links())
         return Stock(
             name=name,
             spec=spec,
@@ -172,11 +175,11 @@ class View:
         )
 
     def holdings(self, name: str | None) -> list[Holding]:
-        since, now, busy = self._node.unlinked_since, self._now, self._node.busy()
+        late, busy = self._late_links(), self._node.busy()
         return [
             self._holding(entry, entry.eni.id in busy)
             for entry in self._node.table.entries_of(name)
-            if since.get(entry.eni.id, now) + LINK_LATE_SECONDS > now
+            if entry.eni.id not in late
         ]
 
     def others(self, name: str) -> list[Holding]:
@@ -185,18 +188,18 @@ class View:
         return [h for other in (None, *sorted(names, key=str)) for h in self.holdings(other)]
 
     def loose(self, name: str | None) -> list[Eni]:
-        arriving = self._arriving()
-        return [e for e in self._detached() if self._node.pool_of(e) == name and e not in arriving]
-
-    def _detached(self) -> list[Eni]:
-        inventory = self._node.inventory
-        return [
-            e for e in inventory.enis.values() if not e.attachment and e.id not in inventory.leaving
-        ]
+        node, arriving = self._node, self._arriving()
+        return [e for e in node.detached() if node.pool_of(e) == name and e not in arriving]
 
     def _arriving(self) -> list[Eni]:
-        on_their_way = self._node.to_attach | self._node.busy()
-        return [eni for eni in self._detached() if eni.id in on_their_way]
+        node, busy = self._node, self._node.busy()
+        return [
+            e for e in node.detached() if e.id in busy or node.state_of(e.id) is EniState.CREATED
+        ]
+
+    def _late_links(self) -> set[str]:
+        unlinked = self._node.states.unlinked_since()
+        return {id for id, since in unlinked.items() if since + LINK_LATE_SECONDS <= self._now}
 
     def _holding(self, entry: EniAddresses, busy: bool) -> Holding:
         node, eni = self._node, entry.eni

@@ -15,6 +15,7 @@ from ipamd.model import NODE_POOL, Limits, Pod
 from ipamd.pool import shortage
 from ipamd.pool.address_table import AddressTable
 from ipamd.pool.backoff import topic
+from ipamd.pool.eni_states import LEAVING, TRANSITIONS, EniState
 from ipamd.pool.steps import Attach, Describe, Reclaim, Remove, Unassign
 from ipamd.pool.targets import Sizing, Targets
 from tests.pool.world import DENIED, LOST, STICKY_SECONDS, THROTTLED, World
@@ -32,6 +33,13 @@ TARGETS = st.builds(
     st.sampled_from([0, 0, 2]),
 )
 INDEX = st.integers(0, 50)
+STAYING = set(EniState) - {EniState.ABSENT, *LEAVING}
+LISTED = {
+    (source, each)
+    for sources, target in TRANSITIONS.values()
+    for source in sources
+    for each in ([target] if target else STAYING)
+}
 
 
 def one_of(items, index):
@@ -127,8 +135,38 @@ class PoolUnderFaults(RuleBasedStateMachine):
         self.world.pool.suspect(self.world.now + 5)  # as metadata would have it do
         self.world.turn()
 
+    @rule(show=st.booleans())
+    def links_come_or_go(self, show):
+        self.world.links_show = show
+        self.world.turn()
+
     @invariant()
-    def the_books_add_up(self):
+    def only_listed_transitions_happen(self):
+        if self.world:
+            assert self.world.transitions <= LISTED
+
+    @invariant()
+    def each_state_agrees_with_ec2_and_the_kernel(self):
+        if not (world := self.world):
+            return
+        pool = world.pool
+        assert set(pool.states) == pool.inventory.enis.keys()
+        for eni in pool.inventory.enis.values():
+            if not eni.attachment:
+                expected = {EniState.CREATED, EniState.DETACHED}
+            elif eni.id in world.linked:
+                expected = {EniState.READY}
+            elif eni.id in world.ever_linked:
+                expected = {EniState.LINK_LOST}
+            else:
+                expected = {EniState.WAITING_FOR_LINK}
+            assert pool.states.ignoring_removal(eni.id) in expected
+            if Remove(eni.id) in pool.running:
+                expected = LEAVING
+            assert pool.state_of(eni.id) in {*expected, EniState.MUST_REMOVE}
+
+    @invariant()
+    def the_counts_add_up(self):
         if self.world:
             table = self.world.pool.table
             assert len(table.holders) == sum(len(pod.addresses) for pod in self.world.pods.values())
@@ -155,6 +193,7 @@ class PoolUnderFaults(RuleBasedStateMachine):
     def teardown(self):
         if not (world := self.world):
             return
+        world.links_show = True
         world.answer_all()
         world.pool.suspect(world.now + 5)
         world.turn()
@@ -162,6 +201,7 @@ class PoolUnderFaults(RuleBasedStateMachine):
         assert not world.waiting
         world.wait(2000)
         pool, cloud = world.pool, world.cloud
+        assert world.transitions <= LISTED
         assert pool.inventory.enis == cloud.enis
         assert all(eni.attachment.deleted_on_termination for eni in cloud.enis.values())
         assert not pool.inventory.withdrawn

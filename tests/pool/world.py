@@ -25,6 +25,7 @@ from ipamd.model import (
 )
 from ipamd.pool import shortage
 from ipamd.pool.address_table import AddressTable
+from ipamd.pool.eni_states import EniState
 from ipamd.pool.pool import NEVER, Pool
 from ipamd.pool.steps import (
     Assign,
@@ -202,6 +203,7 @@ class World:
             },
         }
         self.calls, self.history = [], []
+        self.transitions = set()  # of ENIs, as pairs of states
         self.pods, self.waiting, self.refused = {}, [], []
         self.freed_at = {}
         self.kept = {}  # by sticky pod, its last addresses and until when they are its own
@@ -214,6 +216,7 @@ class World:
     def _start(self, table):
         cloud = self.cloud
         self.pool = Pool(self.specs, cloud.limits, self.targets, table, self._saved, self.now)
+        self._states, self.ever_linked = {}, set()
         self.turn()
 
     def restart(self, targets=None):
@@ -236,7 +239,11 @@ class World:
         if until > self.now and picked:
             for address in own:
                 entry = self.pool.table.entry_of(address)
-                if entry and entry.pool == pool and entry.eni.id in self.pool.linked:
+                if (
+                    entry
+                    and entry.pool == pool
+                    and self.pool.state_of(entry.eni.id) is EniState.READY
+                ):
                     assert address in picked
         if set(picked) & set(self.pool.table.kept_for(pod)):
             self._give(picked, pool, pod)
@@ -274,21 +281,32 @@ class World:
     def turn(self):
         """What the daemon does after any event."""
         pool = self.pool
+        self._note_states()
         pool.table.end_cooldown(pool.table.ripe(self.now))
         attached = {
             eni.id
             for eni in self.cloud.enis.values()
             if eni.is_primary or (eni.attachment and self.links_show)
         }
-        if pool.linked - attached - pool.inventory.leaving:
+        if any(pool.state_of(id) is EniState.READY for id in pool.inventory.enis.keys() - attached):
             pool.suspect(self.now)
-        pool.set_linked({eni.id for eni in pool.managed()} & attached, self.now)
+        self.linked = {eni.id for eni in pool.managed()} & attached
+        self.ever_linked = (self.ever_linked | self.linked) & pool.inventory.enis.keys()
+        pool.set_linked(self.linked, self.now)
+        self._note_states()
         while self._answer_a_pod():
             pass
         for step in self.next_steps():
             self.calls.append(Call(step))
             self.history.append(step)
+        self._note_states()
         self._saved = pool.confirmed()
+
+    def _note_states(self):
+        before = self._states
+        self._states = {id: self.pool.state_of(id) for id in {*before, *self.pool.inventory.enis}}
+        pairs = {(before.get(id, EniState.ABSENT), state) for id, state in self._states.items()}
+        self.transitions |= {(old, new) for old, new in pairs if old is not new}
 
     def next_steps(self):
         last = self.waiting[-1][0] if self.waiting else None

@@ -22,6 +22,7 @@ from ipamd.datapath.routing import declared, drift, ipv6_sysctls
 from ipamd.datapath.routing.declared import FamiliesInUse, Node
 from ipamd.datapath.routing.drift import Drift
 from ipamd.errors import KernelError, some
+from ipamd.pool.eni_states import EniState
 
 log = logging.getLogger(__name__)
 
@@ -60,7 +61,6 @@ class Repair:
         self._routing_changed = Wakeup()
         self._eni_links: dict[int, Link] = {}
         self._unmanaged_links: set[int] = set()
-        self._ever_linked: set[str] = set()
         self._had_default_route: set[int] = set()
         self._own_addresses: list[declared.OwnAddress] = []
         self._routed_for = node_state.instance
@@ -79,7 +79,8 @@ class Repair:
             found = kernel.snapshot(self._wiring.host, self._families)
         node = self._node()
         self._declare_nat(node, found)
-        new_enis = {eni.id for eni in node.enis} - self._ever_linked
+        state_of = self._node_state.pool.states.ignoring_removal
+        new_enis = {eni.id for eni in node.enis if state_of(eni.id) is EniState.WAITING_FOR_LINK}
         # The rules for marks follow the VPC's CIDRs and the addresses on unmanaged ENIs.
         unmanaged = {eni.id for eni in node.unmanaged}
         own = [each for each in declared.own_addresses(node, found) if each.eni_id in unmanaged]
@@ -195,10 +196,11 @@ class Repair:
         self._eni_links = {link.ifindex: link for link in links.values()}
         others = (found.link_with_mac(eni.mac) for eni in node.unmanaged)
         self._unmanaged_links = {link.ifindex for link in others if link}
-        if pool.linked - links.keys() - pool.inventory.leaving:
+        if any(
+            pool.state_of(eni.id) is EniState.READY and eni.id not in links for eni in node.enis
+        ):
             pool.suspect(now())  # somebody may have detached it
         pool.set_linked(links.keys() - broken, now())
-        self._ever_linked = (self._ever_linked | pool.linked) & pool.inventory.enis.keys()
         self._node_state.changed()
 
     def _listen(self) -> None:

@@ -25,6 +25,7 @@ from ipamd.datapath.netlink.kernel import Snapshot
 from ipamd.datapath.pods import veth
 from ipamd.errors import AddressClaimed, BadNamespace, KernelError, NoAddress
 from ipamd.model import Allocation, Placement, Pod, Sandbox
+from ipamd.pool.eni_states import EniState
 
 if TYPE_CHECKING:
     from ipamd.agent.cluster.policy import Enforcer
@@ -121,7 +122,7 @@ class Sandboxes:
         for address in allocation.vpc_addresses:
             if (eni := self._node_state.table.eni_of(address)) is None:
                 faults.append(f"no ENI of this node holds {address} any longer")
-            elif eni.id not in self._node_state.pool.linked:
+            elif self._node_state.pool.state_of(eni.id) is not EniState.READY:
                 faults.append(f"the link of {eni.id} is not up")
         return allocation, faults
 
