@@ -1,7 +1,7 @@
 """The packet marks by which netfilter tells the routing rules which ENI a packet must leave by.
 
-The routing rules are in `routing.declared`, and `nat.declared` sets the marks. Each mark includes the bits of
-AWS_VPC_K8S_CNI_CONNMARK, so a mark of other software is never taken for one of ours.
+The routing rules are in `routing.declared`, and `nat.declared` sets the marks. Each mark includes
+the bits of AWS_VPC_K8S_CNI_CONNMARK, so a mark of other software is never taken for one of ours.
 """
 
 from typing import NamedTuple, Self

@@ -227,7 +227,7 @@ def _numbered(enis: Sequence[Eni]) -> list[tuple[Eni, int]]:
     usual = {
         eni.device: eni
         for eni in enis
-        if eni.attachment and not eni.attachment.card and eni.device in numbers
+        if eni.attachment and not eni.place.card and eni.device in numbers
     }
     others = sorted((eni for eni in enis if eni not in usual.values()), key=lambda eni: eni.id)
     left = zip(others, (number for number in numbers if number not in usual), strict=False)
@@ -273,7 +273,7 @@ def loose(link: str) -> Sysctl:
 
 
 def for_handing_over(pod: WiredPod) -> list[Sysctl | Address]:
-    """An ipvlan pod sends up its veth the replies that the host must translate: see `ipvlan_marks`."""
+    """An ipvlan pod uses its veth for replies that the host must translate. See `ipvlan_marks`."""
     if pod.allocation.datapath != "ipvlan" or pod.allocation.address.version != 4:
         return []
     # On a link without an address, a loose rp_filter is as strict as a strict one.
