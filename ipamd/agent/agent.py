@@ -1,41 +1,40 @@
-"""Where the daemon's parts are put together, and its background tasks listed."""
+"""The parts of the agent, how they are put together, and their background tasks."""
 
 import asyncio
 import logging
-from collections.abc import Coroutine, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING
 
+from cni import spool
 from ipamd.agent import startup
 from ipamd.agent.addresses import cooldown, leaks, metadata_watch, peering
+from ipamd.agent.addresses.checkpointer import Checkpointer
 from ipamd.agent.addresses.ec2_steps import Ec2Steps
 from ipamd.agent.addresses.node_state import NodeState
 from ipamd.agent.addresses.reconciler import Reconciler
 from ipamd.agent.addresses.subnet_discovery import SubnetDiscovery
-from ipamd.agent.addresses.warm_pool import Queue
-from ipamd.agent.features import Features
-from ipamd.agent.repair.routing import Repair
-from ipamd.agent.report import report
-from ipamd.agent.sandboxes import placement
+from ipamd.agent.addresses.warm_pool import WarmPool
+from ipamd.agent.repair.nat import NatRepair
+from ipamd.agent.repair.routing import RoutingRepair
+from ipamd.agent.sandboxes import recovery
+from ipamd.agent.sandboxes.add import Adder
 from ipamd.agent.sandboxes.lifecycle import Sandboxes
+from ipamd.agent.sandboxes.placement import NodePoolPlacer
+from ipamd.agent.sandboxes.policy import NoPolicy
 from ipamd.agent.sandboxes.wiring import Wiring
+from ipamd.agent.startup import Discovered
+from ipamd.agent.supervisor import Job, Supervisor
 from ipamd.agent.wakeup import now
-from ipamd.aws.ec2 import Ec2
 from ipamd.aws.metadata import Metadata
 from ipamd.config import Settings, has_kubernetes
-from ipamd.datapath import conntrack
 from ipamd.datapath.netlink.nft_monitor import TableMonitor
-from ipamd.datapath.netlink.sockets import Netlink
+from ipamd.datapath.pods import veth
 from ipamd.datapath.policy import presence
-from ipamd.errors import KernelError, NoAddress
-from ipamd.model import Confirmed, Placement, Pod
-from ipamd.pool import shortage
-from ipamd.pool.eni_states import EniState
+from ipamd.errors import NoAddress
 from ipamd.pool.pool import Pool
 from ipamd.pool.targets import Targets
-from ipamd.store.database import Database
 
 if TYPE_CHECKING:
     from ipamd.agent.cluster.assembly import Cluster
@@ -43,192 +42,146 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
+# At SIGTERM, work in progress gets this long to finish. That saves the next daemon EC2 calls.
+_FINISH_SECONDS = 2.0
+
 
 @dataclass(frozen=True)
 class Agent:
     settings: Settings
-    node_state: NodeState
-    queue: Queue
+    found: Discovered
+    state: NodeState
+    warm_pool: WarmPool
+    subnets: SubnetDiscovery
+    reconciler: Reconciler
+    checkpointer: Checkpointer
     wiring: Wiring
     sandboxes: Sandboxes
-    repair: Repair
-    reconciler: Reconciler
-    checkpointer: cooldown.Checkpointer
-    metadata: Metadata
-    ec2: Ec2
-    discovery: SubnetDiscovery
-    cluster: "Cluster | None"
+    adder: Adder
     tables: TableMonitor
-    features: Features
-    knows_cooldowns: bool
+    nat: NatRepair
+    routing: RoutingRepair
+    cluster: "Cluster | None"
+    policy: "Enforcer | None"
 
-    @classmethod
-    async def assemble(cls, given: dict[str, str], folder: Path) -> Self:
-        """Accounts for every running pod. Settings that cannot hold are refused here."""
-        features = Features(given)
-        settings = features.settings
-        uses_kubernetes = _uses_kubernetes(settings)
-        database = Database(folder)
-        stored = database.stored
+    async def learn_enis(self) -> None:
+        """Nothing is served, and no rule is removed, before the node's ENIs are known."""
+        await asyncio.gather(self.reconciler.first_describe(), self.subnets.start())
+
+    async def take_over_kernel(self) -> None:
+        """Returns once the kernel is as declared."""
+        stored = self.found.database.stored
+        recovery.finish(self.wiring.host, self.found.recovered, had_database=bool(stored.node))
+        self.state.store_all()
+        asyncio.get_running_loop().add_reader(self.tables.fileno(), self.tables.read)
+        if not self.policy and presence.remove_policy_table():
+            log.info("removed the rules of NetworkPolicy, since IPAMD_NETWORK_POLICY is off")
+        self.sandboxes.finish_spooled_dels()
+        await self.routing.start()
+        await self.nat.start()
+        if not stored.continued:  # the cooldowns are lost, so any free address may be in one
+            enis = self.state.summary().serving
+            addresses = (each for eni in enis for block in eni.blocks.values() for each in block)
+            await cooldown.clear_conntrack([a.address for a in addresses if not a.allocation])
+
+    def local_tasks(self) -> dict[str, Job]:
+        """Those that need neither AWS nor Kubernetes."""
+        return {
+            "repair": self.routing.run,
+            "rules for marks": self.routing.follow_nat,
+            "draining": self.routing.end_draining,
+            "nat": self.nat.run,
+            "legacy iptables": self.nat.run_legacy,
+            "link deletion": self.wiring.deleter.run,
+            "spool": self.sandboxes.watch_spool,
+            "store": self.state.retry_storing,
+            "checkpoint": self.checkpointer.run,
+            "conntrack": partial(cooldown.end_flows, self.state),
+            "cooldown": partial(cooldown.end_cooldowns, self.state),
+        }
+
+    def start_tasks(self, supervisor: Supervisor) -> None:
+        settings, state, ec2 = self.settings, self.state, self.found.ec2
         metadata = Metadata(settings.metadata_endpoint)
-        instance, record = await startup.identify(settings, metadata, stored.node)
-        ec2, _ = await asyncio.gather(
-            startup.reach_ec2(settings, instance),
-            asyncio.to_thread(features.fit_to_host, instance),
-        )
-        limits = await startup.learn_limits(settings, ec2, instance, record)
-        features.fit_to_instance_type(instance.type, limits)
-        settings = features.settings
-
-        tables = TableMonitor()
-        cluster = _cluster(settings, tables) if uses_kubernetes else None
-        policy = cluster.policy if cluster else None
-        host = Netlink()
-        recovered = startup.take_over_pods(settings, host, stored, folder)
-        table = startup.open_table(stored, recovered, settings)
-        if policy:
-            policy.adopt(table.allocations, recovered.foreign_egress)
-        confirmed = record.confirmed if record else Confirmed()
-        pool = Pool({}, limits, Targets.of(settings), table, confirmed, now())
-        # The look gets a connection of its own, since it runs beside the hints.
-        blind = startup.look_in_metadata(Metadata(settings.metadata_endpoint))
-        ec2_steps = Ec2Steps(ec2, blind if settings.metadata_only else ec2.look)
-        node_state = NodeState(pool, database, instance)
-        node_state.overrides |= record.overrides if record and cluster else {}
-        node_state.former_sysctls = record.former_sysctls if record else {}
-        queue = Queue(node_state, settings.add_timeout)
-        discovery = SubnetDiscovery(
-            settings, ec2, node_state, queue, record.spec if record else None
-        )
-        await asyncio.gather(startup.first_look(pool, ec2_steps), discovery.start())
-
-        node_state.rewrite()
-        wiring = Wiring(settings, node_state, host, recovered.pods)
-        place = cluster.place if cluster else partial(_place_alone, settings)
-        sandboxes = Sandboxes(node_state, queue, wiring, place, policy)
-        repair = Repair(settings, node_state, wiring, sandboxes, tables)
-        reconciler = Reconciler(node_state, queue, ec2_steps, discovery, repair.after_our_change)
-        checkpointer = cooldown.Checkpointer(node_state, folder)
-        return cls(
-            settings,
-            node_state,
-            queue,
-            wiring,
-            sandboxes,
-            repair,
-            reconciler,
-            checkpointer,
-            metadata,
-            ec2,
-            discovery,
-            cluster,
-            tables,
-            features,
-            knows_cooldowns=stored.continued,
-        )
-
-    @property
-    def policy(self) -> "Enforcer | None":
-        return self.cluster.policy if self.cluster else None
-
-    def tasks(self) -> list[Coroutine[Any, Any, None]]:
-        tasks = [
-            self.reconciler.run(),
-            self.repair.watch_routing(),
-            self.repair.nat.run(),
-            self.repair.nat.run_legacy(),
-            self.repair.follow_nat(),
-            self.repair.end_draining(),
-            self.wiring.delete_cut_veths(),
-            self.checkpointer.run(),
-            cooldown.end_flows(self.node_state),
-            cooldown.end_cooldowns(self.node_state),
-            cooldown.catch_up(self.node_state, self.sandboxes),
-            metadata_watch.watch(
-                self.metadata,
-                self.ec2,
-                self.node_state,
-                self.settings.ipv6,
-                self.repair.after_our_change,
-            ),
-        ]
-        if not self.settings.metadata_only:
-            tasks.append(self.discovery.run())
-        if self.settings.changes_ec2 and not self.settings.no_leak_sweep:
-            tasks.append(leaks.sweep_for_ever(self.ec2, self.settings.leak_sweep_period))
-        if self.settings.spare_peered_vpcs:
-            tasks.append(peering.watch(self.ec2, self.node_state, self.repair.after_our_change))
+        tasks = self.local_tasks()
+        tasks["metadata"] = partial(metadata_watch.watch, metadata, ec2, state, settings.ipv6)
+        if not settings.metadata_only:
+            tasks["subnets"] = self.subnets.run
+        if settings.changes_ec2 and not settings.no_leak_sweep:
+            tasks["leak sweep"] = partial(leaks.sweep_for_ever, ec2, settings.leak_sweep_period)
+        if settings.spare_peered_vpcs:
+            tasks["peering"] = partial(peering.watch, ec2, state)
+        supervisor.start(tasks)
+        # A bug here may leave the pool's state inconsistent. A new daemon rebuilds that state.
+        supervisor.start_critical({"reconciler": self.reconciler.run})
         if self.cluster:
-            # First, so that the Node's last known settings hold before the pool takes a step.
-            tasks.insert(
-                0, self.cluster.run(self.node_state, self.queue, self._shortage, self.discovery)
-            )
-        return tasks
+            supervisor.start_critical({"kubernetes": partial(self.cluster.start, supervisor)})
 
-    async def until_able(self) -> None:
-        await self.node_state.until_able()
+    async def until_ready(self) -> None:
+        """Until an ADD can be served."""
+        await self.state.until_ready()
         if self.cluster:
             await self.cluster.until_accepted()
         if self.policy:
             await self.policy.until_in_force()
 
     def obstacle(self) -> NoAddress | None:
-        """Why an ADD would fail at once, going by what is known already."""
-        return (self.policy.obstacle() if self.policy else None) or self._shortage()
+        """Why an ADD would fail at once, from what is known already."""
+        return (self.policy.obstacle() if self.policy else None) or self.warm_pool.obstacle()
 
-    def explain_policy(self, question: Mapping[str, Any]) -> dict[str, Any]:
-        """For `ipamctl trace`: which policies allow or deny a connection."""
-        return self.policy.explain(**question) if self.policy else {"rulings": []}
-
-    def _shortage(self) -> NoAddress | None:
-        pool, at = self.node_state.pool, now()
-        if pool.pick() is not None:
-            return None
-        deadline = at + self.settings.add_timeout
-        return shortage.hopeless(pool, self.node_state.instance.type, 0, 0, deadline, at)
-
-    def report(self, ready: bool) -> dict[str, Any]:
-        error, missing = self.reconciler.last_error, self.features.missing
-        return report(self.node_state, self.queue, self.discovery, error, ready) | {
-            "nat": {"backend": self.settings.nat_backend, "draining": self.repair.draining},
-            "missing_features": [feature._asdict() for feature in missing],
-        }
-
-    async def take_charge(self) -> None:
-        """Returns once the kernel is as declared."""
-        asyncio.get_running_loop().add_reader(self.tables.fileno(), self.tables.read)
-        if not self.policy and presence.remove_policy_table():
-            log.info("removed the rules of NetworkPolicy, since IPAMD_NETWORK_POLICY is off")
-        self.sandboxes.finish_spooled()
-        await self.repair.start()
-        pool, instance = self.node_state.pool, self.node_state.instance
-        if not any(e.is_primary and pool.state_of(e.id) is EniState.READY for e in pool.managed()):
-            raise KernelError(
-                "; ".join(self.repair.unmended)
-                or f"no link has the primary ENI's MAC {instance.mac}",
-                "run ipamd as root in the host's network namespace, with CAP_NET_ADMIN",
-            )
-        await self.repair.nat.start()
-        if not self.knows_cooldowns:
-            held = (a for eni in pool.managed() for block in eni.blocks for a in block)
-            if idle := [address for address in held if address not in pool.table.holders]:
-                await asyncio.to_thread(conntrack.forget, idle)
+    async def stop(self) -> None:
+        await self.reconciler.finish(_FINISH_SECONDS)
+        await asyncio.sleep(0)  # lets routing follow the last step
+        await self.nat.finish(_FINISH_SECONDS)
+        self.checkpointer.write()
+        veth.delete_pending(self.wiring.host)
 
 
-async def _place_alone(
-    settings: Settings, pod: Pod, uid: str, annotations: Mapping[str, str] | None
-) -> Placement:
-    return placement.in_node_pool(settings, pod, annotations or {})
+def assemble(found: Discovered) -> Agent:
+    """Only builds the parts. Raises Problem if the settings do not fit the running pods."""
+    settings, record, ec2 = found.features.settings, found.record, found.ec2
+    uses_kubernetes = has_kubernetes(settings)
+    if not uses_kubernetes:
+        record = replace(record, overrides={})
+        if settings.service_host:
+            log.warning("not using Kubernetes, which takes MY_NODE_NAME and a service account")
 
+    table = startup.address_table(found.database.stored, found.recovered, settings)
+    pool = Pool({}, record.limits, Targets.of(settings), table, record.confirmed, now())
+    state = NodeState(pool, found.database, record)
+    warm_pool = WarmPool(state, settings.add_timeout)
+    subnets = SubnetDiscovery(settings, ec2, state, warm_pool, record.spec)
+    describe = startup.describe_from_metadata(settings) if settings.metadata_only else ec2.look
+    reconciler = Reconciler(state, warm_pool, Ec2Steps(ec2, describe), subnets)
 
-def _uses_kubernetes(settings: Settings) -> bool:
-    uses = has_kubernetes(settings)
-    if settings.service_host and not uses:
-        log.warning("not using Kubernetes, which takes MY_NODE_NAME and a service account")
-    return uses
+    tables, cluster = TableMonitor(), None
+    if uses_kubernetes:
+        from ipamd.agent.cluster.assembly import Cluster  # its libraries take memory
 
+        cluster = Cluster(settings, state, warm_pool, subnets, tables)
+    enforcer = cluster.policy if cluster else None
+    if enforcer:
+        enforcer.adopt(state.allocations, found.recovered.foreign_egress)
 
-def _cluster(settings: Settings, tables: TableMonitor) -> "Cluster":
-    from ipamd.agent.cluster.assembly import Cluster
-
-    return Cluster(settings, tables)
+    placer, policy = cluster or NodePoolPlacer(settings), enforcer or NoPolicy()
+    wiring = Wiring(settings, state, found.host, found.recovered.pods)
+    spool_folder = str(found.folder / Path(spool.FOLDER).name)
+    sandboxes = Sandboxes(state, warm_pool, policy, wiring, spool_folder)
+    nat = NatRepair(settings.nat_backend, tables)
+    return Agent(
+        settings=settings,
+        found=found,
+        state=state,
+        warm_pool=warm_pool,
+        subnets=subnets,
+        reconciler=reconciler,
+        checkpointer=Checkpointer(state, found.folder),
+        wiring=wiring,
+        sandboxes=sandboxes,
+        adder=Adder(settings, state, placer, warm_pool, policy, wiring, sandboxes),
+        tables=tables,
+        nat=nat,
+        routing=RoutingRepair(settings, state, wiring, sandboxes, nat),
+        cluster=cluster,
+        policy=enforcer,
+    )

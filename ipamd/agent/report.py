@@ -1,35 +1,22 @@
 """What the node holds, as the JSON document behind `ipamctl`. Keys are only ever added."""
 
 from datetime import UTC, datetime
-from ipaddress import IPv4Address
 from typing import Any
 
 from ipamd import __version__
 from ipamd.agent.addresses.node_state import NodeState
-from ipamd.agent.addresses.subnet_discovery import SubnetDiscovery
-from ipamd.agent.addresses.warm_pool import Queue
+from ipamd.agent.addresses.summary import AddressSummary, EniSummary, Summary
+from ipamd.agent.agent import Agent
 from ipamd.agent.wakeup import now
-from ipamd.errors import Ec2Error
-from ipamd.model import NODE_POOL, Allocation, Eni, is_prefix
-from ipamd.pool import shortage
+from ipamd.model import NODE_POOL, Allocation, is_prefix
 from ipamd.pool.eni_states import LEAVING, EniState
-from ipamd.pool.pool import Pool
 from ipamd.pool.steps import label
 
 
-def report(
-    node_state: NodeState,
-    queue: Queue,
-    room: SubnetDiscovery,
-    last_error: tuple[float, Ec2Error] | None,
-    ready: bool,
-) -> dict[str, Any]:
-    pool, instance, at = node_state.pool, node_state.instance, now()
-    entries = pool.table.entries.values()
-    used, cooling = sum(s.used for s in entries), sum(s.cooling for s in entries)
-    used = max(used, sum(entry.used6 for entry in entries))
-    warm = sum(entry.free for entry in entries)
-    attached = [eni for eni in pool.inventory.enis.values() if eni.attachment]
+def report(agent: Agent, ready: bool) -> dict[str, Any]:
+    state, subnets, at = agent.state, agent.subnets, now()
+    instance, summary, last_error = state.instance, state.summary(), agent.reconciler.last_error
+    pools = {each.eni.pool for each in summary.enis if each.eni.is_managed}
     return {
         "version": __version__,
         "ready": ready,
@@ -42,31 +29,23 @@ def report(
             "vpc_cidrs": list(map(str, instance.vpc_cidrs)),
             "subnet_id": instance.subnet.id,
             "subnet_cidr": str(instance.subnet.cidr),
-            "subnet_free": room.free,
-            "subnet_free_seconds_ago": None if room.free is None else round(at - room.read_at),
+            "subnet_free": subnets.free,
+            "subnet_free_seconds_ago": None
+            if subnets.free is None
+            else round(at - subnets.read_at),
         },
-        "pool": {
-            "sizing": str(pool.targets) if pool.targets.changes_ec2 else "what is attached",
-            "prefixes": pool.targets.prefixes,
-            "used": used,
-            "warm": warm,
-            "cooling": cooling,
-            "held": sum(entry.used for entry in entries) + warm + cooling,
-            "capacity": shortage.capacity(pool),
-            "enis": len(attached),
-            "max_enis": pool.targets.eni_limit(pool.limits) or len(attached),
-            "slots_per_eni": pool.limits.slots,
-            "under_way": sorted(label(type(step)).lower() for step in pool.running),
-        },
+        "pool": _totals(state, summary),
         "pools": [
-            _pool(pool, name)
-            for name in sorted({NODE_POOL, *(eni.pool for eni in pool.managed()), *queue.wanted})
+            _pool(state, name) for name in sorted({NODE_POOL, *pools, *agent.warm_pool.wanted})
         ],
-        "enis": [_eni(pool, eni, at) for eni in sorted(attached, key=lambda eni: eni.device)],
-        "pods": [_pod(pool, a) for a in sorted(pool.table.allocations.values(), key=str)],
+        "enis": [_eni(each, at) for each in summary.enis],
+        "pods": [_pod(state, each) for each in sorted(state.allocations.values(), key=str)],
         "waiting": [
-            {"pod": str(ticket.pod or ticket.sandbox), "seconds": round(at - ticket.arrived, 1)}
-            for ticket in queue.tickets
+            {
+                "pod": str(waiter.claim.pod or waiter.claim.sandbox),
+                "seconds": round(at - waiter.arrived, 1),
+            }
+            for waiter in agent.warm_pool.waiters
         ],
         "last_ec2_error": last_error
         and {
@@ -75,11 +54,32 @@ def report(
             "cause": last_error[1].cause,
             "remedy": last_error[1].remedy,
         },
+        "nat": {"backend": agent.settings.nat_backend, "draining": agent.routing.draining},
+        "missing_features": [feature._asdict() for feature in agent.found.features.missing],
     }
 
 
-def _pool(pool: Pool, name: str) -> dict[str, Any]:
-    spec, trouble = pool.specs.get(name), pool.troubles.get(name)
+def _totals(state: NodeState, summary: Summary) -> dict[str, Any]:
+    targets, enis = state.targets, summary.enis
+    used, warm = sum(each.used for each in enis), sum(each.warm for each in enis)
+    cooling = sum(each.cooling for each in enis)
+    return {
+        "sizing": str(targets) if targets.changes_ec2 else "what is attached",
+        "prefixes": targets.prefixes,
+        "used": max(used, sum(each.used6 for each in enis)),
+        "warm": warm,
+        "cooling": cooling,
+        "held": used + warm + cooling,
+        "capacity": summary.capacity,
+        "enis": len(enis),
+        "max_enis": targets.eni_limit(summary.limits) or len(enis),
+        "slots_per_eni": summary.limits.slots,
+        "under_way": sorted(label(type(step)).lower() for step in state.running_steps),
+    }
+
+
+def _pool(state: NodeState, name: str) -> dict[str, Any]:
+    spec, trouble = state.spec(name), state.troubles.get(name)
     return {
         "name": name,
         "origin": spec.origin if spec else "",
@@ -90,15 +90,14 @@ def _pool(pool: Pool, name: str) -> dict[str, Any]:
     }
 
 
-def _eni(pool: Pool, eni: Eni, at: float) -> dict[str, Any]:
-    entry = pool.table.entries.get(eni.id)
-    if pool.state_of(eni.id) in LEAVING:
+def _eni(summary: EniSummary, at: float) -> dict[str, Any]:
+    eni = summary.eni
+    if summary.state in LEAVING:
         state = "leaving"
-    elif entry is None:
+    elif not summary.serves_pods:
         state = "not ours"
     else:
-        state = "up" if pool.state_of(eni.id) is EniState.READY else "no link"
-    addresses = [address for block in sorted(eni.blocks) for address in block] if entry else []
+        state = "up" if summary.state is EniState.READY else "no link"
     return {
         "id": eni.id,
         "device": eni.device,
@@ -107,31 +106,30 @@ def _eni(pool: Pool, eni: Eni, at: float) -> dict[str, Any]:
         "mac": eni.mac,
         "address": str(eni.address),
         "subnet_id": eni.subnet.id,
-        "pool": entry.pool if entry else None,
+        "pool": summary.pool,
         "ipv6_prefixes": list(map(str, sorted(eni.prefixes6))),
-        "used": max(entry.used, entry.used6) if entry else 0,
-        "warm": entry.free if entry else 0,
-        "cooling": entry.cooling if entry else 0,
+        "used": max(summary.used, summary.used6),
+        "warm": summary.warm,
+        "cooling": summary.cooling,
         "prefixes": [str(block) for block in sorted(eni.blocks) if is_prefix(block)],
-        "addresses": [_address(pool, address, at) for address in addresses],
+        "addresses": [_address(each, at) for block in summary.blocks.values() for each in block],
     }
 
 
-def _address(pool: Pool, address: IPv4Address, at: float) -> dict[str, Any]:
-    table = pool.table
-    entry: dict[str, Any] = {"address": str(address), "state": "warm"}
-    if sandbox := table.holders.get(address):
-        entry |= {"state": "used", "pod": str(table.allocations[sandbox])}
-    elif table.eni_of(address) is None:
+def _address(summary: AddressSummary, at: float) -> dict[str, Any]:
+    entry: dict[str, Any] = {"address": str(summary.address), "state": "warm"}
+    if summary.allocation:
+        entry |= {"state": "used", "pod": str(summary.allocation)}
+    elif summary.leaving:
         entry["state"] = "leaving"
-    elif address in table.cooling:
-        entry |= {"state": "cooling", "seconds_left": round(max(table.cooling[address] - at, 0), 1)}
-        entry |= {"kept_for": str(table.kept[address])} if address in table.kept else {}
+    elif summary.cooling_until is not None:
+        entry |= {"state": "cooling", "seconds_left": round(max(summary.cooling_until - at, 0), 1)}
+        entry |= {"kept_for": str(summary.kept_for)} if summary.kept_for else {}
     return entry
 
 
-def _pod(pool: Pool, allocation: Allocation) -> dict[str, Any]:
-    pod, eni = allocation.pod, pool.table.eni_of(allocation.address)
+def _pod(state: NodeState, allocation: Allocation) -> dict[str, Any]:
+    pod, eni = allocation.pod, state.eni_of(allocation.address)
     since = datetime.fromtimestamp(allocation.allocated_ns // 10**9, UTC)
     return {
         "namespace": pod.namespace if pod else None,

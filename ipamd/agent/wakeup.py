@@ -1,37 +1,37 @@
-"""How the daemon's tasks wake one another, so that none of them has to poll."""
+"""How one task wakes another, so that no task has to poll."""
 
 import asyncio
 import math
 
-# Seconds by which what follows a call is put off. The plugin may be on the daemon's core, and a
-# pod is waiting for it to end.
+# Work that follows a CNI call is delayed by this many seconds. The plugin may run on the same CPU
+# as the daemon, and the pod cannot start until the plugin has exited.
 AFTER_REPLY = 0.005
 
 
 class Wakeup:
-    """A notify is remembered until it is heard. For one listener."""
+    """For one waiting task. If `notify` comes while it is busy, its next `wait` returns at once."""
 
     def __init__(self) -> None:
-        self._rung = False
-        self._sleeper: asyncio.Future[None] | None = None
+        self._notified = False
+        self._waiter: asyncio.Future[None] | None = None
 
     def notify(self) -> None:
-        self._rung = True
-        if self._sleeper and not self._sleeper.done():
-            self._sleeper.set_result(None)
+        self._notified = True
+        if self._waiter and not self._waiter.done():
+            self._waiter.set_result(None)
 
     async def wait(self, until: float = math.inf) -> None:
-        """Returns on a notify, or at that time on the loop's clock."""
-        if not self._rung:
+        """Returns after a `notify`, or when `now()` reaches `until`."""
+        if not self._notified:
             loop = asyncio.get_running_loop()
-            self._sleeper = loop.create_future()
-            alarm = None if until == math.inf else loop.call_at(until, self.notify)
+            self._waiter = loop.create_future()
+            timer = None if until == math.inf else loop.call_at(until, self.notify)
             try:
-                await self._sleeper
+                await self._waiter
             finally:
-                if alarm:
-                    alarm.cancel()
-        self._rung = False
+                if timer:
+                    timer.cancel()
+        self._notified = False
 
 
 def now() -> float:

@@ -8,22 +8,17 @@ import socket
 import stat
 import sys
 from collections.abc import Iterator
-from functools import cache
 from typing import Self
 
 from ipamd.datapath.netlink.sockets import Netlink
 from ipamd.errors import BadNamespace, KernelError
+from ipamd.model import Allocation
 
 _CLONE_NEWNET = 0x40000000
 _NS_GET_NSTYPE = 0xB703
 _SO_NETNS_COOKIE = 71
+_CURRENT = "/proc/thread-self/ns/net"
 _libc = ctypes.CDLL(None, use_errno=True)
-
-
-@cache
-def _host() -> tuple[int, os.stat_result]:
-    file = os.open("/proc/thread-self/ns/net", os.O_RDONLY)
-    return file, os.fstat(file)
 
 
 class PodNamespace:
@@ -38,6 +33,18 @@ class PodNamespace:
             os.close(self.file)
             raise
 
+    @classmethod
+    def of(cls, allocation: Allocation) -> Self:
+        """Raises BadNamespace unless the path still leads to the sandbox's own namespace."""
+        namespace = cls(allocation.netns)
+        if namespace.cookie != allocation.netns_cookie:
+            namespace.close()
+            raise BadNamespace(
+                f"CNI_NETNS {allocation.netns!r} is now another network namespace",
+                "DEL the sandbox, and ADD it again",
+            )
+        return namespace
+
     def __enter__(self) -> Self:
         return self
 
@@ -50,7 +57,7 @@ class PodNamespace:
 
     @property
     def cookie(self) -> int:
-        """Unique until a reboot. Before Linux 5.14 the inode number, which is used again."""
+        """Unique until a reboot. Before Linux 5.14 it is the inode number, which may be reused."""
         try:
             cookie = self.netlink.socket.getsockopt(socket.SOL_SOCKET, _SO_NETNS_COOKIE, 8)
         except OSError:
@@ -60,37 +67,48 @@ class PodNamespace:
     @contextlib.contextmanager
     def entered(self) -> Iterator[None]:
         """Moves this thread alone. Nothing inside may await, or start a thread."""
-        host, _ = _host()
-        if _libc.setns(self.file, _CLONE_NEWNET):
-            raise KernelError(
-                f"cannot enter the pod's namespace ({os.strerror(ctypes.get_errno())})",
-                "run ipamd as root, with CAP_SYS_ADMIN",
-            )
-        try:
+        with _returning():
+            if _libc.setns(self.file, _CLONE_NEWNET):
+                raise _refused("enter the pod's namespace")
             yield
-        finally:
-            if _libc.setns(host, _CLONE_NEWNET):
-                # Going on would configure a pod's namespace as if it were the host.
-                os.abort()
+
+
+def cookie_of(path: str) -> int:
+    with PodNamespace(path) as namespace:
+        return namespace.cookie
 
 
 def scratch() -> PodNamespace:
     """A new namespace, which ends when it is closed."""
-    host, _ = _host()
-    if _libc.unshare(_CLONE_NEWNET):
-        raise KernelError(
-            f"cannot make a network namespace ({os.strerror(ctypes.get_errno())})",
-            "run ipamd as root, with CAP_SYS_ADMIN",
-        )
+    with _returning():
+        if _libc.unshare(_CLONE_NEWNET):
+            raise _refused("make a network namespace")
+        file = os.open(_CURRENT, os.O_RDONLY)
     try:
-        return PodNamespace("/proc/thread-self/ns/net")
+        return PodNamespace(f"/proc/self/fd/{file}")
     finally:
-        if _libc.setns(host, _CLONE_NEWNET):
-            os.abort()
+        os.close(file)
+
+
+@contextlib.contextmanager
+def _returning() -> Iterator[None]:
+    """After the block, the thread is in the namespace that it was in before."""
+    before = os.open(_CURRENT, os.O_RDONLY)
+    try:
+        yield
+    finally:
+        if _libc.setns(before, _CLONE_NEWNET) and not os.path.samefile(before, _CURRENT):
+            os.abort()  # to go on would configure a pod's namespace as if it were the host's
+        os.close(before)
+
+
+def _refused(what: str) -> KernelError:
+    reason = os.strerror(ctypes.get_errno())
+    return KernelError(f"cannot {what} ({reason})", "run ipamd as root, with CAP_SYS_ADMIN")
 
 
 def _open(path: str) -> int:
-    _, host = _host()
+    host = os.stat(_CURRENT)
     remedy = "the runtime must name the network namespace that it made for the pod"
     try:
         found = os.stat(path)

@@ -1,4 +1,4 @@
-"""A runtime's call, from the plugin's bytes to the agent and back to CNI's JSON."""
+"""Answers one CNI call: parses what the plugin sent, asks the agent, and encodes the reply."""
 
 import asyncio
 import logging
@@ -9,7 +9,7 @@ from cni import spec
 from cni.spec import Call, CniError
 from ipamd import metrics
 from ipamd.agent.agent import Agent
-from ipamd.agent.sandboxes.lifecycle import AddRequest
+from ipamd.agent.sandboxes.add import AddRequest
 from ipamd.agent.wakeup import AFTER_REPLY
 from ipamd.errors import BadNamespace, KernelError, NoAddress, Problem, StoreError
 from ipamd.model import Allocation, Pod, Sandbox
@@ -46,7 +46,9 @@ class Calls:
                 case "CHECK":
                     self._check(call)
                 case "GC":
-                    self._agent.sandboxes.collect(call.network, results.valid_attachments(call))
+                    self._agent.sandboxes.collect_garbage(
+                        call.network, results.valid_attachments(call)
+                    )
                 case _:
                     self._status(ready)
             return 0, b""
@@ -57,8 +59,14 @@ class Calls:
                 (c for t, c in _CODES.items() if isinstance(problem, t)), spec.INTERNAL_ERROR
             )
             error = CniError(code, problem.cause, problem.remedy)
+        except OSError as failure:
+            error = CniError(
+                spec.IO_FAILURE,
+                f"a system call of ipamd failed ({failure})",
+                "check the node's memory, and ipamd's limit on open files",
+            )
         except Exception as bug:
-            # One call's bug must not stop the daemon, or look to the plugin like a restart.
+            # A bug in one call must not stop the daemon, and the plugin still needs a reply.
             log.exception("a call met a bug")
             error = CniError(
                 spec.INTERNAL_ERROR, f"ipamd met a bug ({bug!r})", "report it, with ipamd's log"
@@ -85,12 +93,12 @@ class Calls:
             results.annotations(call),
         )
         try:
-            attached = await self._agent.sandboxes.add(request)
+            wired = await self._agent.adder.add(request)
         except NoAddress:
             metrics.NO_ADDRESS.inc()
             raise
-        self._note(call, attached.allocation, began)
-        return results.result(call, previous, attached)
+        self._note(call, wired.allocation, began)
+        return results.result(call, previous, wired)
 
     def _delete(self, call: Call) -> None:
         began = time.perf_counter()
@@ -136,7 +144,7 @@ class Calls:
 
     def _note(self, call: Call, allocation: Allocation, began: float) -> None:
         seconds = time.perf_counter() - began
-        eni = self._agent.node_state.table.eni_of(allocation.address)
+        eni = self._agent.state.eni_of(allocation.address)
         asyncio.get_running_loop().call_later(
             AFTER_REPLY, _log, call.command, allocation, eni.id if eni else "no ENI", seconds
         )

@@ -9,12 +9,14 @@ import os
 import signal
 import time
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 from ipamd import __version__, install
-from ipamd.agent.agent import Agent
+from ipamd.agent import startup
+from ipamd.agent.agent import Agent, assemble
+from ipamd.agent.supervisor import Supervisor
 from ipamd.agent.wakeup import AFTER_REPLY
 from ipamd.config import STATE_FOLDER, Settings
-from ipamd.datapath.pods import veth
 from ipamd.errors import Problem, StoreError
 from ipamd.server import memory
 from ipamd.server.rpc import Rpc
@@ -25,8 +27,6 @@ log = logging.getLogger(__name__)
 
 # An EC2 call for each ENI of the largest instance, and the background tasks beside them.
 _THREADS = 24
-# How long EC2 calls that are under way get to finish, which spares the next daemon some doubt.
-_DRAIN_SECONDS = 2.0
 _LOCK_SECONDS = 3.0
 
 
@@ -61,7 +61,7 @@ def _claim_node() -> None:
 
 
 def _lock(folder: int) -> None:
-    """The last daemon may be just leaving, or `ipamctl doctor --fix` at work."""
+    """The last daemon may still be stopping, or `ipamctl doctor --fix` may be running."""
     deadline = time.monotonic() + _LOCK_SECONDS
     while True:
         try:
@@ -74,46 +74,41 @@ def _lock(folder: int) -> None:
 
 async def _serve(settings: Settings, given: dict[str, str]) -> None:
     web = Web(settings)
-    agent = await Agent.assemble(given, STATE_FOLDER)
-    # So that ipamctl can judge the node by the settings in force, even while the daemon is down.
-    with contextlib.suppress(OSError):  # a full folder is reported by what cannot do without it
-        in_force = json.dumps(agent.features.in_force).encode()
-        files.replace(STATE_FOLDER / "settings.json", in_force, 0o600)
+    agent = assemble(await startup.discover(given, STATE_FOLDER))
+    await agent.learn_enis()
+    _save_settings(agent.found.features.in_force)
     _, plugins = await asyncio.gather(
-        agent.take_charge(), asyncio.to_thread(install.plugins, agent.settings)
+        agent.take_over_kernel(), asyncio.to_thread(install.plugins, agent.settings)
     )
-    rpc = Rpc(agent)
-    tasks = [asyncio.create_task(task) for task in agent.tasks()]
-    tasks.append(asyncio.create_task(_become_ready(agent, rpc, plugins)))
+    rpc, supervisor = Rpc(agent), Supervisor()
+    agent.start_tasks(supervisor)
     try:
         await rpc.start()
-        tasks.append(asyncio.create_task(rpc.guard()))
         web.start(agent, lambda: rpc.ready)
-        # The others never end, unless by a bug.
-        done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_EXCEPTION)
-        for task in done:
-            task.result()
+        become_ready = partial(_become_ready, agent, rpc, plugins)
+        supervisor.start_critical({"readiness": become_ready, "socket": rpc.guard})
+        await supervisor.until_failure()
     finally:
-        await _stop(agent, rpc)
+        await (
+            rpc.stop()
+        )  # waiting ADDs lose their connection, and their plugins ask the next daemon
+        await asyncio.sleep(AFTER_REPLY)  # lets the last call be logged
+        await agent.stop()
+
+
+def _save_settings(in_force: dict[str, str]) -> None:
+    """For `ipamctl`, which must know them even while the daemon is down."""
+    with contextlib.suppress(OSError):  # if the folder is full, the database reports that
+        files.replace(STATE_FOLDER / "settings.json", json.dumps(in_force).encode(), 0o600)
 
 
 async def _become_ready(agent: Agent, rpc: Rpc, plugins: list[str]) -> None:
-    await agent.until_able()
+    await agent.until_ready()
     install.network_configuration(agent.settings, plugins)
     memory.after_start()
     await rpc.set_ready()
-    instance, table = agent.node_state.instance, agent.node_state.table
+    instance = agent.state.instance
     log.info(
         "routed-eni %s serves %s (%s), with %d pods",
-        *(__version__, instance.id, instance.type, len(table.allocations)),
+        *(__version__, instance.id, instance.type, len(agent.state.allocations)),
     )
-
-
-async def _stop(agent: Agent, rpc: Rpc) -> None:
-    """ADDs that are waiting lose their connection, and their plugins ask the next daemon."""
-    await rpc.stop()
-    await asyncio.sleep(AFTER_REPLY)  # the last call is yet to be logged
-    await agent.reconciler.drain(_DRAIN_SECONDS)
-    await agent.repair.nat.finish(_DRAIN_SECONDS)
-    agent.checkpointer.write()
-    veth.delete_pending(agent.wiring.host)

@@ -15,12 +15,10 @@ from ipamd.agent.wakeup import now
 from ipamd.aws.ec2 import ACTIONS
 from ipamd.errors import SHORTAGES, THROTTLED
 from ipamd.model import is_prefix
-from ipamd.pool import shortage
 from ipamd.pool.steps import Step, label
 
 # prometheus-client adds _total to every counter's name. Those of amazon-vpc-cni-k8s lack it.
 _TOTAL = re.compile(rb"^((?:# HELP |# TYPE )?awscni_\w+)_total\b", re.MULTILINE)
-_RESERVED = 5  # EC2 keeps a subnet's first four addresses and its last
 
 
 class _Gauges(Collector):
@@ -28,37 +26,37 @@ class _Gauges(Collector):
         self._agent = agent
 
     def collect(self) -> Iterable[Metric]:
-        pool = self._agent.node_state.pool
-        table, enis = pool.table, pool.managed()
-        blocks = [block for entry in table.entries.values() for block in entry.eni.blocks]
-        held = sum(block.num_addresses for block in blocks)
-        attached = [eni.attachment for eni in pool.inventory.enis.values() if eni.attachment]
-        others = sum(attachment.place.card == 0 for attachment in attached) - len(enis)
-        most_enis = max(pool.targets.eni_limit(pool.limits) - others, len(enis))
-        warm = sum(entry.free for entry in table.entries.values())
+        summary, targets = self._agent.state.summary(), self._agent.state.targets
+        serving = summary.serving
+        blocks = {block: each for eni in serving for block, each in eni.blocks.items()}
+        managed = sum(each.eni.is_managed for each in summary.enis)
+        others = sum(each.eni.place.card == 0 for each in summary.enis) - managed
+        most_enis = max(targets.eni_limit(summary.limits) - others, managed)
+        held, waiting = sum(map(len, blocks.values())), len(self._agent.warm_pool.waiters)
+        warm, cooling = sum(eni.warm for eni in serving), sum(eni.cooling for eni in serving)
         for name, text, value in (
-            ("awscni_eni_allocated", "ENIs that serve pods", len(enis)),
+            ("awscni_eni_allocated", "ENIs that serve pods", managed),
             ("awscni_eni_max", "The most ENIs that can serve pods", most_enis),
-            ("awscni_ip_max", "The most addresses that pods can have", shortage.capacity(pool)),
+            ("awscni_ip_max", "The most addresses that pods can have", summary.capacity),
             ("awscni_total_ip_addresses", "Addresses held for pods, used or not", held),
-            ("awscni_assigned_ip_addresses", "Addresses that pods use", len(table.holders)),
+            ("awscni_assigned_ip_addresses", "Addresses that pods use", summary.assigned),
             ("awscni_total_ipv4_prefixes", "Prefixes held", sum(map(is_prefix, blocks))),
             ("ipamd_warm_addresses", "Addresses ready for a pod", warm),
-            ("ipamd_cooling_addresses", "Addresses in their cooldown", len(table.cooldowns())),
-            ("ipamd_stranded_pods", "Pods whose address no ENI holds", len(table.stranded)),
-            ("ipamd_waiting_adds", "ADDs waiting for an address", len(self._agent.queue.tickets)),
+            ("ipamd_cooling_addresses", "Addresses in their cooldown", cooling),
+            ("ipamd_stranded_pods", "Pods whose address no ENI holds", summary.stranded),
+            ("ipamd_waiting_adds", "ADDs waiting for an address", waiting),
         ):
             yield GaugeMetricFamily(name, text, value)
 
         per_eni = GaugeMetricFamily("awscni_assigned_ip_per_eni", "Pods on an ENI", labels=["eni"])
-        for eni_id, entry in table.entries.items():
-            per_eni.add_metric([eni_id], entry.used)
+        for each in serving:
+            per_eni.add_metric([each.eni.id], each.used)
         yield per_eni
         per_cidr = GaugeMetricFamily(
             "awscni_assigned_ip_per_cidr", "Pods in a block", labels=["cidr"]
         )
-        for block in blocks:
-            per_cidr.add_metric([str(block)], sum(address in table.holders for address in block))
+        for block, addresses in blocks.items():
+            per_cidr.add_metric([str(block)], sum(bool(each.allocation) for each in addresses))
         yield per_cidr
         yield _labelled("ipamd_build_info", "Always 1", 1, version=__version__)
         yield from self._subnet()
@@ -84,14 +82,14 @@ class _Gauges(Collector):
         )
 
     def _subnet(self) -> Iterable[Metric]:
-        room, subnet = self._agent.discovery, self._agent.node_state.instance.subnet
-        size = subnet.cidr.num_addresses - _RESERVED
+        subnets, subnet = self._agent.subnets, self._agent.state.instance.subnet
+        size = subnet.capacity
         yield _labelled("ipamd_subnet_addresses", "The subnet's size", size, subnet=subnet.id)
-        if room.free is None:
+        if subnets.free is None:
             return  # a zero would say that the subnet is full
         for name, text, value in (
-            ("ipamd_subnet_free_addresses", "Free addresses when last read", room.free),
-            ("ipamd_subnet_reading_age_seconds", "Time since then", now() - room.read_at),
+            ("ipamd_subnet_free_addresses", "Free addresses when last read", subnets.free),
+            ("ipamd_subnet_reading_age_seconds", "Time since then", now() - subnets.read_at),
         ):
             yield _labelled(name, text, value, subnet=subnet.id)
 

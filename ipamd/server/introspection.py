@@ -6,21 +6,20 @@ Any host-network pod can read them, so they leave container IDs out.
 import time
 from collections.abc import Callable
 from datetime import UTC, datetime
-from ipaddress import IPv4Address
 from typing import Any
 
+from ipamd.agent.addresses.summary import AddressSummary, EniSummary, Summary
 from ipamd.agent.agent import Agent
 from ipamd.agent.wakeup import now
 from ipamd.config import Settings
-from ipamd.model import Eni, is_prefix
-from ipamd.pool.pool import Pool
+from ipamd.model import is_prefix
 
 _NO_TIME = "0001-01-01T00:00:00Z"
 
 
 def routes(agent: Agent) -> dict[str, Callable[[], Any]]:
     table: dict[str, Callable[[], Any]] = {
-        "/v1/enis": lambda: _enis(agent.node_state.pool),
+        "/v1/enis": lambda: _enis(agent.state.summary(), agent.state.targets.cooldown),
         "/v1/eni-configs": lambda: agent.cluster.eni_config if agent.cluster else "default",
         "/v1/ipamd-env-settings": lambda: _pool_settings(agent.settings),
         "/v1/networkutils-env-settings": lambda: _network_settings(agent.settings),
@@ -28,18 +27,18 @@ def routes(agent: Agent) -> dict[str, Callable[[], Any]]:
     return {"/": lambda: {"AvailableCommands": list(table)}, **table}
 
 
-def _enis(pool: Pool) -> dict[str, Any]:
-    enis = [entry.eni for entry in pool.table.entries.values()]
+def _enis(summary: Summary, cooldown: float) -> dict[str, Any]:
     return {
         "0": {
-            "TotalIPs": sum(block.num_addresses for eni in enis for block in eni.blocks),
-            "AssignedIPs": len(pool.table.holders),
-            "ENIs": {eni.id: _eni(pool, eni) for eni in enis},
+            "TotalIPs": sum(b.num_addresses for each in summary.serving for b in each.blocks),
+            "AssignedIPs": summary.assigned,
+            "ENIs": {each.eni.id: _eni(each, cooldown) for each in summary.serving},
         }
     }
 
 
-def _eni(pool: Pool, eni: Eni) -> dict[str, Any]:
+def _eni(summary: EniSummary, cooldown: float) -> dict[str, Any]:
+    eni = summary.eni
     return {
         "ID": eni.id,
         "IsPrimary": eni.is_primary,
@@ -49,23 +48,20 @@ def _eni(pool: Pool, eni: Eni) -> dict[str, Any]:
             str(block): {
                 "IsPrefix": is_prefix(block),
                 "IPAddresses": {
-                    str(address): _address(pool, address)
-                    for address in block
-                    if address in pool.table.holders or address in pool.table.cooling
+                    str(each.address): _address(each, cooldown)
+                    for each in addresses
+                    if each.allocation or each.cooling_until is not None
                 },
             }
-            for block in sorted(eni.blocks)
+            for block, addresses in summary.blocks.items()
         },
     }
 
 
-def _address(pool: Pool, address: IPv4Address) -> dict[str, Any]:
-    table = pool.table
-    allocation = table.allocations[sandbox] if (sandbox := table.holders.get(address)) else None
+def _address(summary: AddressSummary, cooldown: float) -> dict[str, Any]:
+    address, allocation, until = summary.address, summary.allocation, summary.cooling_until
     pod = allocation.pod if allocation else None
-    freed = None
-    if address in table.cooling:
-        freed = time.time() - now() + table.cooling[address] - pool.targets.cooldown
+    freed = None if until is None else time.time() - now() + until - cooldown
     return {
         "Address": str(address),
         "IPAMMetadata": {"k8sPodNamespace": pod.namespace, "k8sPodName": pod.name} if pod else {},

@@ -46,7 +46,7 @@ def start(settings: Settings) -> None:
 
 
 def to_file_only(log: logging.Logger, message: str) -> None:
-    """For last words that have gone to stderr already."""
+    """For a fatal error that has already been printed to stderr."""
     if any(isinstance(handler, RotatingFileHandler) for handler in logging.root.handlers):
         log.error("%s", message)
 

@@ -4,7 +4,7 @@ from typing import Any
 
 from cni import spec
 from cni.spec import Call, CniError
-from ipamd.agent.sandboxes.lifecycle import Attached
+from ipamd.agent.sandboxes.wiring import WiredSandbox
 from ipamd.config import Settings
 from ipamd.datapath.family import POD_GATEWAY, POD_GATEWAY6
 from ipamd.model import Address, Allocation, Sandbox
@@ -16,27 +16,22 @@ _LISTS = ("interfaces", "ips", "routes")
 _VALID_KEYS = ("cni.dev/valid-attachments", "cni.dev/attachments")
 
 
-def result(call: Call, previous: dict[str, Any], attached: Attached) -> dict[str, Any]:
+def result(call: Call, previous: dict[str, Any], wired: WiredSandbox) -> dict[str, Any]:
     """In the caller's version, added to the result of any plugin before ours."""
-    allocation, ends = attached
-    interfaces, ips, routes = (previous.get(key) or [] for key in _LISTS)
-    mtu = {"mtu": allocation.mtu} if call.version >= "1.1.0" else {}
-    ours = [
-        {"name": allocation.veth, "mac": ends.host_mac, **mtu},
-        {"name": call.ifname, "mac": ends.pod_mac, "sandbox": call.netns, **mtu},
-    ]
-    if ends.beside:
-        name, mac = ends.beside
-        ours.append({"name": name, "mac": mac, "sandbox": call.netns, **mtu})
-    for address in allocation.vpc_addresses:
-        gateway = _GATEWAYS[address.version]
-        version = {"version": str(address.version)} if call.version < "1.0.0" else {}
-        ip = {"address": _alone(address), "gateway": gateway, "interface": len(interfaces) + 1}
-        ips = [*ips, version | ip]
-        routes = [*routes, {"dst": _ANYWHERE[address.version], "gw": gateway}]
+    interfaces, ips, routes = (list(previous.get(key) or []) for key in _LISTS)
+    mtu = {"mtu": wired.allocation.mtu} if call.version >= "1.1.0" else {}
+    for interface in wired.interfaces:
+        for address in interface.addresses:
+            gateway = _GATEWAYS[address.version]
+            version = {"version": str(address.version)} if call.version < "1.0.0" else {}
+            ip = {"address": _alone(address), "gateway": gateway, "interface": len(interfaces)}
+            ips.append(version | ip)
+            routes.append({"dst": _ANYWHERE[address.version], "gw": gateway})
+        sandbox = {"sandbox": call.netns} if interface.in_pod else {}
+        interfaces.append({"name": interface.name, "mac": interface.mac, **sandbox, **mtu})
     return {
         "cniVersion": call.version,
-        "interfaces": interfaces + ours,
+        "interfaces": interfaces,
         "ips": ips,
         "routes": routes,
         "dns": previous.get("dns") or call.config.get("dns") or {},
@@ -60,7 +55,7 @@ def lists(previous: dict[str, Any], allocation: Allocation) -> bool:
 
 
 def annotations(call: Call) -> dict[str, str] | None:
-    """The pod's, from a runtime that passes them on."""
+    """The pod's annotations, or None if the runtime does not pass them on."""
     runtime = call.config.get("runtimeConfig")
     found = runtime.get(spec.POD_ANNOTATIONS) if isinstance(runtime, dict) else None
     return (
@@ -73,7 +68,7 @@ def _alone(address: Address) -> str:
 
 
 def mtu(call: Call, settings: Settings) -> int:
-    """The network configuration's, which we write from POD_MTU; never above the ENIs'."""
+    """The MTU in the network configuration, which comes from POD_MTU. The ENIs' MTU caps it."""
     stated = call.config.get("mtu")
     if stated in (None, "", 0):
         return settings.pod_mtu
@@ -88,7 +83,7 @@ def mtu(call: Call, settings: Settings) -> int:
 
 
 def valid_attachments(call: Call) -> set[Sandbox]:
-    """Without the key we refuse: taking it for an empty list would cut off every pod."""
+    """A missing key is an error. To read it as an empty list would disconnect every pod."""
     key = next((key for key in _VALID_KEYS if key in call.config), None)
     listed = (call.config[key] or []) if key else None
     if listed is None or not (

@@ -11,6 +11,7 @@ from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from cni.grpc import SOCKET_PATH
 from cni.spec import STDIN_LIMIT
 from ipamd.agent.agent import Agent
+from ipamd.agent.report import report
 from ipamd.errors import Problem
 from ipamd.server.calls import Calls
 from ipamd.server.stubs import ipamd_pb2, ipamd_pb2_grpc
@@ -21,7 +22,7 @@ _GUARD_SECONDS = 5.0
 _OPTIONS = (
     # Room for the largest stdin, and for the largest environment that the kernel passes on.
     ("grpc.max_receive_message_length", 2 * STDIN_LIMIT),
-    # A connection lasts for one call, so what it takes to set one up counts in every ADD.
+    # A connection lasts for one call, so the time to set one up is part of every ADD.
     ("grpc.keepalive_time_ms", 2**31 - 1),
     ("grpc.http2.bdp_probe", 0),
     ("grpc.enable_channelz", 0),
@@ -39,7 +40,7 @@ class Rpc(ipamd_pb2_grpc.IpamdServicer):
         health_pb2_grpc.add_HealthServicer_to_server(self._health, self._server)
 
     async def start(self) -> None:
-        await self._tell(health_pb2.HealthCheckResponse.NOT_SERVING)
+        await self._set_health(health_pb2.HealthCheckResponse.NOT_SERVING)
         umask = os.umask(0o117)  # so that the socket is never open to others, even for a moment
         try:
             self._server.add_insecure_port(f"unix:{SOCKET_PATH}")
@@ -53,7 +54,7 @@ class Rpc(ipamd_pb2_grpc.IpamdServicer):
         await self._server.start()
 
     async def guard(self) -> None:
-        """Without its socket the daemon is of no use, and a new start brings all its files back."""
+        """Stops the daemon if its socket is deleted. The next start makes all its files again."""
         while True:
             await asyncio.sleep(_GUARD_SECONDS)
             if not os.path.exists(SOCKET_PATH):
@@ -61,7 +62,7 @@ class Rpc(ipamd_pb2_grpc.IpamdServicer):
 
     async def set_ready(self) -> None:
         self.ready = True
-        await self._tell(health_pb2.HealthCheckResponse.SERVING)
+        await self._set_health(health_pb2.HealthCheckResponse.SERVING)
 
     async def stop(self) -> None:
         self.ready = False
@@ -73,17 +74,19 @@ class Rpc(ipamd_pb2_grpc.IpamdServicer):
         return ipamd_pb2.CniReply(exit_status=status, stdout=stdout)
 
     async def Report(self, request: ipamd_pb2.ReportRequest, context: Any) -> ipamd_pb2.ReportReply:
-        return ipamd_pb2.ReportReply(json=json.dumps(self._agent.report(self.ready)).encode())
+        return ipamd_pb2.ReportReply(json=json.dumps(report(self._agent, self.ready)).encode())
 
     async def Explain(
         self, request: ipamd_pb2.ExplainRequest, context: Any
     ) -> ipamd_pb2.ExplainReply:
+        policy = self._agent.policy
         try:
-            answer = self._agent.explain_policy(json.loads(request.json))
+            question = json.loads(request.json)
+            answer = policy.explain(**question) if policy else {"rulings": []}
         except (ValueError, TypeError, KeyError) as error:
             await context.abort(grpc.StatusCode.INVALID_ARGUMENT, f"not a connection: {error!r}")
         return ipamd_pb2.ExplainReply(json=json.dumps(answer).encode())
 
-    async def _tell(self, status: int) -> None:
+    async def _set_health(self, status: int) -> None:
         for name in _HEALTH_NAMES:
             await self._health.set(name, status)

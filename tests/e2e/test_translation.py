@@ -172,7 +172,7 @@ def test_a_chain_of_upstream_that_other_software_jumps_to_is_emptied(launch):
     node.start()
     node.add("web")
     assert node.seen_by_internet("web") == node.address
-    assert node.sh("iptables -t nat -S AWS-CONNMARK-CHAIN-0") == "-N AWS-CONNMARK-CHAIN-0\n"
+    assert node.sh("iptables -t nat -S AWS-CONNMARK-CHAIN-0") == "-N AWS-CONNMARK-CHAIN-0"
     assert doctor(node)["findings"] == []
 
 

@@ -1,6 +1,7 @@
-"""Carrying out one step of the pool's in EC2, off the event loop."""
+"""Turns one step of the pool's plan into EC2 calls, which run in threads."""
 
 import asyncio
+import logging
 import random
 import uuid
 from collections.abc import Callable
@@ -24,23 +25,40 @@ from ipamd.pool.steps import (
     Unassign,
 )
 
-# EC2 takes about this long to finish a detach, and asking sooner only spends the account's rate.
+log = logging.getLogger(__name__)
+
+# EC2 takes about this long to finish a detach, and an earlier delete would only waste a call.
 _DETACH_SECONDS = 3.0
 _DELETE_ATTEMPTS = 6
 _CREATE_ATTEMPTS = 8
 
 
 class Ec2Steps:
-    def __init__(self, ec2: Ec2, look: Callable[[bool], list[Eni]]) -> None:
+    def __init__(self, ec2: Ec2, describe: Callable[[bool], list[Eni]]) -> None:
         self._ec2 = ec2
-        self._look = look
+        self._describe = describe
 
     async def run(self, step: Step, attachment: Attachment | None) -> Reply:
         """`attachment` is that of the step's ENI. Raises Ec2Error."""
+        try:
+            return await self._run(step, attachment)
+        except Ec2Error:
+            raise
+        except Exception as bug:  # such as a reply of an unexpected form
+            log.exception("%s met a bug", step)
+            raise Ec2Error(
+                f"ipamd met a bug ({bug!r})",
+                "report it, with ipamd's log",
+                code="Bug",
+                transient=True,
+                uncertain=True,
+            ) from None
+
+    async def _run(self, step: Step, attachment: Attachment | None) -> Reply:
         ec2, call = self._ec2, asyncio.to_thread
         match step:
             case Describe(thorough):
-                return await call(self._look, thorough)
+                return await call(self._describe, thorough)
             case Assign(eni_id, count, prefixes):
                 return await call(ec2.assign, eni_id, count, prefixes)
             case AssignPrefix6(eni_id, wanted):
@@ -61,7 +79,7 @@ class Ec2Steps:
         return None
 
     async def _create(self, step: Create) -> Eni:
-        """Once a reply may have been lost, only the same call with the same token is safe."""
+        """If a reply was lost, the ENI may exist. Only a retry with the same token is safe then."""
         token, at = str(uuid.uuid4()), datetime.now(UTC)
         failures, lost = 0, False
         while True:

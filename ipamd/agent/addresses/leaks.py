@@ -1,4 +1,4 @@
-"""The sweep for ENIs that a node created and never deleted, as when it died just after a detach."""
+"""Deletes leaked ENIs. A node leaks one if it dies between a detach and a delete, for example."""
 
 import asyncio
 import logging
@@ -11,25 +11,25 @@ from ipamd.errors import THROTTLED, Ec2Error
 
 log = logging.getLogger(__name__)
 
-# Every node sweeps, so each takes only a few, at random, and gives way when EC2 is busy.
+# Every node sweeps, so each deletes only a few, at random, and sweeps less often when throttled.
 _MOST_DELETES = 5
-_LONGEST_STRETCH = 8
+_MOST_PERIODS = 8
 
 
 async def sweep_for_ever(ec2: Ec2, period: float) -> None:
-    stretch = 1
+    periods = 1
     # Nodes that start together sweep at different times.
     await asyncio.sleep(period * random.uniform(0.1, 1.1))
     while True:
         try:
             await asyncio.to_thread(_sweep, ec2)
-            stretch = 1
+            periods = 1
         except Ec2Error as error:
             metrics.ERRORS.labels("leak sweep").inc()
             log.warning("the sweep for leaked ENIs stopped: %s", error)
             if error.code == THROTTLED:
-                stretch = min(2 * stretch, _LONGEST_STRETCH)
-        await asyncio.sleep(period * stretch * random.uniform(0.5, 1.5))
+                periods = min(2 * periods, _MOST_PERIODS)
+        await asyncio.sleep(period * periods * random.uniform(0.5, 1.5))
 
 
 def _sweep(ec2: Ec2) -> None:

@@ -1,11 +1,10 @@
-"""Watches instance metadata, which costs none of the account's EC2 rate, for changes from outside.
+"""Polls instance metadata for changes that others made. That uses none of the account's EC2 rate.
 
-Nothing is removed or handed out on its word. A lasting difference only makes the pool ask EC2.
+Metadata can be stale, so a lasting difference only makes the daemon ask EC2.
 """
 
 import asyncio
 import logging
-from collections.abc import Callable
 from ipaddress import IPv6Network
 
 from ipamd import metrics
@@ -19,45 +18,39 @@ from ipamd.model import Block, Eni, is_prefix
 log = logging.getLogger(__name__)
 
 _POLL_SECONDS = 5.0
-# A difference must outlast this, or it is just metadata catching up with our own change.
+# A difference that ends sooner is only metadata catching up with a change of ours.
 _CONFIRM_SECONDS = 2.0
-# How soon EC2 is asked again about a difference that it has already denied.
+# How soon EC2 is asked again about a difference that it did not confirm.
 _RECHECK_SECONDS = 300.0
-# How often EC2 is asked instead while metadata is down.
-_BLIND_SECONDS = 60.0
+# How often EC2 is asked while metadata is down.
+_FALLBACK_SECONDS = 60.0
 
 _Holdings = dict[str, frozenset[Block | IPv6Network]]  # by MAC
-_Facts = set[tuple[str, Block | IPv6Network | None]]  # an ENI's MAC, alone or with a block
+_Differences = set[tuple[str, Block | IPv6Network | None]]  # an ENI's MAC, alone or with a block
 
 
 def _held(enis: list[Eni], ipv6: bool) -> _Holdings:
     return {eni.mac: eni.blocks | (eni.prefixes6 if ipv6 else frozenset()) for eni in enis}
 
 
-def _differences(one: _Holdings, other: _Holdings) -> _Facts:
-    facts: _Facts = {(mac, None) for mac in one.keys() ^ other.keys()}
+def _differences(one: _Holdings, other: _Holdings) -> _Differences:
+    found: _Differences = {(mac, None) for mac in one.keys() ^ other.keys()}
     for mac in one.keys() | other.keys():
-        facts |= {(mac, b) for b in one.get(mac, frozenset()) ^ other.get(mac, frozenset())}
-    return facts
+        found |= {(mac, b) for b in one.get(mac, frozenset()) ^ other.get(mac, frozenset())}
+    return found
 
 
-async def watch(
-    metadata: Metadata,
-    ec2: Ec2,
-    node_state: NodeState,
-    ipv6: bool,
-    cidrs_changed: Callable[[], None],
-) -> None:
-    pool, mac = node_state.pool, node_state.instance.mac
+async def watch(metadata: Metadata, ec2: Ec2, state: NodeState, ipv6: bool) -> None:
+    mac = state.instance.mac
     held: _Holdings = {}
-    unconfirmed: _Facts = set()
-    checked: _Facts = set()
-    checked_at = heard_at = now()
+    unconfirmed: _Differences = set()
+    checked: _Differences = set()
+    checked_at = answered_at = now()
     down = False
     while True:
         await asyncio.sleep(_CONFIRM_SECONDS if unconfirmed else _POLL_SECONDS)
-        enis = [eni for eni in pool.inventory.enis.values() if eni.attachment]
-        prefixes = pool.targets.prefixes or not pool.targets.changes_ec2
+        enis = state.attached_enis()
+        prefixes = state.targets.prefixes or not state.targets.changes_ec2
         prefixes = prefixes or any(is_prefix(block) for eni in enis for block in eni.blocks)
         try:
             cidrs, groups, listed = await asyncio.to_thread(_read, metadata, mac, prefixes, ipv6)
@@ -65,27 +58,24 @@ async def watch(
             metrics.ERRORS.labels("metadata").inc()
             log.log(logging.DEBUG if down else logging.WARNING, "%s", error)
             down, unconfirmed = True, set()
-            if now() - heard_at > _BLIND_SECONDS:
-                heard_at = now()
-                pool.suspect(now())
-                node_state.changed()
+            if now() - answered_at > _FALLBACK_SECONDS:
+                answered_at = now()
+                state.request_describe()
             continue
-        down, heard_at = False, now()
+        down, answered_at = False, now()
         if groups:
             ec2.use_groups(groups)
-        if added := set(cidrs) - set(node_state.instance.vpc_cidrs):
+        if added := set(cidrs) - set(state.instance.vpc_cidrs):
             log.info("the VPC has gained %s", ", ".join(map(str, sorted(added))))
-            node_state.add_vpc_cidrs(added)
-            cidrs_changed()
+            state.add_vpc_cidrs(added)
 
         ours = _held(enis, ipv6)
         if ours != held or now() - checked_at > _RECHECK_SECONDS:
             held, checked, checked_at = ours, set(), now()
         differences = _differences(held, listed) - checked
-        if differences & unconfirmed and not pool.running:
+        if differences & unconfirmed and not state.running_steps:
             checked |= differences
-            pool.suspect(now())
-            node_state.changed()
+            state.request_describe()
         unconfirmed = differences - checked
 
 

@@ -1,148 +1,308 @@
-"""The pool together with its durable copy: changes go through here, so that the two agree."""
+"""The one owner of the node's addresses and ENIs, in memory and in the database.
+
+Other parts read with the queries and change with the commands. Each command updates the pool and
+the database together, and then publishes an event.
+"""
 
 import asyncio
 import logging
-from collections.abc import Callable
+import random
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import replace
 from ipaddress import IPv4Network
+from types import MappingProxyType
 
 from ipamd import metrics
+from ipamd.agent.addresses import events
+from ipamd.agent.addresses.summary import Summary, summarize
 from ipamd.agent.wakeup import Wakeup, now
 from ipamd.config import Settings
-from ipamd.errors import StoreError
-from ipamd.model import NODE_POOL, Address, Allocation, Instance
-from ipamd.pool.pool import Pool
+from ipamd.errors import SHORTAGES, AddressClaimed, Ec2Error, NoAddress, StoreError
+from ipamd.model import NODE_POOL, Address, Allocation, Eni, Instance, Pod, PoolSpec, Subnet
+from ipamd.pool import shortage
+from ipamd.pool.backoff import Failure, topic
+from ipamd.pool.eni_states import EniState
+from ipamd.pool.pool import Pool, Reply
+from ipamd.pool.steps import Assign, AssignPrefix6, Attach, Create, Describe, Remove, Step
 from ipamd.pool.targets import Targets, check_prefixes
+from ipamd.pool.view import Trouble
 from ipamd.store.database import Database, NodeRecord
 
 log = logging.getLogger(__name__)
 
+_STORE_RETRY_SECONDS = 2.0
+# Longer than the kubelet takes to repeat an ADD.
+_CLAIMED_SECONDS = 30.0
+
 
 class NodeState:
-    def __init__(self, pool: Pool, database: Database, instance: Instance) -> None:
-        self.pool = pool
-        self.table = pool.table
-        self.instance = instance
-        self.overrides: dict[str, str] = {}  # the Node's settings that are in force
-        self.former_sysctls: dict[str, str] = {}  # the host's values, before we changed them
-        self._database = database
-        self._listeners: list[Callable[[], None]] = []
+    def __init__(self, pool: Pool, database: Database, record: NodeRecord) -> None:
+        self.events = events.Events()
+        # Read-only views, which stay current.
+        self.allocations = MappingProxyType(pool.table.allocations)
+        self.cooling = MappingProxyType(pool.table.cooling)  # with the end of each cooldown
+        self.troubles = MappingProxyType(pool.troubles)  # by the pool's name
+        self._pool, self._table, self._database = pool, pool.table, database
+        self._record = record
         self._saved: NodeRecord | None = None
-        # The database missed a change, and is written afresh when it has room again.
-        self._behind = False
+        self._is_stale = False  # the database missed a change, because its folder was full
+        self._became_stale = Wakeup()
 
-    def on_change(self, listener: Callable[[], None]) -> None:
-        self._listeners.append(listener)
+    # Queries
 
-    def wakeup(self) -> Wakeup:
-        """A wakeup that rings on every change."""
-        wakeup = Wakeup()
-        self.on_change(wakeup.notify)
-        return wakeup
+    @property
+    def instance(self) -> Instance:
+        return self._record.instance
 
-    def changed(self) -> None:
-        for listener in self._listeners:
-            listener()
+    @property
+    def overrides(self) -> Mapping[str, str]:
+        """The settings in force that come from the Node's labels and annotations."""
+        return self._record.overrides
 
-    async def until_able(self) -> None:
-        """Until the node has had an address for a pod, or the pool wants none before one comes."""
-        pool, wakeup = self.pool, self.wakeup()
-        await asyncio.sleep(0)  # lets the reconciler begin
-        while not (pool.pick() or pool.table.holders or pool.table.cooling or pool.at_rest):
-            await wakeup.wait()
-        self._listeners.remove(wakeup.notify)
+    @property
+    def former_sysctls(self) -> Mapping[str, str]:
+        """The host's values, from before we changed them."""
+        return self._record.former_sysctls
 
-    def hold(self, allocation: Allocation) -> None:
-        """Raises StoreError, with nothing taken, if the allocation cannot be stored."""
+    @property
+    def targets(self) -> Targets:
+        return self._pool.targets
+
+    @property
+    def running_steps(self) -> Collection[Step]:
+        return self._pool.running.keys()
+
+    @property
+    def needs_describe(self) -> bool:
+        """EC2 has yet to confirm what the node holds."""
+        return self._pool.in_doubt
+
+    async def until_ready(self) -> None:
+        """Until the node has or had an address for a pod, or wants none before a pod comes."""
+        changed = self.events.wakeup(events.Event)
+        await asyncio.sleep(0)  # lets the reconciler begin its first steps
+        while not (self.pick() or self.allocations or self.cooling or self._pool.at_rest):
+            await changed.wait()
+
+    def attached_enis(self) -> list[Eni]:
+        return [eni for eni in self._pool.inventory.enis.values() if eni.attachment]
+
+    def ready_enis(self) -> list[Eni]:
+        """Those whose addresses new pods can get."""
+        return [e for e in self.attached_enis() if self._pool.state_of(e.id) is EniState.READY]
+
+    def eni(self, eni_id: str) -> Eni:
+        return self._pool.inventory.enis[eni_id]
+
+    def eni_of(self, address: Address) -> Eni | None:
+        return self._table.eni_of(address)
+
+    def state_of(self, eni_id: str) -> EniState:
+        """Whether or not the ENI is being removed: it keeps its link until EC2 detaches it."""
+        return self._pool.states.ignoring_removal(eni_id)
+
+    def spec(self, pool: str) -> PoolSpec | None:
+        return self._pool.specs.get(pool)
+
+    def pick(self, pool: str = NODE_POOL, sticky: Pod | None = None) -> tuple[Address, ...] | None:
+        """The addresses that the next pod would get."""
+        return self._pool.pick(pool, sticky)
+
+    def kept_for(self, pod: Pod) -> list[Address]:
+        return self._table.kept_for(pod)
+
+    def pods_with_addresses(self) -> set[Pod | None]:
+        return {*self._table.pods, *self._table.kept.values()}
+
+    def past_cooldown(self) -> list[Address]:
+        return self._table.ripe(now())
+
+    def next_cooldown_end(self) -> float:
+        return self._table.next_ripe()
+
+    def why_waiting_fails(
+        self, pool: str, ahead: int, arrived: float, deadline: float
+    ) -> NoAddress | None:
+        """None if a pod with `ahead` others before it may get an address before the deadline."""
+        instance_type = self.instance.type
+        return shortage.hopeless(self._pool, instance_type, ahead, arrived, deadline, now(), pool)
+
+    def why_wait_ran_out(self, pool: str, arrived: float, seconds: float) -> NoAddress:
+        return shortage.too_late(self._pool, seconds, pool)
+
+    def subnet_of(self, step: Assign | Create) -> Subnet:
+        return self._pool.subnet_of(step)
+
+    def known_shortage(self, step: Assign | Create) -> Failure | None:
+        """An earlier shortage of single addresses that would make this step fail too."""
+        return self._pool.retests(step)
+
+    def last_failure(self, step: Step, code: str) -> Failure | None:
+        if isinstance(step, Assign | Create) and code in SHORTAGES:
+            return self._pool.backoff.shortages.get((self.subnet_of(step).id, step.prefixes))
+        return self._pool.backoff.refusals.get(topic(step))
+
+    def summary(self) -> Summary:
+        return summarize(self._pool)
+
+    # Commands for sandboxes
+
+    def note_arrival(self, pool: str) -> None:
+        self._pool.arrive(pool, now())
+
+    @contextmanager
+    def allocate(self, allocation: Allocation) -> Iterator[None]:
+        """Stores the allocation, or raises StoreError. If the block raises, it is undone."""
+        reserved = {a: self.cooling[a] for a in allocation.addresses if a in self._table.kept}
         self._database.put(allocation)
-        self.table.hold(allocation)
-        self.changed()
+        self._table.hold(allocation)
+        try:
+            self.events.publish(events.AddressesTaken(allocation))
+            yield
+        except AddressClaimed:
+            # The addresses are not kept for a sticky pod, so that its next ADD gets others.
+            self._free(allocation, max(self.targets.cooldown, _CLAIMED_SECONDS), None)
+            raise
+        except BaseException:
+            # No packet has used the addresses, so they need no cooldown.
+            self._free(allocation, 0, max(reserved.values(), default=None))
+            self.end_cooldown([a for a in allocation.addresses if a not in reserved])
+            raise
 
     def amend(self, allocation: Allocation) -> None:
-        """For the same sandbox and address."""
-        self.table.allocations[allocation.sandbox] = allocation
-        self._try(lambda: self._database.put(allocation))
+        """For the same sandbox and addresses."""
+        self._table.allocations[allocation.sandbox] = allocation
+        self._try_to_store(lambda: self._database.put(allocation))
+        self.events.publish(events.AllocationAmended(allocation))
 
-    def release(self, allocation: Allocation, least_cooldown: float = 0) -> None:
-        table, at = self.table, now()
-        keep_until = at + allocation.sticky_seconds if allocation.sticky_seconds else None
-        # What was kept for the pod until now no longer is, and that is stored too.
-        before = table.kept_for(allocation.pod) if keep_until and allocation.pod else []
-        cooldown = max(self.pool.targets.cooldown, least_cooldown)
-        table.release(allocation.sandbox, at + cooldown, keep_until)
-        cooling = {address: table.cooling[address] for address in (*before, *allocation.addresses)}
-        self._try(lambda: self._database.drop(allocation.address, cooling, table.kept))
-
-    def undo(self, allocation: Allocation) -> None:
-        """No packet has had the addresses, so they need not cool."""
-        self.table.release(allocation.sandbox, now())
-        self.table.end_cooldown(allocation.addresses)
-        self._try(lambda: self._database.drop(allocation.address, {}, {}))
+    def release(self, allocation: Allocation) -> None:
+        keep_until = now() + allocation.sticky_seconds if allocation.sticky_seconds else None
+        self._free(allocation, self.targets.cooldown, keep_until)
 
     def end_cooldown(self, addresses: list[Address]) -> None:
-        self.table.end_cooldown(addresses)
-        self._try(lambda: self._database.end_cooldown(addresses))
+        self._table.end_cooldown(addresses)
+        self._try_to_store(lambda: self._database.end_cooldown(addresses))
+        self.events.publish(events.CooldownEnded())
+
+    # Commands for EC2's side
+
+    def begin_steps(
+        self, wanted: Mapping[str, int], last_arrival: float | None
+    ) -> tuple[list[Step], float]:
+        """Returns the steps to carry out now, and the time by which to call this again."""
+        return self._pool.next_steps(now(), wanted, last_arrival), self._pool.wake_at
+
+    def step_succeeded(self, step: Step, reply: Reply) -> None:
+        table = self._table
+        stranded = set(table.stranded)
+        in_use = {eni_id for eni_id, entry in table.entries.items() if entry.used or entry.used6}
+        self._pool.succeeded(step, reply, now())
+        metrics.ENIS_TAKEN.inc(len(in_use - table.entries.keys()))
+        for address in sorted(table.stranded - stranded, key=str):
+            metrics.ADDRESSES_TAKEN.inc()
+            pod = table.allocations[table.holders[address]]
+            log.warning("%s, which %s uses, was taken off this node from outside", address, pod)
+        changes_enis = isinstance(step, Describe | Attach | AssignPrefix6 | Remove)
+        moved = changes_enis or stranded != table.stranded
+        self._changed(events.EnisChanged() if moved else events.PoolChanged())
+
+    def step_failed(self, step: Step, error: Ec2Error, subnet_free: int | None = None) -> None:
+        self._pool.failed(step, error, now(), random.random(), subnet_free)
+        self._changed(events.PoolChanged())
+
+    def request_describe(self) -> None:
+        """For a sign that EC2 differs from what we know."""
+        self._pool.suspect(now())
+        self.events.publish(events.PoolChanged())
+
+    def configure_pool(self, name: str, state: PoolSpec | Trouble | None) -> None:
+        self._pool.configure(name, state, now())
+        self._changed(events.PoolChanged())
+
+    def set_targets(self, settings: Settings, overrides: dict[str, str]) -> None:
+        """Raises SettingsError, and changes nothing, if the instance type cannot meet them."""
+        check_prefixes(settings, self.instance.type, self._pool.limits)
+        self._pool.targets = Targets.of(settings)
+        self._record = replace(self._record, overrides=overrides)
+        self._changed(events.PoolChanged())
+
+    def set_cordoned(self, cordoned: bool) -> None:
+        if cordoned != self._pool.cordoned:
+            log.info("the node is %s", "cordoned: no more ENIs" if cordoned else "uncordoned")
+            self._pool.cordoned = cordoned
+            self.events.publish(events.PoolChanged())
 
     def add_vpc_cidrs(self, cidrs: set[IPv4Network]) -> None:
         known = {*self.instance.vpc_cidrs, *cidrs}
-        vpc_cidrs = tuple(sorted(c for c in known if not any(map(c.subnet_of, known - {c}))))
-        self.instance = replace(self.instance, vpc_cidrs=vpc_cidrs)
-        self.note_node()
+        widest = tuple(sorted(c for c in known if not any(map(c.subnet_of, known - {c}))))
+        self._record = replace(self._record, instance=replace(self.instance, vpc_cidrs=widest))
+        self._changed(events.VpcChanged())
 
     def set_peered_cidrs(self, cidrs: tuple[IPv4Network, ...]) -> None:
-        self.instance = replace(self.instance, peered_cidrs=cidrs)
-        self.note_node()
+        self._record = replace(self._record, instance=replace(self.instance, peered_cidrs=cidrs))
+        self._changed(events.VpcChanged())
+
+    # Commands for the kernel's side
+
+    def set_links_up(self, eni_ids: set[str]) -> None:
+        """Names every ENI whose link is up and has its routes."""
+        before = {e.id for e in self.attached_enis() if self.state_of(e.id) is EniState.READY}
+        self._pool.set_linked(eni_ids, now())
+        for eni_id in sorted(eni_ids - before):
+            self.events.publish(events.EniReady(eni_id))
+        if before - eni_ids:
+            self.events.publish(events.PoolChanged())
 
     def set_former_sysctls(self, values: dict[str, str]) -> None:
         if values != self.former_sysctls:
-            self.former_sysctls = values
-            self.note_node()
+            self._record = replace(self._record, former_sysctls=values)
+            self._try_to_store(self.store_enis)
 
-    def retarget(self, settings: Settings) -> None:
-        """Takes new targets for the pool. Raises SettingsError if the instance cannot meet them."""
-        check_prefixes(settings, self.instance.type, self.pool.limits)
-        self.pool.targets = Targets.of(settings)
-        self.changed()
+    # The database
 
-    def save_node(self) -> None:
-        """Stores what EC2 has confirmed. Raises StoreError."""
-        record = NodeRecord(
-            self.instance,
-            self.pool.limits,
-            self.pool.confirmed(),
-            self.pool.specs.get(NODE_POOL),
-            dict(self.overrides),
-            self.former_sysctls,
-        )
+    def store_enis(self) -> None:
+        """Stores what EC2 has confirmed, and what is being released. Raises StoreError."""
+        record = replace(self._record, confirmed=self._pool.confirmed(), spec=self.spec(NODE_POOL))
         if record != self._saved:
             self._database.put_node(record)
             self._saved = record
 
-    def note_node(self) -> None:
-        self._try(self.save_node)
+    def store_all(self) -> None:
+        def rewrite() -> None:
+            self._database.rewrite(self.allocations.values(), self.cooling, self._table.kept)
+            self.store_enis()
+            self._is_stale = False
 
-    def rewrite(self) -> None:
-        self._behind = True
-        self.catch_up()
+        self._try_to_store(rewrite)
 
-    def catch_up(self) -> None:
-        if self._behind:
-            try:
-                self._database.rewrite(
-                    self.table.allocations.values(), self.table.cooling, self.table.kept
-                )
-                self.save_node()
-                self._behind = False
-            except StoreError as error:
-                log.debug("%s", error)
+    async def retry_storing(self) -> None:
+        """Brings the database up to date once its folder has room again."""
+        while True:
+            while self._is_stale:
+                await asyncio.sleep(_STORE_RETRY_SECONDS)
+                self.store_all()
+            await self._became_stale.wait()
 
-    def _try(self, write: Callable[[], None]) -> None:
-        """For changes that the kernel shows too, and that must work when the folder is full."""
+    def _free(self, allocation: Allocation, cooldown: float, keep_until: float | None) -> None:
+        table = self._table
+        # A pod has one reservation, so an earlier one ends. That is stored too.
+        earlier = table.kept_for(allocation.pod) if keep_until and allocation.pod else []
+        table.release(allocation.sandbox, now() + cooldown, keep_until)
+        cooling = {address: table.cooling[address] for address in (*earlier, *allocation.addresses)}
+        self._try_to_store(lambda: self._database.drop(allocation.address, cooling, table.kept))
+        self.events.publish(events.AddressesFreed(allocation))
+
+    def _changed(self, event: events.Event) -> None:
+        self._try_to_store(self.store_enis)
+        self.events.publish(event)
+
+    def _try_to_store(self, write: Callable[[], None]) -> None:
+        """For changes that must work even when the folder is full. A restart can rebuild them."""
         try:
             write()
         except StoreError as error:
             metrics.ERRORS.labels("store").inc()
-            if not self._behind:
-                log.error("%s", error)
-            self._behind = True
-        self.changed()
+            log.log(logging.DEBUG if self._is_stale else logging.ERROR, "%s", error)
+            self._is_stale = True
+            self._became_stale.notify()

@@ -1,9 +1,8 @@
-"""Keeps the CIDRs of peered VPCs spared from SNAT. Metadata does not have them, so it asks EC2."""
+"""Asks EC2 for the CIDRs of peered VPCs, to exclude them from SNAT. Metadata does not have them."""
 
 import asyncio
 import logging
 import random
-from collections.abc import Callable
 
 from ipamd import metrics
 from ipamd.agent.addresses.node_state import NodeState
@@ -16,7 +15,7 @@ log = logging.getLogger(__name__)
 _SECONDS = 600.0
 
 
-async def watch(ec2: Ec2, node_state: NodeState, cidrs_changed: Callable[[], None]) -> None:
+async def watch(ec2: Ec2, state: NodeState) -> None:
     failures = 0
     while True:
         try:
@@ -28,8 +27,7 @@ async def watch(ec2: Ec2, node_state: NodeState, cidrs_changed: Callable[[], Non
             await asyncio.sleep(pause(failures + 1, random.random(), longest=_SECONDS))
             continue
         failures = 0
-        if cidrs != node_state.instance.peered_cidrs:
+        if cidrs != state.instance.peered_cidrs:
             log.info("peered VPCs, spared SNAT: %s", ", ".join(map(str, cidrs)) or "none")
-            node_state.set_peered_cidrs(cidrs)
-            cidrs_changed()
+            state.set_peered_cidrs(cidrs)
         await asyncio.sleep(_SECONDS * random.uniform(0.5, 1.5))

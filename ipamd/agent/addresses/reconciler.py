@@ -1,19 +1,17 @@
-"""Drives the pool: asks it for steps whenever something happens, and reports how each went."""
+"""Carries out the pool's plan in EC2: asks for steps after every event, and reports each result."""
 
 import asyncio
 import logging
-import random
-from collections.abc import Callable
 
 from ipamd import metrics
 from ipamd.agent.addresses.ec2_steps import Ec2Steps
+from ipamd.agent.addresses.events import Event
 from ipamd.agent.addresses.node_state import NodeState
 from ipamd.agent.addresses.subnet_discovery import SubnetDiscovery
-from ipamd.agent.addresses.warm_pool import Queue
+from ipamd.agent.addresses.warm_pool import WarmPool
 from ipamd.agent.wakeup import now
 from ipamd.errors import SHORTAGES, Ec2Error, StoreError
 from ipamd.model import Eni
-from ipamd.pool.backoff import topic
 from ipamd.pool.pool import UNSENT, Reply
 from ipamd.pool.steps import (
     RELEASE,
@@ -32,128 +30,131 @@ from ipamd.pool.steps import (
 
 log = logging.getLogger(__name__)
 
+# A daemon with stored ENIs waits this long for EC2 at start. Then it serves from what is stored.
+_FIRST_DESCRIBE_SECONDS = 2.0
+
 
 class Reconciler:
     def __init__(
-        self,
-        node_state: NodeState,
-        queue: Queue,
-        ec2_steps: Ec2Steps,
-        discovery: SubnetDiscovery,
-        rewire: Callable[[], object],
+        self, state: NodeState, warm_pool: WarmPool, ec2: Ec2Steps, subnets: SubnetDiscovery
     ) -> None:
-        """`rewire` brings the kernel in line after ENIs, or pods' places on them, have changed."""
         self.last_error: tuple[float, Ec2Error] | None = None
-        self._node_state = node_state
-        self._pool = node_state.pool
-        self._queue = queue
-        self._ec2_steps = ec2_steps
-        self._discovery = discovery
-        self._rewire = rewire
-        self._wakeup = node_state.wakeup()
-        self._draining = False
+        self._state = state
+        self._warm_pool = warm_pool
+        self._ec2 = ec2
+        self._subnets = subnets
+        self._stopping = False
+
+    async def first_describe(self) -> None:
+        """Raises Ec2Error if no ENI is stored and EC2 refuses for a reason that will last."""
+        state, has_stored_enis = self._state, bool(self._state.attached_enis())
+        while state.needs_describe:
+            steps, next_at = state.begin_steps({}, None)
+            if not steps:
+                await asyncio.sleep(next_at - now())
+                continue
+            [describe] = steps  # the pool plans nothing else until this has succeeded
+            try:
+                async with asyncio.timeout(_FIRST_DESCRIBE_SECONDS if has_stored_enis else None):
+                    state.step_succeeded(describe, await self._ec2.run(describe, None))
+            except (Ec2Error, TimeoutError) as failure:
+                error = failure if isinstance(failure, Ec2Error) else _too_slow()
+                state.step_failed(describe, error)
+                if has_stored_enis:
+                    log.warning("serving from what EC2 had confirmed, since %s", error)
+                    return
+                if not error.transient:
+                    raise error from None
+                log.warning("%s", error)
 
     async def run(self) -> None:
+        changed, demand = self._state.events.wakeup(Event), self._warm_pool
         async with asyncio.TaskGroup() as tasks:
-            while not self._draining:
-                queue = self._queue
-                for step in self._pool.next_steps(now(), queue.wanted, queue.last_arrival):
-                    tasks.create_task(self._carry_out(step))
-                await self._wakeup.wait(self._pool.wake_at)
+            while not self._stopping:
+                last_arrival = demand.waiters[-1].arrived if demand.waiters else None
+                steps, next_at = self._state.begin_steps(demand.wanted, last_arrival)
+                for step in steps:
+                    tasks.create_task(self._carry_out(step), name=label(type(step)))
+                await changed.wait(next_at)
 
-    async def drain(self, seconds: float) -> None:
-        """Begins no more steps, and gives those under way that long to finish."""
-        self._draining = True
-        wakeup, deadline = self._node_state.wakeup(), now() + seconds
-        while self._pool.running and now() < deadline:
-            await wakeup.wait(deadline)
+    async def finish(self, seconds: float) -> None:
+        """Begins no more steps, and gives the running ones that long to end."""
+        self._stopping = True
+        changed, deadline = self._state.events.wakeup(Event), now() + seconds
+        while self._state.running_steps and now() < deadline:
+            await changed.wait(deadline)
 
     async def _carry_out(self, step: Step) -> None:
-        name = label(type(step))
-        eni = (
-            None if isinstance(step, Describe | Create) else self._pool.inventory.enis[step.eni_id]
-        )
-        free = None
-        with metrics.IN_PROGRESS.labels(name).track_inprogress():
+        state, subnet_free = self._state, None
+        eni = None if isinstance(step, Describe | Create) else state.eni(step.eni_id)
+        with metrics.IN_PROGRESS.labels(label(type(step))).track_inprogress():
             try:
-                if isinstance(step, Assign | Create) and (shortage := self._pool.retests(step)):
-                    # Every node of a full subnet keeps asking, and reads are the less scarce.
-                    counted = await self._discovery.read(self._pool.subnet_of(step).id)
-                    if counted is not None and counted < blocks_asked(step):
-                        free = counted
+                if isinstance(step, Assign | Create) and (shortage := state.known_shortage(step)):
+                    # All nodes of a full subnet keep trying. EC2 allows more reads than writes.
+                    free = await self._subnets.read(state.subnet_of(step).id)
+                    if free is not None and free < blocks_asked(step):
+                        subnet_free = free
                         raise shortage.error.with_traceback(None)
-                self._record(step)
-                reply = await self._ec2_steps.run(step, eni.attachment if eni else None)
+                self._store_before(step)
+                reply = await self._ec2.run(step, eni.attachment if eni else None)
             except Ec2Error as error:
-                await self._failed(step, error, free)
-            else:
-                self._succeeded(step, reply)
-        self._node_state.note_node()
+                await self._failed(step, error, subnet_free)
+                return
+        if isinstance(step, Describe):
+            metrics.RECONCILES.labels("ec2").inc()
+        else:
+            log.info("%s", _done(step, reply))
+            self._subnets.may_have_changed()
+        state.step_succeeded(step, reply)
 
-    def _record(self, step: Step) -> None:
-        """The next daemon must know what was withdrawn, or it could hand it out as EC2 takes it."""
+    def _store_before(self, step: Step) -> None:
+        """Otherwise the next daemon could give a pod an address while EC2 is taking it away."""
         try:
-            self._node_state.save_node()
+            self._state.store_enis()
         except StoreError as error:
             if isinstance(step, RELEASE):
                 raise Ec2Error(
                     error.cause, error.remedy, code=UNSENT, transient=False, uncertain=False
                 ) from None
 
-    def _succeeded(self, step: Step, reply: Reply) -> None:
-        table = self._pool.table
-        stranded, in_use = (
-            set(table.stranded),
-            {i for i, s in table.entries.items() if s.used or s.used6},
-        )
-        self._pool.succeeded(step, reply, now())
-        if isinstance(step, Describe):
-            metrics.RECONCILES.labels("ec2").inc()
-            metrics.ENIS_TAKEN.inc(len(in_use - table.entries.keys()))
-        else:
-            log.info("%s", _done(step, reply))
-            self._discovery.may_have_changed()
-        for address in sorted(table.stranded - stranded, key=str):
-            metrics.ADDRESSES_TAKEN.inc()
-            pod = table.allocations[table.holders[address]]
-            log.warning("%s, which %s uses, was taken off this node from outside", address, pod)
-        if (
-            isinstance(step, Describe | Attach | AssignPrefix6 | Remove)
-            or stranded != table.stranded
-        ):
-            self._rewire()
-
     async def _failed(self, step: Step, error: Ec2Error, subnet_free: int | None) -> None:
-        pool = self._pool
+        state = self._state
         metrics.STEP_ERRORS.labels(label(type(step)), error.code).inc()
         self.last_error = now(), error
-        last = pool.backoff.refusals.get(topic(step))
+        last, message = state.last_failure(step, error.code), str(error)
         if isinstance(step, Assign | Create) and error.code in SHORTAGES:
-            subnet = pool.subnet_of(step)
-            last = pool.backoff.shortages.get((subnet.id, step.prefixes))
+            subnet = state.subnet_of(step)
             if step.prefixes:
                 outcome = "asking for fewer" if step.count > 1 else "using single addresses instead"
                 message = f"{subnet} has too few free /28 prefixes; {outcome}"
                 last = last if last and not last.most else None
             else:
                 if subnet_free is None:
-                    subnet_free = await self._discovery.read(subnet.id)
+                    subnet_free = await self._subnets.read(subnet.id)
                 message = f"{subnet} has too few free addresses; taking what there is"
         elif isinstance(step, Reclaim) and not error.transient:
-            pods = [a for a in pool.table.allocations.values() if a.address in step.block]
+            pods = [a for a in state.allocations.values() if a.address in step.block]
             message = (
                 f"cannot get {step.block} back for {', '.join(map(str, pods))}: {error.cause}; "
                 "delete the pod, so that it starts again with another address"
             )
-        elif isinstance(step, Create) and (spec := pool.specs.get(step.pool)) and spec.origin:
+        elif isinstance(step, Create) and (spec := state.spec(step.pool)) and spec.origin:
             message = f"{spec.origin}: {error}"
-        else:
-            message = str(error)
         if isinstance(step, Create) and not error.transient:
-            self._discovery.may_have_changed()  # its subnet may be gone
+            self._subnets.may_have_changed()  # its subnet may be gone
         repeated = last is not None and last.error.code == error.code
         log.log(logging.DEBUG if repeated else logging.WARNING, "%s", message)
-        pool.failed(step, error, now(), random.random(), subnet_free)
+        state.step_failed(step, error, subnet_free)
+
+
+def _too_slow() -> Ec2Error:
+    return Ec2Error(
+        f"ec2:DescribeNetworkInterfaces got no answer in {_FIRST_DESCRIBE_SECONDS:g} s",
+        "ipamd will try again",
+        code="Timeout",
+        transient=True,
+        uncertain=False,
+    )
 
 
 def _done(step: Step, reply: Reply) -> str:

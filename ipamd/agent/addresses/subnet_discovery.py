@@ -1,7 +1,7 @@
-"""Turns what the operator asks of each pool into subnets, from one listing of the VPC's.
+"""Finds the subnets of each pool, by matching the operator's choice with the subnets of the VPC.
 
-It lists them at start, after the node has changed something, and when a pool is in trouble. A quiet
-node makes no EC2 call, so the count of free addresses comes with its age.
+It lists the subnets at start, after the node has changed something in EC2, and while a pool cannot
+serve. An idle node makes no EC2 call, so the count of free addresses is reported with its age.
 """
 
 import asyncio
@@ -9,8 +9,9 @@ import logging
 import math
 import random
 
+from ipamd.agent.addresses.events import Event
 from ipamd.agent.addresses.node_state import NodeState
-from ipamd.agent.addresses.warm_pool import Queue
+from ipamd.agent.addresses.warm_pool import WarmPool
 from ipamd.agent.wakeup import now
 from ipamd.aws.ec2 import Ec2
 from ipamd.config import Settings
@@ -33,13 +34,13 @@ class SubnetDiscovery:
         self,
         settings: Settings,
         ec2: Ec2,
-        node_state: NodeState,
-        queue: Queue,
+        state: NodeState,
+        warm_pool: WarmPool,
         last: PoolSpec | None,
     ) -> None:
         """`last` is the node's pool as the last daemon had it."""
         self.read_at = -math.inf
-        self._settings, self._ec2, self._node_state, self._queue = settings, ec2, node_state, queue
+        self._settings, self._ec2, self._state, self._warm_pool = settings, ec2, state, warm_pool
         self._choices: dict[str, PoolChoice | Problem] = {}
         self._subnets: list[SubnetFacts] | None = None
         self._error: Ec2Error | None = None
@@ -47,20 +48,18 @@ class SubnetDiscovery:
         self._due = math.inf
         self._retries = 0
         self._retest = _RETEST_SECONDS
-        self._wakeup = node_state.wakeup()
+        self._wakeup = state.events.wakeup(Event)
         self._last = last if last and last.families == settings.families else None
         if not settings.custom_networking:
             self._choices[NODE_POOL] = subnets.from_settings(settings)
-            self._settle(NODE_POOL)
+            self._configure(NODE_POOL)
         elif self._last and not self._last.primary:
-            node_state.pool.configure(
-                NODE_POOL, self._last, now()
-            )  # until Kubernetes says otherwise
+            state.configure_pool(NODE_POOL, self._last)  # until the ENIConfig has been read
 
     @property
     def free(self) -> int | None:
-        """In the node's own subnet."""
-        return self._free_in(self._node_state.instance.subnet.id)
+        """The free addresses of the node's own subnet, at `read_at`."""
+        return self._free_in(self._state.instance.subnet.id)
 
     def choose(self, name: str, choice: PoolChoice | Problem | None) -> None:
         """Declares a pool, says why it cannot be had, or forgets it."""
@@ -71,10 +70,9 @@ class SubnetDiscovery:
             del self._choices[name]
         else:
             self._choices[name] = choice
-        self._settle(name)
-        if name == NODE_POOL and name in self._node_state.pool.troubles:
+        self._configure(name)
+        if name == NODE_POOL and name in self._state.troubles:
             self._due, self._retries = self._asked_at + _RETEST_SECONDS, 0  # its subnet may be new
-        self._node_state.note_node()
 
     def may_have_changed(self) -> None:
         self._due = min(self._due, now() + _GATHER_SECONDS)
@@ -83,28 +81,29 @@ class SubnetDiscovery:
         if self._settings.metadata_only:
             return
         try:
-            await asyncio.wait_for(self._survey(), _FIRST_SECONDS)
+            await asyncio.wait_for(self._list(), _FIRST_SECONDS)
         except TimeoutError:
             self._due = now()
 
     async def read(self, subnet_id: str) -> int | None:
-        """A subnet's free addresses now; None if EC2 will not say."""
-        await self._survey()
+        """A subnet's free addresses now; None if the call fails."""
+        await self._list()
         return None if self._error else self._free_in(subnet_id)
 
     async def run(self) -> None:
-        troubles = self._node_state.pool.troubles
+        troubles = self._state.troubles
         while True:
             due = self._due
-            # A pod is told of a trouble only once that has been seen to last.
+            # A waiting pod is refused only if its pool's trouble is seen again after it arrived.
             if any(
-                ticket.pool in troubles and troubles[ticket.pool].at < ticket.arrived
-                for ticket in self._queue.tickets
+                (trouble := troubles.get(waiter.claim.placement.pool))
+                and trouble.at < waiter.arrived
+                for waiter in self._warm_pool.waiters
             ):
                 due = min(due, self._asked_at + self._retest)
-            await (self._survey() if due <= now() else self._wakeup.wait(due))
+            await (self._list() if due <= now() else self._wakeup.wait(due))
 
-    async def _survey(self) -> None:
+    async def _list(self) -> None:
         self._asked_at, self._due = now(), math.inf
         try:
             self._subnets = await asyncio.to_thread(self._ec2.subnets)
@@ -114,11 +113,11 @@ class SubnetDiscovery:
                 log.warning("cannot list the VPC's subnets: %s", error)
             self._error = error
         for name in self._choices:
-            self._settle(name)
+            self._configure(name)
         self._retest = _RETEST_SECONDS
         if self._error and self._error.transient:
             self._retest = pause(self._retries + 2, random.random(), longest=8)
-        trouble = self._node_state.pool.troubles.get(NODE_POOL)
+        trouble = self._state.troubles.get(NODE_POOL)
         if (trouble and trouble.at < math.inf) or (self._error and self._error.transient):
             self._retries += 1
             self._due = min(
@@ -126,24 +125,23 @@ class SubnetDiscovery:
             )
         else:
             self._retries = 0
-        self._node_state.note_node()
+        self._wakeup.notify()
 
-    def _settle(self, name: str) -> None:
-        pool = self._node_state.pool
-        known, state = pool.troubles.get(name), self._state(name)
-        # Most of a cluster's ENIConfigs are for other zones, which is no news until a pod asks.
-        if name == NODE_POOL and isinstance(state, Trouble) and state.at > -math.inf:
-            repeated = known and str(known.problem) == str(state.problem)
-            log.log(logging.DEBUG if repeated else logging.WARNING, "%s", state.problem)
-        pool.configure(name, state, now())
-        # A subnet may be in a CIDR that metadata is yet to show. SNAT must spare it all the same.
-        cidrs = self._node_state.instance.vpc_cidrs
-        chosen = state.subnets if isinstance(state, PoolSpec) else ()
+    def _configure(self, name: str) -> None:
+        known, outcome = self._state.troubles.get(name), self._resolve(name)
+        # Most of a cluster's ENIConfigs are for other zones, so only the node's own pool is logged.
+        if name == NODE_POOL and isinstance(outcome, Trouble) and outcome.at > -math.inf:
+            repeated = known and str(known.problem) == str(outcome.problem)
+            log.log(logging.DEBUG if repeated else logging.WARNING, "%s", outcome.problem)
+        self._state.configure_pool(name, outcome)
+        # A subnet may be in a CIDR that metadata does not show yet. It must not get SNAT.
+        cidrs = self._state.instance.vpc_cidrs
+        chosen = outcome.subnets if isinstance(outcome, PoolSpec) else ()
         if new := {s.cidr for s in chosen if not any(map(s.cidr.subnet_of, cidrs))}:
-            self._node_state.add_vpc_cidrs(new)
+            self._state.add_vpc_cidrs(new)
 
-    def _state(self, name: str) -> PoolSpec | Trouble | None:
-        choice, instance = self._choices.get(name), self._node_state.instance
+    def _resolve(self, name: str) -> PoolSpec | Trouble | None:
+        choice, instance = self._choices.get(name), self._state.instance
         if choice is None:
             return None
         if isinstance(choice, Problem):
@@ -157,15 +155,15 @@ class SubnetDiscovery:
             ):
                 return self._last
             if subnets.needs_survey(choice):
-                return self._blind()
+                return self._not_listed()
             listed = [SubnetFacts(instance.subnet, instance.zone, 0, {}, ipv6=True)]
         resolved = subnets.resolve(choice, listed, instance, self._settings)
         if isinstance(resolved, PoolSpec):
             return resolved
-        return self._blind() if self._error else Trouble(resolved, self._asked_at)
+        return self._not_listed() if self._error else Trouble(resolved, self._asked_at)
 
-    def _blind(self) -> Trouble:
-        """A pod waits out an outage, and is told at once of a missing permission."""
+    def _not_listed(self) -> Trouble:
+        """Pods wait during an EC2 outage, but a missing permission fails them at once."""
         problem = self._error or Problem("the VPC's subnets are not known yet", "wait for EC2")
         lasting = self._error and not self._error.transient
         return Trouble(problem, self._asked_at if lasting else -math.inf)

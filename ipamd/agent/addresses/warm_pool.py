@@ -1,120 +1,122 @@
-"""ADDs that found no address, waiting for one: first come, first served in each pool."""
+"""The usual address source: the spare addresses on the node's ENIs.
 
-from collections.abc import Callable, Mapping
+If none is free, ADDs wait in a queue for each pool, first come, first served.
+"""
+
+import asyncio
+from collections.abc import AsyncIterator, Mapping
+from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
 
 from ipamd import metrics
+from ipamd.agent.addresses.events import AddressRefused, DemandChanged, Event
 from ipamd.agent.addresses.node_state import NodeState
+from ipamd.agent.addresses.source import Claim
 from ipamd.agent.wakeup import Wakeup, now
+from ipamd.datapath import conntrack
 from ipamd.errors import NoAddress
-from ipamd.model import Pod, Sandbox
-from ipamd.pool import shortage
+from ipamd.model import NODE_POOL, Address, Allocation, Pod
 
-# The scrub of conntrack that ends a cooldown must fit before the deadline too.
-_THAW_SECONDS = 0.25
+# A cooldown ends with a clearing of conntrack, which must fit before the deadline too.
+_CONNTRACK_SECONDS = 0.25
 
 
-@dataclass(eq=False)
-class Ticket:
-    sandbox: Sandbox
-    pod: Pod | None
+@dataclass(frozen=True, eq=False)
+class Waiter:
+    claim: Claim
     arrived: float
-    pool: str
     wakeup: Wakeup = field(default_factory=Wakeup)
-    deleted: bool = False
 
 
-class Queue:
-    def __init__(self, node_state: NodeState, patience: float) -> None:
-        self.tickets: list[Ticket] = []
-        self._lines: dict[str, list[Ticket]] = {}  # the same, by pool; no line is empty
-        self._node_state = node_state
-        self._patience = patience
+class WarmPool:
+    def __init__(self, state: NodeState, timeout: float) -> None:
+        self.waiters: list[Waiter] = []
+        self._queues: dict[str, list[Waiter]] = {}  # the same, by pool; no queue is empty
+        self._state = state
+        self._timeout = timeout
         self._expected: dict[Pod, str] = {}
-        self._listeners: list[Callable[[Pod | None, NoAddress, str], None]] = []
-        node_state.on_change(self._call_first)
+        state.events.subscribe(Event, self._wake_first_waiters)
+
+    @asynccontextmanager
+    async def acquire(self, claim: Claim) -> AsyncIterator[Allocation]:
+        addresses = await self._kept_addresses(claim) or await self._free_addresses(claim)
+        allocation = claim.allocation_with(addresses)
+        with self._state.allocate(allocation):
+            yield allocation
+
+    def release(self, allocation: Allocation) -> None:
+        self._state.release(allocation)
 
     @property
     def wanted(self) -> Mapping[str, int]:
         """By pool, the pods that wait for an address and those whose ADD is yet to come."""
-        wanted = {name: len(line) for name, line in self._lines.items()}
+        wanted = {name: len(queue) for name, queue in self._queues.items()}
         for name in self._expected.values():
             wanted[name] = wanted.get(name, 0) + 1
         return wanted
 
     def expect(self, pods: Mapping[Pod, str]) -> None:
         """Says which pods are scheduled here and have no address yet, and the pool of each."""
-        table = self._node_state.table
-        counted = {*table.kept.values(), *(ticket.pod for ticket in self.tickets)}
-        self._expected = {
-            pod: pool for pod, pool in pods.items() if pod not in table.pods and pod not in counted
-        }
-        self._node_state.changed()
+        counted = self._state.pods_with_addresses() | {each.claim.pod for each in self.waiters}
+        self._expected = {pod: pool for pod, pool in pods.items() if pod not in counted}
+        self._state.events.publish(DemandChanged())
 
-    def arrive(self, pod: Pod | None, pool: str) -> None:
-        self._node_state.pool.arrive(pool, now())
-        if pod:
-            self._expected.pop(pod, None)
+    def obstacle(self) -> NoAddress | None:
+        """Why an ADD in the node's own pool would fail at once, from what is known already."""
+        if self._state.pick():
+            return None
+        return self._state.why_waiting_fails(NODE_POOL, 0, 0, now() + self._timeout)
 
-    def on_refusal(self, listener: Callable[[Pod | None, NoAddress, str], None]) -> None:
-        self._listeners.append(listener)
+    async def _kept_addresses(self, claim: Claim) -> tuple[Address, ...] | None:
+        """A sticky pod does not queue for its own addresses, since no other pod can have them."""
+        pod, placement = claim.pod, claim.placement
+        if not (pod and placement.sticky_seconds and (kept := self._state.kept_for(pod))):
+            return None
+        await asyncio.to_thread(conntrack.forget, kept)
+        addresses = self._pick(claim)
+        return addresses if addresses and not set(kept).isdisjoint(addresses) else None
 
-    @property
-    def last_arrival(self) -> float | None:
-        return self.tickets[-1].arrived if self.tickets else None
-
-    def must_wait(self, pool: str) -> bool:
-        return pool in self._lines or self._node_state.pool.pick(pool) is None
-
-    async def wait(self, sandbox: Sandbox, pod: Pod | None, name: str) -> None:
-        """Returns when the sandbox can take an address, which it must do before it next awaits."""
-        pool, instance_type = self._node_state.pool, self._node_state.instance.type
-        ticket = Ticket(sandbox, pod, now(), name)
-        deadline = ticket.arrived + self._patience
-        self.tickets.append(ticket)
-        line = self._lines.setdefault(name, [])
-        line.append(ticket)
-        self._node_state.changed()
+    async def _free_addresses(self, claim: Claim) -> tuple[Address, ...]:
+        pool = claim.placement.pool
+        self._state.note_arrival(pool)
+        if claim.pod:
+            self._expected.pop(claim.pod, None)
+        if pool not in self._queues and (addresses := self._pick(claim)):
+            return addresses
+        waiter, queue = Waiter(claim, now()), self._queues.setdefault(pool, [])
+        self.waiters.append(waiter)
+        queue.append(waiter)
+        self._state.events.publish(DemandChanged())
         try:
-            while not ticket.deleted:
-                ahead = line.index(ticket)
-                if sandbox in pool.table.allocations or (not ahead and pool.pick(name) is not None):
-                    return
-                if now() >= deadline:
-                    raise shortage.too_late(pool, self._patience, name)
-                if refusal := shortage.hopeless(
-                    pool,
-                    instance_type,
-                    ahead,
-                    ticket.arrived,
-                    deadline - _THAW_SECONDS,
-                    now(),
-                    name,
-                ):
-                    raise refusal
-                await ticket.wakeup.wait(deadline)
-            raise NoAddress(
-                "the sandbox was deleted while it waited for an address",
-                "ADD it again if it is needed",
-            )
+            return await self._wait(waiter, queue)
         except NoAddress as error:
-            for listener in self._listeners:
-                listener(pod, error, name)
+            self._state.events.publish(AddressRefused(claim.pod, pool, error))
             raise
         finally:
-            self.tickets.remove(ticket)
-            line.remove(ticket)
-            if not line:
-                del self._lines[name]
-            self._node_state.changed()
-            metrics.WAIT_SECONDS.observe(now() - ticket.arrived)
+            self.waiters.remove(waiter)
+            queue.remove(waiter)
+            if not queue:
+                del self._queues[pool]
+            self._state.events.publish(DemandChanged())
+            metrics.WAIT_SECONDS.observe(now() - waiter.arrived)
 
-    def abandon(self, sandbox: Sandbox) -> None:
-        for ticket in self.tickets:
-            if ticket.sandbox == sandbox:
-                ticket.deleted = True
-                ticket.wakeup.notify()
+    async def _wait(self, waiter: Waiter, queue: list[Waiter]) -> tuple[Address, ...]:
+        state, claim, pool = self._state, waiter.claim, waiter.claim.placement.pool
+        while True:
+            ahead = queue.index(waiter)
+            if not ahead and (addresses := self._pick(claim)):
+                return addresses
+            if now() >= claim.deadline:
+                raise state.why_wait_ran_out(pool, waiter.arrived, self._timeout)
+            latest = claim.deadline - _CONNTRACK_SECONDS
+            if refusal := state.why_waiting_fails(pool, ahead, waiter.arrived, latest):
+                raise refusal
+            await waiter.wakeup.wait(claim.deadline)
 
-    def _call_first(self) -> None:
-        for line in self._lines.values():
-            line[0].wakeup.notify()
+    def _pick(self, claim: Claim) -> tuple[Address, ...] | None:
+        sticky = claim.pod if claim.placement.sticky_seconds else None
+        return self._state.pick(claim.placement.pool, sticky)
+
+    def _wake_first_waiters(self, _: Event) -> None:
+        for queue in self._queues.values():
+            queue[0].wakeup.notify()

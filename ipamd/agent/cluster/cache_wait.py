@@ -1,17 +1,16 @@
-"""An ADD's wait for something that a watch has yet to bring."""
+"""Lets an ADD wait for a Kubernetes object that is not in the daemon's cache yet."""
 
 from collections.abc import Callable
 from typing import Any, TypeVar
 
 from ipamd.agent.wakeup import Wakeup, now
-from ipamd.config import Settings
 from ipamd.errors import NoAddress
 from ipamd.kube.watch import Watch
 
 T = TypeVar("T")
 
-# The kubelet may hear of a pod a moment before we do, and a new daemon has yet to list.
-_PATIENCE_SECONDS = 10.0
+# The kubelet may learn of a pod just before we do, and a new daemon needs time for its first lists.
+_LONGEST_SECONDS = 10.0
 
 
 class Unseen(NoAddress):
@@ -26,18 +25,17 @@ class Unseen(NoAddress):
 
 
 class CacheWait:
-    def __init__(self, settings: Settings) -> None:
-        self._patience = min(_PATIENCE_SECONDS, settings.add_timeout)
+    def __init__(self) -> None:
         self._waiting: set[Wakeup] = set()
 
     def wake(self) -> None:
-        """For each watch's news."""
+        """Call this whenever a watch has changed."""
         for wakeup in self._waiting:
             wakeup.notify()
 
-    async def until_seen(self, decide: Callable[[], T]) -> T:
-        """Suspends only while `decide` raises Unseen, and in the end lets that through."""
-        deadline = now() + self._patience
+    async def until_seen(self, decide: Callable[[], T], deadline: float) -> T:
+        """Calls `decide` until it no longer raises Unseen. If time runs out, that is raised."""
+        deadline = min(deadline, now() + _LONGEST_SECONDS)
         while True:
             try:
                 return decide()

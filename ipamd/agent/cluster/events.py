@@ -1,15 +1,15 @@
 """Tells the cluster why a pod cannot get an address: by events, a condition and a taint.
 
-The last two speak of the node's own pool alone, since they turn every pod away.
+The condition and the taint concern only the node's own pool, since they keep all pods away.
 """
 
 import asyncio
 import logging
 import math
-from collections.abc import Callable
 
+from ipamd.agent.addresses.events import AddressRefused, Event
 from ipamd.agent.addresses.node_state import NodeState
-from ipamd.agent.addresses.warm_pool import Queue
+from ipamd.agent.addresses.warm_pool import WarmPool
 from ipamd.agent.cluster.demand import Forecast
 from ipamd.agent.wakeup import Wakeup, now
 from ipamd.config import Settings
@@ -27,49 +27,47 @@ from ipamd.model import NODE_POOL, Pod
 log = logging.getLogger(__name__)
 
 _REASON = "NoAddress"
-# Every watcher of Nodes in the cluster hears of each write, so they are kept apart.
+# Each write goes to every watcher of Nodes in the cluster, so writes are rate-limited.
 _PACE_SECONDS = 1.0
 _REWORD_SECONDS = 60.0
 
 
-class Notices:
+class ShortageReporter:
     def __init__(
         self,
         settings: Settings,
         client: Client,
         events: Recorder,
         node_state: NodeState,
-        queue: Queue,
+        warm_pool: WarmPool,
         pods: Watch[PodState],
         own_node: Watch[OwnNode],
-        obstacle: Callable[[], NoAddress | None],
         forecast: Forecast,
     ) -> None:
         self._events = events
         self._name = settings.node_name
         self._taints = settings.taint_when_full
         self._client = client
-        self._pool = node_state.pool
-        self._queue = queue
+        self._state = node_state
+        self._warm_pool = warm_pool
         self._pods = pods
-        self._obstacle = obstacle
         self._forecast = forecast
         self._node: OwnNode | None = None
-        # It lasts until an address is free. The obstacle itself lifts during each new try at EC2.
+        # It stays until an address is free, although `obstacle` is None during each retry in EC2.
         self._trouble = ""
         self._reword_at = 0.0
         self._wakeup = Wakeup()
-        node_state.on_change(self._pool_changed)
-        queue.on_refusal(self._refused)
+        node_state.events.subscribe(Event, self._pool_changed)
+        node_state.events.subscribe(AddressRefused, self._refused)
         own_node.on_change(self._node_changed)
 
     async def run(self) -> None:
         backoff = Backoff()
         while True:
-            if obstacle := self._obstacle():
+            if obstacle := self._warm_pool.obstacle():
                 self._trouble = str(obstacle)
             self._forecast.want_one_more(bool(self._trouble))
-            # A refusal of one must not hold up the other.
+            # Both are tried, even if the first fails.
             if not all([await self._show_condition(), await self._show_taint()]):
                 await backoff.pause()
                 continue
@@ -102,16 +100,18 @@ class Notices:
         log.info("%s the taint %s", "added" if wanted else "removed", node.TAINT)
         return True
 
-    def _pool_changed(self) -> None:
-        # Looked at here and now, since a waiting pod may take the address before `run` wakes.
-        if self._trouble and self._pool.pick() is not None:
+    def _pool_changed(self, _: Event) -> None:
+        # This cannot wait for `run`: a waiting pod may take the address first.
+        if self._trouble and self._state.pick() is not None:
             self._trouble = ""
         self._wakeup.notify()
 
     def _node_changed(self, old: OwnNode | None, new: OwnNode | None) -> None:
         self._node = new
         if new and not old:
-            if self._pool.pick() is None:  # what the last daemon said stands until disproved
+            if (
+                self._state.pick() is None
+            ):  # keep the last daemon's message until an address is free
                 self._trouble = self._trouble or new.trouble
             if new.tainted and not self._taints:
                 log.warning(
@@ -121,13 +121,10 @@ class Notices:
                 )
         self._wakeup.notify()
 
-    def _refused(self, pod: Pod | None, error: NoAddress, pool: str) -> None:
-        if any(ticket.deleted and ticket.pod == pod for ticket in self._queue.tickets):
-            return  # the runtime gave up, which says nothing of the node
-        if pool == NODE_POOL and self._pool.pick() is None:
-            self._trouble = str(error)
-            self._wakeup.notify()
-        record_refusal(self._events, self._pods, pod, error)
+    def _refused(self, refusal: AddressRefused) -> None:
+        if refusal.pool == NODE_POOL and self._state.pick() is None:
+            self._trouble = str(refusal.error)
+        record_refusal(self._events, self._pods, refusal.pod, refusal.error)
 
 
 def record_refusal(

@@ -15,7 +15,7 @@ from ipamd.kube.watch import Watch
 log = logging.getLogger(__name__)
 
 _PREFIX = "settings.routed-eni/"
-# These only steer the pool's next steps. No validator relates one of them to another setting.
+# These affect only the pool's next steps, and each is valid whatever the other settings are.
 _LIVE = (
     "WARM_ENI_TARGET",
     "WARM_IP_TARGET",
@@ -37,7 +37,7 @@ class NodeSettings:
         self._events = events
         self._asked = dict(node_state.overrides)  # from before the restart, until the Node is read
         for name, text in self._asked.items():
-            with contextlib.suppress(SettingsError):  # a later release may refuse what one took
+            with contextlib.suppress(SettingsError):  # an earlier release may have accepted it
                 self._apply(name, text)
         own_node.on_change(self._follow)
 
@@ -70,11 +70,11 @@ class NodeSettings:
         field = _FIELDS[name]
         value = getattr(source, field)
         settings = self._in_force.model_copy(update={field: value})
-        self._node_state.retarget(settings)
+        overrides = {**self._node_state.overrides, name: text}
+        self._node_state.set_targets(
+            settings, {k: v for k, v in overrides.items() if v is not None}
+        )
         self._in_force = settings
-        self._node_state.overrides.pop(name, None)
-        self._node_state.overrides |= {} if text is None else {name: text}
-        self._node_state.note_node()
         giver = "the daemon's own value" if text is None else "as the Node says"
         log.info("%s is now %s, %s", name, "unset" if value is None else value, giver)
 

@@ -6,7 +6,6 @@ policies, pods and namespaces have all been listed.
 
 import asyncio
 import logging
-import math
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from ipaddress import ip_address
@@ -16,6 +15,7 @@ from cni import spool
 from ipamd import metrics
 from ipamd.agent.cluster.cache_wait import CacheWait, Unseen
 from ipamd.agent.cluster.remote_conntrack import RemoteConntrack
+from ipamd.agent.supervisor import Job
 from ipamd.agent.wakeup import Wakeup, now
 from ipamd.config import Settings
 from ipamd.datapath.netlink.nft_monitor import TableMonitor
@@ -51,11 +51,11 @@ class Enforcer:
         self._remote_conntrack = RemoteConntrack(directory)
         self._compiler: Compiler | None = None  # None while the table is not known to be ours
         self._failure: KernelError | None = None
-        self._doubt_table = False
+        self._must_check_table = False
         self._changed = Wakeup()
-        self._cache_wait = CacheWait(settings)
+        self._cache_wait = CacheWait()
         self._in_force = asyncio.Event()
-        # Pods that came while a policy or a namespace could have come unseen, by UID.
+        # The UIDs of pods that appeared while the watch of policies or of namespaces was behind.
         self._early: set[str] = set()
         self._policies = policies.watch(client)
         self._pods = policies.watch_pods(client, settings.node_name, settings.annotate_pod_ip)
@@ -69,14 +69,14 @@ class Enforcer:
         self._pods.on_change(self._note_pod)
         self._namespaces.on_change(self._note_namespace)
         for watch in self._watches.values():
-            watch.on_news(self._hear)
+            watch.on_news(self._note_news)
         metrics.REPAIRS.labels("policy")
         metrics.ERRORS.labels("policy")
 
     def adopt(
         self, allocations: Mapping[Sandbox, Allocation], foreign: Collection[Address]
     ) -> None:
-        """Takes the table's own mapping, while it holds the sandboxes that were running at start.
+        """Call this at start. `allocations` must be a view that stays current.
 
         `foreign` are the egress addresses on veths that are not ours.
         """
@@ -101,27 +101,20 @@ class Enforcer:
         for allocation in allocations.values():
             self._note_sandbox(allocation)
 
-    async def run(self) -> None:
-        async with asyncio.TaskGroup() as tasks:
-            for watch in self._watches.values():
-                tasks.create_task(watch.run())
-            tasks.create_task(self._remote_conntrack.run())
-            while True:
-                await self._changed.wait(now() + _RETRY_SECONDS if self._failure else math.inf)
-                began = now()
-                try:
-                    self._enforce()
-                except KernelError:
-                    await asyncio.sleep(_RETRY_SECONDS)
-                # In a storm of changes, leave half of the time to ADDs and to the watches.
-                await asyncio.sleep(min(now() - began, 1))
+    def tasks(self) -> dict[str, Job]:
+        return {
+            "policy": self._run,
+            "policy's watch of policies": self._policies.run,
+            "policy's watch of pods": self._pods.run,
+            "policy's watch of namespaces": self._namespaces.run,
+            "remote conntrack": self._remote_conntrack.run,
+        }
 
     async def until_in_force(self) -> None:
         await self._in_force.wait()
 
-    async def until_known(self, pod: Pod | None, uid: str) -> None:
-        """Raises NoAddress. It suspends only while a watch lacks what decides the pod's rules."""
-        await self._cache_wait.until_seen(lambda: self._check_known(pod, uid))
+    async def until_known(self, pod: Pod | None, uid: str, deadline: float) -> None:
+        await self._cache_wait.until_seen(lambda: self._check_known(pod, uid), deadline)
 
     def obstacle(self) -> Unseen | None:
         """Why no pod can start."""
@@ -132,8 +125,7 @@ class Enforcer:
 
     @contextmanager
     def covering(self, allocation: Allocation) -> Iterator[None]:
-        """For wiring a sandbox, whose rules are in the kernel first. Raises KernelError."""
-        namesake = self._by_veth.get(allocation.veth)
+        older = self._by_veth.get(allocation.veth)
         self._note_sandbox(allocation)
         try:
             self._enforce()
@@ -142,14 +134,13 @@ class Enforcer:
             self.uncover(allocation)
             raise
         finally:
-            if namesake:
-                self._note_sandbox(self._allocations[namesake])
-        if namesake:  # its address must not be good on the veth that now has its old name
+            if older:
+                self._note_sandbox(self._allocations[older])
+        if older:  # the new veth has its old name, and must not be allowed to use its address
             with suppress(KernelError):  # which has been logged, and is tried again
                 self._enforce()
 
     def uncover(self, allocation: Allocation) -> None:
-        """For a sandbox that has been cut off, so this need not hold up its DEL."""
         if self._by_veth.get(allocation.veth) == allocation.sandbox:
             del self._by_veth[allocation.veth]
         self._directory.put_sandbox(allocation.sandbox, None)
@@ -175,6 +166,19 @@ class Enforcer:
         rulings = explain(self._directory, Connection(*ends, PROTOCOLS[protocol], port))
         return {"rulings": [ruling._asdict() for ruling in rulings]}
 
+    async def _run(self) -> None:
+        self._compiler = None  # after a bug, the whole table is written again
+        while True:
+            began = now()
+            try:
+                self._enforce()
+            except KernelError:
+                await asyncio.sleep(_RETRY_SECONDS)
+                continue
+            # During many changes, half of the time is left for ADDs and for the watches.
+            await asyncio.sleep(min(now() - began, 1))
+            await self._changed.wait()
+
     def _enforce(self) -> None:
         if not all(watch.synced for watch in self._watches.values()):
             return
@@ -192,8 +196,8 @@ class Enforcer:
         self._failure = None
 
     def _commit(self) -> None:
-        doubt, self._doubt_table = self._doubt_table, False
-        if self._compiler and (not doubt or self._table.has_all_rules()):
+        must_check, self._must_check_table = self._must_check_table, False
+        if self._compiler and (not must_check or self._table.has_all_rules()):
             try:
                 return self._send(self._table.apply, self._compiler.advance())
             except KernelError as error:
@@ -217,7 +221,7 @@ class Enforcer:
             send(change)
 
     def _note_sandbox(self, allocation: Allocation) -> None:
-        # The veth gets its spare name, while it carries traffic, if a namesake of its pod comes.
+        # A running veth gets its spare name when a newer sandbox of the same pod is added.
         spare = naming.spare_name(self._settings.veth_prefix, allocation.sandbox)
         addresses = tuple(address.packed for address in allocation.addresses)
         resident = Resident(allocation.pod, allocation.pod_uid, addresses, (allocation.veth, spare))
@@ -251,7 +255,7 @@ class Enforcer:
         elif old:
             self._directory.put_namespace(old[0], None)
 
-    def _hear(self) -> None:
+    def _note_news(self) -> None:
         if self._policies.live and self._namespaces.live:
             self._early.clear()
         if self._directory.before or self._directory.ruled_anew or not self._compiler:
@@ -262,5 +266,5 @@ class Enforcer:
         if changed:
             self._compiler = None
         else:
-            self._doubt_table = True
+            self._must_check_table = True
         self._changed.notify()

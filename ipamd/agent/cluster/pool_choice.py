@@ -1,4 +1,4 @@
-"""Which pool a pod draws from, going by what the watches hold. It is never guessed."""
+"""Chooses a pod's pool from the cached Kubernetes objects. If one is missing, the ADD waits."""
 
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -16,7 +16,7 @@ from ipamd.kube.watch import Watch
 from ipamd.model import NODE_POOL, Placement, Pod
 
 
-class Placer:
+class PoolChooser:
     def __init__(
         self,
         settings: Settings,
@@ -24,29 +24,32 @@ class Placer:
         own_node: Watch[OwnNode],
         namespaces: Watch[str],
         configs: Watch[EniConfig],
+        zone: str,
     ) -> None:
-        self.zone = ""  # the node's, which is given before the watches start
+        self._zone = zone
         self._settings = settings
         self._pods = own_pods
         self._node = own_node
         self._namespaces = namespaces
         self._configs = configs
-        self._cache_wait = CacheWait(settings)
+        self._cache_wait = CacheWait()
         own_pods.on_news(self._cache_wait.wake)
-        self.on_rules(self._cache_wait.wake)
+        self.on_change(self._cache_wait.wake)
 
-    def on_rules(self, listener: Callable[[], None]) -> None:
-        """Called when a pod that has not changed may belong in another pool."""
+    def on_change(self, listener: Callable[[], None]) -> None:
+        """Called when a Node, a namespace or an ENIConfig has changed."""
         for watch in (self._node, self._namespaces, self._configs):
             watch.on_news(listener)
 
-    async def place(self, pod: Pod, uid: str, annotations: Mapping[str, str] | None) -> Placement:
+    async def place(
+        self, pod: Pod, uid: str, annotations: Mapping[str, str] | None, deadline: float
+    ) -> Placement:
         return await self._cache_wait.until_seen(
-            lambda: self._decide(pod, self._annotations(pod, uid, annotations))
+            lambda: self._decide(pod, self._annotations(pod, uid, annotations)), deadline
         )
 
-    def foresee(self, pod: Pod) -> str | None:
-        """The pool that a scheduled pod will draw from, unless it would be refused."""
+    def expected_pool(self, pod: Pod) -> str | None:
+        """The pool that a scheduled pod will use, unless it would be refused."""
         state = self._pods.objects.get((pod.namespace, pod.name))
         try:
             return self._decide(pod, state.requests).pool if state else None
@@ -81,7 +84,7 @@ class Placer:
         config = self._find(pod, by_pod or by_namespace, asker)
         own = self._own(pod)
         given = self._resolve(by_namespace) if by_namespace else own
-        # Naming what the pod would get anyway takes no permission.
+        # A pod needs no permission to name the pool that it would get anyway.
         if config.name != given:
             _check_namespace(pod, config)
             _check_choice(pod, config)
@@ -101,12 +104,12 @@ class Placer:
             return config
         raise NoAddress(
             f"{asks}, which does not exist",
-            f"create it or {name[:253]}-{self.zone}, or correct the annotation {POOL_ANNOTATION}",
+            f"create it or {name[:253]}-{self._zone}, or correct the annotation {POOL_ANNOTATION}",
         )
 
     def _resolve(self, name: str) -> str:
         """An ENIConfig has one subnet, so a pool that spans zones has one for each."""
-        zonal = f"{name}-{self.zone}"
+        zonal = f"{name}-{self._zone}"
         return zonal if ("", zonal) in self._configs.objects else name
 
     def _own(self, pod: Pod) -> str | None:

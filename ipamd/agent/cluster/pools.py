@@ -28,7 +28,7 @@ def choice_of(config: EniConfig) -> PoolChoice | Problem:
 
 
 def unreadable(configs: Watch[EniConfig]) -> Problem | None:
-    """Why no ENIConfig can be had, if waiting will not change that."""
+    """Why ENIConfigs cannot be read, if waiting will not help."""
     failure = configs.failure
     if failure and failure.status == 404:
         return Problem(
@@ -49,7 +49,7 @@ def declare_each(configs: Watch[EniConfig], discovery: SubnetDiscovery) -> None:
 
 
 class CustomNetworking:
-    """Keeps the node's pool as its ENIConfig has it."""
+    """Makes the node's own pool follow the node's ENIConfig."""
 
     def __init__(
         self,
@@ -70,7 +70,7 @@ class CustomNetworking:
             self._discovery.choose(NODE_POOL, choice)
 
     def _choice(self) -> PoolChoice | Problem | None:
-        """None while that is not known."""
+        """None until the Node and the ENIConfigs have been read."""
         settings = self._settings
         if problem := unreadable(self._configs):
             return problem

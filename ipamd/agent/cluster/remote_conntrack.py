@@ -1,24 +1,19 @@
 """Makes conntrack forget the pods that have gone from other nodes.
 
-A known connection passes every policy, so the next pod at that address could go on with it. The
-addresses of this node are seen to at the end of their cooldown.
+An established connection passes every policy, so the next pod with that address could continue it.
+`addresses.cooldown` does the same for the pods of this node.
 """
 
 import asyncio
-import logging
 from collections.abc import Mapping
 from ipaddress import ip_address
 
-from ipamd import metrics
+from ipamd.agent.addresses.cooldown import clear_conntrack
 from ipamd.agent.wakeup import Wakeup, now
-from ipamd.datapath import conntrack
-from ipamd.errors import KernelError
 from ipamd.policy.api import Packed
 from ipamd.policy.directory import Directory, Endpoint
 
-log = logging.getLogger(__name__)
-
-# Each scrub reads the whole table. These keep it well within another node's usual cooldown of 30 s.
+# Each clearing reads the whole table. These pauses stay well below the usual cooldown of 30 s.
 _GATHER_SECONDS = 1.0
 _LONGEST_REST_SECONDS = 10.0
 
@@ -43,11 +38,7 @@ class RemoteConntrack:
             await asyncio.sleep(_GATHER_SECONDS)
             left, self._left, began = self._left, {}, now()
             gone = [ip_address(at) for at, uid in left.items() if self._uid_at(at) != uid]
-            try:
-                await asyncio.to_thread(conntrack.forget, gone)
-            except (KernelError, OSError) as error:
-                metrics.ERRORS.labels("conntrack").inc()
-                log.error("cannot clear conntrack for %d addresses: %s", len(gone), error)
+            await clear_conntrack(gone)
             await asyncio.sleep(min(20 * (now() - began), _LONGEST_REST_SECONDS))
 
     def _uid_at(self, address: Packed) -> str:

@@ -24,10 +24,9 @@ _PAUSE_SECONDS = 0.2
 
 
 class NatRepair:
-    def __init__(self, name: str, monitor: TableMonitor, written: Wakeup) -> None:
-        """`written` is notified when newly declared rules have reached the kernel."""
+    def __init__(self, name: str, monitor: TableMonitor) -> None:
+        self.written = Wakeup()  # notified when newly declared rules have reached the kernel
         self._backend = backend.Backend(name)
-        self._written = written
         self._wakeup = Wakeup()
         self._legacy_wakeup = Wakeup()
         self._wanted: dict[int, Rules] = {}
@@ -111,7 +110,7 @@ class NatRepair:
             others = []
         self._report(changes + others if is_repair else others, is_repair)
         if not is_repair:
-            self._written.notify()
+            self.written.notify()
             self._legacy_wakeup.notify()
 
     async def _converge_legacy(self) -> None:

@@ -1,7 +1,9 @@
-"""What a pod's annotations ask of its addresses."""
+"""Which pool a pod's addresses come from, and how long they are kept for it after its DEL."""
 
 import re
 from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Protocol
 
 from ipamd.config import Settings
 from ipamd.errors import NoAddress
@@ -12,6 +14,25 @@ STICKY_ANNOTATION = "routed-eni/sticky"
 
 _DURATION = re.compile(r"(\d{1,9})\s*([smh]?)")
 _UNITS = {"": 1, "s": 1, "m": 60, "h": 3600}
+
+
+class Placer(Protocol):
+    async def place(
+        self, pod: Pod, uid: str, annotations: Mapping[str, str] | None, deadline: float
+    ) -> Placement:
+        """Raises NoAddress. `annotations` are None if the runtime passes none."""
+
+
+@dataclass(frozen=True)
+class NodePoolPlacer:
+    """For a node without Kubernetes."""
+
+    settings: Settings
+
+    async def place(
+        self, pod: Pod, uid: str, annotations: Mapping[str, str] | None, deadline: float
+    ) -> Placement:
+        return in_node_pool(self.settings, pod, annotations or {})
 
 
 def sticky_seconds(settings: Settings, annotations: Mapping[str, str]) -> float:
@@ -29,7 +50,7 @@ def sticky_seconds(settings: Settings, annotations: Mapping[str, str]) -> float:
 
 
 def in_node_pool(settings: Settings, pod: Pod, annotations: Mapping[str, str]) -> Placement:
-    """Where there are no other pools. A pod that asks for one must not get the node's instead."""
+    """For a node that has only its own pool. A pod that asks for another pool is refused."""
     if wanted := annotations.get(POOL_ANNOTATION, "").strip():
         raise NoAddress(
             f"{pod} asks for ENIConfig {wanted[:253]!r}, and this node has only its own pool",

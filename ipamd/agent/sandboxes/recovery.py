@@ -1,19 +1,25 @@
-"""Working out at start which sandbox has which address.
+"""Works out at start which sandbox has which address.
 
-The kernel has the last word, since it is what carries packets. The database and the checkpoint
-fill in what a veth does not say, and either may be missing or out of date.
+The kernel decides, since it carries the packets. The database and the checkpoint add what a veth
+does not record. Either of them may be missing or out of date.
 """
 
+import logging
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
 from ipamd.datapath.family import is_single
+from ipamd.datapath.netlink import kernel
 from ipamd.datapath.netlink.kernel import MAIN_TABLE, Link, Snapshot
-from ipamd.datapath.pods import naming
+from ipamd.datapath.netlink.sockets import Netlink
+from ipamd.datapath.pods import ipvlan, naming, veth
+from ipamd.datapath.pods.interface import wirer
 from ipamd.datapath.pods.veth import PENDING_DELETION
 from ipamd.datapath.routing.declared import WiredPod
 from ipamd.model import Address, Allocation, Sandbox, is_egress
+
+log = logging.getLogger(__name__)
 
 _NAMELESS = "_adopted-"  # no runtime's container ID starts with an underscore
 
@@ -24,9 +30,9 @@ class Recovered(NamedTuple):
     unlabelled: list[WiredPod]
     # Left by an ADD that did not finish.
     half_made: list[WiredPod]
-    # Addresses whose sandbox went while no daemon looked.
+    # Addresses whose sandbox was removed while no daemon ran.
     freed: set[Address]
-    # Egress addresses on other veths than ours: amazon-vpc-cni-k8s gives a pod a second for that.
+    # Egress addresses that amazon-vpc-cni-k8s gave to pods, on a second veth that is not ours.
     foreign_egress: frozenset[Address]
 
 
@@ -65,7 +71,7 @@ def recover(
     for link in foreign:
         addresses = routed.get(link.ifindex, [])
         ours = stored_by_veth.get(link.name)
-        # A veth pair that has its routes is whole. An ipvlan link comes after them.
+        # A veth pair that has its routes is complete. An ipvlan pod needs more steps after that.
         if ours and (not addresses or ours.datapath != "veth") and ours.address not in pods:
             half_made.append(WiredPod(ours, link.ifindex, None))
             continue
@@ -79,6 +85,19 @@ def recover(
     used = {address for pod in pods.values() for address in pod.allocation.addresses}
     egress = frozenset(a for addresses in routed.values() for a in addresses if is_egress(a))
     return Recovered(list(pods.values()), unlabelled, half_made, freed - used, egress - used)
+
+
+def finish(host: Netlink, recovered: Recovered, had_database: bool) -> None:
+    """Removes what a crash left half made, and gives adopted veths their alias."""
+    if not had_database:
+        known = {pod.allocation.sandbox for pod in (*recovered.pods, *recovered.half_made)}
+        for stray in ipvlan.remove_strays(host, kernel.snapshot(host, ()), known):
+            log.warning("took %s off its ENI, since its veth and its record are gone", stray)
+    for pod in recovered.half_made:
+        wirer(pod).cut(host, pod)
+    for pod in recovered.unlabelled:
+        veth.label(host, pod)
+        log.info("adopted %s at %s", pod.allocation, pod.allocation.address)
 
 
 def _routed(found: Snapshot) -> dict[int, list[Address]]:
@@ -103,18 +122,18 @@ def _adopt(
     checkpoint: Sequence[Allocation],
     prefix: str,
 ) -> Allocation | None:
-    """For a veth without an alias: one of amazon-vpc-cni-k8s, or ours short of its last step."""
+    """For a veth without an alias. amazon-vpc-cni-k8s made it, or we crashed before the alias."""
     own_prefix = naming.prefix_of(link.name) or prefix
 
-    def named_so(entry: Allocation) -> bool:
+    def has_this_name(entry: Allocation) -> bool:
         return naming.usual_name(own_prefix, entry.sandbox, entry.pod) == link.name
 
     if not addresses:  # its routes were flushed
-        entry = next(filter(named_so, checkpoint), None)
+        entry = next(filter(has_this_name, checkpoint), None)
     else:
         address = addresses[0]
         same = [entry for entry in checkpoint if entry.address == address]
-        entry = next((entry for entry in same if entry.pod is None or named_so(entry)), None)
+        entry = next((entry for entry in same if entry.pod is None or has_this_name(entry)), None)
         if (
             stored
             and stored.address == address

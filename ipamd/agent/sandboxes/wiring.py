@@ -1,164 +1,206 @@
-"""Which host veth is whose, kept in step with the kernel as pods are wired and cut off."""
+"""Connects and disconnects sandboxes in the kernel, and knows which host veth is whose."""
 
 import asyncio
-import contextlib
 import logging
-from collections.abc import Iterable
+from collections.abc import AsyncIterator, Iterable
+from contextlib import asynccontextmanager, suppress
 from dataclasses import replace
+from typing import NamedTuple
 
 from ipamd import metrics
 from ipamd.agent.addresses.node_state import NodeState
-from ipamd.agent.wakeup import Wakeup
+from ipamd.agent.sandboxes.link_deleter import LinkDeleter
+from ipamd.agent.wakeup import now
 from ipamd.config import Settings
 from ipamd.datapath.namespace import PodNamespace
 from ipamd.datapath.netlink import kernel
 from ipamd.datapath.netlink.kernel import Link, Snapshot
 from ipamd.datapath.netlink.sockets import Netlink
 from ipamd.datapath.pods import ipvlan, naming, veth
-from ipamd.datapath.pods.interface import WIRERS, wirer
+from ipamd.datapath.pods.interface import wirer
+from ipamd.datapath.pods.veth import Interface
 from ipamd.datapath.routing.declared import WiredPod
 from ipamd.errors import BadNamespace, KernelError
-from ipamd.model import Allocation, Datapath, Pod, Sandbox
+from ipamd.model import Allocation, Pod, Sandbox
 
 log = logging.getLogger(__name__)
+
+_USABLE_SECONDS = 1.0
+
+
+class WiredSandbox(NamedTuple):
+    allocation: Allocation
+    interfaces: list[Interface]
 
 
 class Wiring:
     def __init__(
-        self, settings: Settings, node_state: NodeState, host: Netlink, found: Iterable[WiredPod]
+        self, settings: Settings, state: NodeState, host: Netlink, found: Iterable[WiredPod]
     ) -> None:
         self.host = host
-        self.datapath: Datapath = settings.datapath  # for new sandboxes
+        self.deleter = LinkDeleter(settings.datapath)
         self._settings = settings
-        self._node_state = node_state
+        self._state = state
         self._ifindexes: dict[Sandbox, int] = {}
         self._by_ifindex: dict[int, Sandbox] = {}
         self._by_name: dict[str, Sandbox] = {}
         self._eni_links: dict[str, Link] = {}  # by MAC
-        # What each ipvlan pod was last brought into step with.
-        self._followed: dict[Sandbox, object] = {}
-        self._graveyards = {self.datapath}  # the last daemon may have left some links in it
-        self._buried = Wakeup()
-        self._buried.notify()
+        # For each ipvlan pod, what its links and routes were last made from.
+        self._ipvlan_inputs: dict[Sandbox, object] = {}
         for pod in found:
             self._remember(pod.allocation, pod.ifindex)
 
-    def of(self, allocation: Allocation) -> WiredPod:
-        ifindex = self._ifindexes.get(allocation.sandbox, 0)
-        pod = WiredPod.of(allocation, ifindex, self._node_state.table.eni_of)
-        return pod.with_uplinks(self._settings, self._node_state.instance, self._eni_links.get)
-
     def all(self) -> list[WiredPod]:
-        return [self.of(allocation) for allocation in self._node_state.table.allocations.values()]
+        return [self._pod(allocation) for allocation in self._state.allocations.values()]
 
     def at(self, ifindex: int) -> Allocation | None:
         sandbox = self._by_ifindex.get(ifindex)
-        return self._node_state.table.allocations[sandbox] if sandbox else None
+        return self._state.allocations[sandbox] if sandbox else None
+
+    def in_namespace(self, netns: str, ifname: str) -> Allocation | None:
+        with suppress(BadNamespace), PodNamespace(netns) as namespace:
+            for address, host_ifindex in veth.addresses_on(namespace, ifname):
+                if (found := self.at(host_ifindex)) and found.address == address.address:
+                    return found
+        return None
 
     def name_for(self, sandbox: Sandbox, pod: Pod | None) -> str:
         prefix = self._settings.veth_prefix
         name = naming.usual_name(prefix, sandbox, pod)
         owner = self._by_name.get(name)
-        sibling = owner is not None and owner.container_id == sandbox.container_id
-        return naming.spare_name(prefix, sandbox) if sibling else name
+        is_second_interface = owner is not None and owner.container_id == sandbox.container_id
+        return naming.spare_name(prefix, sandbox) if is_second_interface else name
 
-    def wire(self, allocation: Allocation, namespace: PodNamespace) -> veth.Ends:
-        """A pod that this one replaces gives up the veth's name, and keeps its traffic."""
-        replaced = self._by_name.get(allocation.veth)
-        if replaced:
-            self._rename(replaced, naming.spare_name(self._settings.veth_prefix, replaced))
-        keep_ipv6 = not self._settings.disable_pod_v6
-        pod = self.of(allocation)
+    @asynccontextmanager
+    async def using_name(self, name: str) -> AsyncIterator[None]:
+        """Waits until an old veth of that name is deleted and, if the block fails, the new one."""
+        await self.deleter.until_deleted(name)
         try:
-            ends = wirer(pod).wire(self.host, namespace, pod, keep_ipv6)
-        except KernelError:
-            if replaced:
-                self._rename(replaced, allocation.veth)
+            yield
+        except Exception:
+            await self.deleter.until_deleted(name)
             raise
-        self._remember(allocation, ends.host_ifindex)
+
+    def wire(self, allocation: Allocation) -> WiredSandbox:
+        """All or nothing. An older sandbox of the pod gives up its veth's name, and runs on."""
+        pod, keep_ipv6 = self._pod(allocation), not self._settings.disable_pod_v6
+        older = self._by_name.get(allocation.veth)
+        with PodNamespace.of(allocation) as namespace:
+            if older:
+                self._rename(older, self._spare_name(older))
+            try:
+                pair = wirer(pod).wire(self.host, namespace, pod, keep_ipv6)
+            except BaseException:
+                self.deleter.schedule(allocation)
+                if older:
+                    self._give_name_back(pod, older)
+                raise
+        self._remember(allocation, pair.host_ifindex)
         if pod.uplinks:
-            self._followed[allocation.sandbox] = _circumstances(pod)
-        return ends
+            self._ipvlan_inputs[allocation.sandbox] = _ipvlan_inputs(pod)
+        return WiredSandbox(allocation, wirer(pod).interfaces(pod, pair))
+
+    def rewire(self, allocation: Allocation) -> WiredSandbox:
+        self.cut(allocation)
+        return self.wire(allocation)
+
+    async def until_usable(self, allocation: Allocation) -> None:
+        """An IPv6 address gets no packets until a kernel work queue has made it local.
+
+        That has usually happened already. A slow kernel is no reason to fail the pod.
+        """
+        for address in (each for each in allocation.addresses if each.version == 6):
+            deadline = now() + _USABLE_SECONDS
+            with (
+                suppress(BadNamespace, KernelError, OSError),
+                PodNamespace.of(allocation) as inside,
+            ):
+                while not veth.is_local(inside, address) and now() < deadline:
+                    await asyncio.sleep(0.001)
 
     def cut(self, allocation: Allocation) -> None:
-        pod = self.of(allocation)
+        """Stops the sandbox's traffic now. Its links are deleted a moment later."""
+        pod = self._pod(allocation)
         wirer(pod).cut(self.host, pod)
         self._forget(allocation)
-        self._graveyards.add(allocation.datapath)
-        self._buried.notify()
+        self.deleter.schedule(allocation)
 
-    def faults(self, allocation: Allocation, namespace: PodNamespace) -> list[str]:
-        pod = self.of(allocation)
-        return list(wirer(pod).faults(kernel.snapshot(self.host, pod.families), namespace, pod))
+    def faults(self, allocation: Allocation, netns: str) -> list[str]:
+        pod = self._pod(allocation)
+        with PodNamespace(netns) as namespace:
+            return list(wirer(pod).faults(kernel.snapshot(self.host, pod.families), namespace, pod))
 
-    def sound_ends(self, allocation: Allocation, namespace: PodNamespace) -> veth.Ends | None:
-        """None if anything is amiss with the sandbox."""
-        pod = self.of(allocation)
-        found = kernel.snapshot(self.host, pod.families)
-        if any(wirer(pod).faults(found, namespace, pod)):
+    def if_intact(self, allocation: Allocation, netns: str) -> WiredSandbox | None:
+        """None if anything is wrong with the sandbox."""
+        if self.faults(allocation, netns):
             return None
-        return wirer(pod).ends(found, kernel.snapshot(namespace.netlink, pod.families), pod)
+        pod = self._pod(allocation)
+        with PodNamespace(netns) as namespace:
+            outside, inside = (kernel.snapshot(each, ()) for each in (self.host, namespace.netlink))
+        pair = veth.ends(outside, inside, pod)
+        return pair and WiredSandbox(allocation, wirer(pod).interfaces(pod, pair))
 
-    def note_enis(self, found: Snapshot) -> None:
-        links = (found.link_with_mac(eni.mac) for eni in self._node_state.pool.managed())
+    def note_eni_links(self, found: Snapshot) -> None:
+        enis = (eni for eni in self._state.attached_enis() if eni.is_managed)
+        links = (found.link_with_mac(eni.mac) for eni in enis)
         self._eni_links = {link.mac: link for link in links if link}
 
-    def doubt_uplinks(self) -> None:
-        """An ENI's link has changed, even if it is as before by now."""
-        self._followed.clear()
+    def recheck_ipvlan_pods(self) -> None:
+        """For a change to an ENI's link. Even one that is undone by now may have harmed pods."""
+        self._ipvlan_inputs.clear()
 
-    def follow_uplinks(self) -> list[str]:
-        """Keeps ipvlan pods in step with their ENIs and the VPC's CIDRs. Returns the failures."""
+    def update_ipvlan_pods(self) -> list[str]:
+        """Makes ipvlan pods follow their ENIs and the VPC's CIDRs. Returns the failures."""
         failures = []
-        for allocation in self._node_state.table.allocations.values():
-            if allocation.datapath != "ipvlan" or not (pod := self.of(allocation)).uplinks:
+        for allocation in self._state.allocations.values():
+            if allocation.datapath != "ipvlan" or not (pod := self._pod(allocation)).uplinks:
                 continue
-            if self._followed.get(allocation.sandbox) != (now := _circumstances(pod)):
-                try:
-                    self._follow(pod)
-                    self._followed[allocation.sandbox] = now
-                except KernelError as error:
-                    failures.append(f"{allocation}: {error}")
+            if self._ipvlan_inputs.get(allocation.sandbox) == (inputs := _ipvlan_inputs(pod)):
+                continue
+            try:
+                # If the namespace is unknown, the pod's veth carries its traffic.
+                with suppress(BadNamespace), PodNamespace.of(allocation) as namespace:
+                    if damage := ipvlan.follow(self.host, namespace, pod):
+                        metrics.REPAIRS.labels("link").inc()
+                        log.warning("repaired %s: %s", allocation, damage)
+                self._ipvlan_inputs[allocation.sandbox] = inputs
+            except KernelError as error:
+                failures.append(f"{allocation}: {error}")
         return failures
 
-    async def delete_cut_veths(self) -> None:
-        # The loop's socket must not wait on this one's requests.
-        with contextlib.closing(Netlink()) as own:
-            while True:
-                await self._buried.wait()
-                try:
-                    while self._graveyards:
-                        await asyncio.to_thread(WIRERS[self._graveyards.pop()].delete_pending, own)
-                except KernelError as error:
-                    log.error("%s", error)
+    def _pod(self, allocation: Allocation) -> WiredPod:
+        ifindex = self._ifindexes.get(allocation.sandbox, 0)
+        pod = WiredPod.of(allocation, ifindex, self._state.eni_of)
+        return pod.with_uplinks(self._settings, self._state.instance, self._eni_links.get)
 
-    def _follow(self, pod: WiredPod) -> None:
-        """A pod whose namespace is unknown is left to `ipamctl doctor`. Its veth serves it."""
-        allocation = pod.allocation
-        with contextlib.suppress(BadNamespace), PodNamespace(allocation.netns) as namespace:
-            same = namespace.cookie == allocation.netns_cookie
-            if same and (damage := ipvlan.follow(self.host, namespace, pod)):
-                metrics.REPAIRS.labels("link").inc()
-                log.warning("repaired %s: %s", allocation, damage)
+    def _spare_name(self, sandbox: Sandbox) -> str:
+        return naming.spare_name(self._settings.veth_prefix, sandbox)
+
+    def _give_name_back(self, failed: WiredPod, older: Sandbox) -> None:
+        name = failed.allocation.veth
+        if kernel.has_link(self.host, name):  # it is waiting for deletion
+            failed = failed._replace(ifindex=self.host.ifindex(name))
+            veth.rename(self.host, failed, self._spare_name(failed.allocation.sandbox))
+        self._rename(older, name)
 
     def _rename(self, sandbox: Sandbox, name: str) -> None:
-        pod = self.of(self._node_state.table.allocations[sandbox])
+        pod = self._pod(self._state.allocations[sandbox])
         veth.rename(self.host, pod, name)
         renamed = replace(pod.allocation, veth=name)
         self._forget(pod.allocation)
         self._remember(renamed, pod.ifindex)
-        self._node_state.amend(renamed)
+        self._state.amend(renamed)
 
     def _remember(self, allocation: Allocation, ifindex: int) -> None:
         self._ifindexes[allocation.sandbox] = ifindex
         self._by_ifindex[ifindex] = self._by_name[allocation.veth] = allocation.sandbox
 
     def _forget(self, allocation: Allocation) -> None:
-        self._followed.pop(allocation.sandbox, None)
+        self._ipvlan_inputs.pop(allocation.sandbox, None)
         if ifindex := self._ifindexes.pop(allocation.sandbox, 0):
             del self._by_ifindex[ifindex], self._by_name[allocation.veth]
 
 
-def _circumstances(pod: WiredPod) -> object:
-    """An ENI's IPv4 blocks come and go all the time, and are no concern of a running pod's."""
+def _ipvlan_inputs(pod: WiredPod) -> object:
+    """It leaves out an ENI's IPv4 blocks, which change often and do not affect a running pod."""
     return [(uplink.parent, uplink.instance, uplink.eni.prefixes6) for uplink in pod.uplinks]

@@ -1,4 +1,4 @@
-"""Which module wires a sandbox. Each sandbox keeps its own, whatever the setting is now."""
+"""What each datapath provides. A sandbox keeps its datapath when IPAMD_DATAPATH changes."""
 
 from collections.abc import Iterator
 from typing import Protocol
@@ -7,7 +7,7 @@ from ipamd.datapath.namespace import PodNamespace
 from ipamd.datapath.netlink.kernel import Snapshot
 from ipamd.datapath.netlink.sockets import Netlink
 from ipamd.datapath.pods import ipvlan, veth
-from ipamd.datapath.pods.veth import Ends
+from ipamd.datapath.pods.veth import Ends, Interface
 from ipamd.datapath.routing.declared import WiredPod
 from ipamd.model import Datapath
 
@@ -21,7 +21,7 @@ class PodWiring(Protocol):
 
     def delete_pending(self, host: Netlink) -> None: ...
 
-    def ends(self, found: Snapshot, inside: Snapshot, pod: WiredPod) -> Ends | None: ...
+    def interfaces(self, pod: WiredPod, pair: Ends) -> list[Interface]: ...
 
     def faults(self, found: Snapshot, namespace: PodNamespace, pod: WiredPod) -> Iterator[str]: ...
 

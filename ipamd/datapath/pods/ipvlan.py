@@ -1,7 +1,7 @@
 """Wiring a pod with an ipvlan link on its ENI for the VPC, beside a veth pair for all else.
 
-The pair is wired as in `veth`, and borrows the pod's addresses. So a pod that loses its ipvlan
-link, or lacks a route by it, still has all its traffic.
+The pair is wired as in `veth`, and has the pod's addresses too. So a pod that loses its ipvlan
+link, or a route on that link, keeps all its traffic.
 """
 
 import contextlib
@@ -17,7 +17,7 @@ from ipamd.datapath.netlink.kernel import MAIN_TABLE, Link, Snapshot
 from ipamd.datapath.netlink.sockets import Netlink
 from ipamd.datapath.pods import ipvlan_declared, ipvlan_marks, naming, veth, veth_declared
 from ipamd.datapath.pods.ipvlan_declared import STEERED, PodLinks
-from ipamd.datapath.pods.veth import PENDING_DELETION, Ends
+from ipamd.datapath.pods.veth import PENDING_DELETION, Ends, Interface
 from ipamd.datapath.routing import declared
 from ipamd.datapath.routing.declared import Sysctl, Uplink, WiredPod
 from ipamd.errors import AddressClaimed, BadNamespace, KernelError
@@ -52,7 +52,7 @@ def lacking(families: tuple[int, ...]) -> str | None:
 
 
 def wire(host: Netlink, namespace: PodNamespace, pod: WiredPod, keep_ipv6: bool) -> Ends:
-    """All or nothing. Without uplinks it makes the pair alone, and `follow` adds the rest."""
+    """Like `veth.wire`. If the ENI has no link yet, `follow` adds the ipvlan link later."""
     try:
         with veth.joined(host, namespace, pod, keep_ipv6) as pair:
             for item in declared.for_handing_over(pod._replace(ifindex=pair.host_ifindex)):
@@ -62,11 +62,17 @@ def wire(host: Netlink, namespace: PodNamespace, pod: WiredPod, keep_ipv6: bool)
                     host.change(f"give {pod.allocation.veth} an address", [item.add()])
             for uplink in pod.uplinks:
                 _attach(host, namespace, pod.allocation, uplink)
-    except KernelError:
-        if _bury(namespace, pod.allocation):
-            veth.delete_pending(namespace.netlink)
+    except BaseException:
+        _disconnect(namespace, pod.allocation)
         raise
-    return _with_ipvlan(pair, pod)
+    return pair
+
+
+def interfaces(pod: WiredPod, pair: Ends) -> list[Interface]:
+    """The ipvlan link has the name that the runtime asked for, and its ENI's MAC."""
+    host_end, main = veth.interfaces(pod, pair)
+    pod_end = Interface(naming.pod_end(pod.allocation), pair.pod_mac, in_pod=True)
+    return [host_end, main._replace(mac=pod.uplinks[0].eni.mac if pod.uplinks else ""), pod_end]
 
 
 def cut(host: Netlink, pod: WiredPod) -> None:
@@ -77,8 +83,8 @@ def cut(host: Netlink, pod: WiredPod) -> None:
 
 def detach(host: Netlink, allocation: Allocation) -> None:
     """Takes the pod off its ENIs, wherever its namespace is by now."""
-    with contextlib.suppress(BadNamespace), PodNamespace(allocation.netns) as namespace:
-        if namespace.cookie == allocation.netns_cookie and _bury(namespace, allocation):
+    with contextlib.suppress(BadNamespace), PodNamespace.of(allocation) as namespace:
+        if _disconnect(namespace, allocation):
             return
     # From outside, a link can only be deleted, which takes the kernel much longer.
     for nsid in kernel.namespace_ids(host):
@@ -109,13 +115,8 @@ def delete_pending(host: Netlink) -> None:
     veth.delete_pending(host)
 
 
-def ends(found: Snapshot, inside: Snapshot, pod: WiredPod) -> Ends | None:
-    pair = veth.ends(found, inside, pod)
-    return pair and _with_ipvlan(pair, pod)
-
-
 def faults(found: Snapshot, namespace: PodNamespace, pod: WiredPod) -> Iterator[str]:
-    """Whatever is amiss with one pod, on the host and inside it."""
+    """Whatever is wrong with one pod, on the host and inside it."""
     yield from veth.faults(found, namespace, pod)
     inside = kernel.snapshot(namespace.netlink, pod.families)
     if veth.ends(found, inside, pod):
@@ -125,7 +126,7 @@ def faults(found: Snapshot, namespace: PodNamespace, pod: WiredPod) -> Iterator[
 
 
 def mend(host: Netlink, found: Snapshot, namespace: PodNamespace, pod: WiredPod) -> None:
-    """Puts the pod's inside right, in place, so that its connections go on."""
+    """Repairs the inside of the pod without replacing its links, so its connections stay open."""
     veth.mend(host, found, namespace, pod)
     follow(host, namespace, pod)
     links = links_of(kernel.snapshot(namespace.netlink, ()).links.values(), pod.allocation)
@@ -136,7 +137,7 @@ def mend(host: Netlink, found: Snapshot, namespace: PodNamespace, pod: WiredPod)
 
 
 def follow(host: Netlink, namespace: PodNamespace, pod: WiredPod) -> str | None:
-    """Brings the pod into step with its ENIs and the VPC's CIDRs. Returns what it repaired."""
+    """Updates the pod for its ENIs and the VPC's CIDRs. Returns what it repaired."""
     allocation, inside = pod.allocation, kernel.snapshot(namespace.netlink, pod.families)
     pair = namespace.netlink.ifindex(naming.pod_end(allocation))
     if not (pod.uplinks and pair and inside.links[pair].up):
@@ -144,12 +145,12 @@ def follow(host: Netlink, namespace: PodNamespace, pod: WiredPod) -> str | None:
     links = links_of(inside.links.values(), allocation)
     parents = {uplink.addresses[0]: uplink.parent.ifindex for uplink in pod.uplinks}
     if parents != {address: link.peer for address, link in links.items()}:
-        _bury(namespace, allocation)
+        _disconnect(namespace, allocation)
         try:
             for uplink in pod.uplinks:
                 _attach(host, namespace, allocation, uplink)
         except KernelError:
-            _bury(namespace, allocation)  # or the next attempt would take it for whole
+            _disconnect(namespace, allocation)  # or the next attempt would think it complete
             raise
         return "an ipvlan link was missing, or on another ENI"
     changes, repaired = [], None
@@ -220,11 +221,6 @@ def _rerouting(
     return stale + [route.add() for route in wanted if route not in ours]
 
 
-def _with_ipvlan(pair: Ends, pod: WiredPod) -> Ends:
-    mac = pod.uplinks[0].eni.mac if pod.uplinks else ""
-    return pair._replace(pod_mac=mac, beside=(naming.pod_end(pod.allocation), pair.pod_mac))
-
-
 def _attach(host: Netlink, namespace: PodNamespace, allocation: Allocation, uplink: Uplink) -> None:
     inside, first = namespace.netlink, uplink.addresses[0]
     name = naming.ipvlan_name(allocation, first)
@@ -271,8 +267,8 @@ def _configure(
         ) from None
 
 
-def _bury(namespace: PodNamespace, allocation: Allocation) -> bool:
-    """Undoes `_attach`, short of deleting the links. False if none is in this namespace."""
+def _disconnect(namespace: PodNamespace, allocation: Allocation) -> bool:
+    """Undoes `_attach`, but does not delete the links yet. False if none is in this namespace."""
     inside = kernel.snapshot(namespace.netlink)
     indexes = [link.ifindex for link in links_of(inside.links.values(), allocation).values()]
     # Even a link that is down keeps its addresses from every other link on the ENI.

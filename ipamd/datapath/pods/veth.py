@@ -2,7 +2,6 @@
 
 import errno
 import os
-import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import NamedTuple
@@ -21,34 +20,48 @@ from ipamd.datapath.routing.declared import WiredPod
 from ipamd.errors import BadNamespace, KernelError
 from ipamd.model import Allocation
 
-# Deleting a link waits out a grace period of the kernel's. So a veth that is cut off joins this
-# link group ("dead" in ASCII), and one request later deletes the whole group.
+# The kernel takes tens of ms to delete a link. So `cut` only sets the veth down and puts it in this
+# link group ("dead" in ASCII). Later, one request deletes the whole group.
 PENDING_DELETION = 0x64656164
 
 _GONE = (errno.ENODEV, errno.ENOENT, errno.ESRCH)
 _LEAST_IPV6_MTU = 1280
-_USABLE_SECONDS = 1.0
 
 
 class Ends(NamedTuple):
     host_ifindex: int
     host_mac: str
     pod_mac: str
-    # The name and MAC of the veth in a pod whose interface is another link.
-    beside: tuple[str, str] | None = None
+
+
+class Interface(NamedTuple):
+    """One link of a sandbox, as the runtime is told of it."""
+
+    name: str
+    mac: str
+    in_pod: bool
+    addresses: tuple[Ip, ...] = ()
 
 
 def wire(host: Netlink, namespace: PodNamespace, pod: WiredPod, keep_ipv6: bool) -> Ends:
-    """All or nothing."""
+    """If it fails, it leaves only a link that is down, for `delete_pending`."""
     with joined(host, namespace, pod, keep_ipv6) as pair:
         return pair
+
+
+def interfaces(pod: WiredPod, pair: Ends) -> list[Interface]:
+    allocation = pod.allocation
+    return [
+        Interface(allocation.veth, pair.host_mac, in_pod=False),
+        Interface(allocation.sandbox.ifname, pair.pod_mac, True, allocation.vpc_addresses),
+    ]
 
 
 @contextmanager
 def joined(
     host: Netlink, namespace: PodNamespace, pod: WiredPod, keep_ipv6: bool
 ) -> Iterator[Ends]:
-    """The alias is set after the block, so a pod whose veth has one is wholly wired."""
+    """The alias is set after the block, so a pod whose veth has one is completely wired."""
     allocation = pod.allocation
     ipv6 = next((address for address in allocation.addresses if address.version == 6), None)
     if ipv6 and allocation.mtu < _LEAST_IPV6_MTU:
@@ -76,13 +89,10 @@ def joined(
         routing = [route.add() for route in declared.pod_routes(pod)]
         routing += [rule.add() for rule in declared.pod_rules(pod)]
         host.change(f"route to {allocation.address}", routing, tolerate=[errno.EEXIST])
-        if ipv6:
-            _await_usable(namespace, ipv6)
         yield Ends(pod.ifindex, host_mac.hex(":"), pod_mac.hex(":"))
         label(host, pod)
-    except KernelError:
+    except BaseException:
         cut(host, pod)
-        delete_pending(host)
         raise
 
 
@@ -109,9 +119,8 @@ def cut(host: Netlink, pod: WiredPod) -> None:
 def _remove_source_rules(allocation: Allocation) -> None:
     """The pod may live on without this interface. Table 0 matches any."""
     deletions = [veth_declared.source_rule(address, 0).delete() for address in allocation.addresses]
-    with suppress(BadNamespace), PodNamespace(allocation.netns) as namespace:
-        if namespace.cookie == allocation.netns_cookie:
-            namespace.netlink.change("delete the pod's rules", deletions, tolerate=_GONE)
+    with suppress(BadNamespace), PodNamespace.of(allocation) as namespace:
+        namespace.netlink.change("delete the pod's rules", deletions, tolerate=_GONE)
 
 
 def delete_pending(host: Netlink) -> None:
@@ -121,7 +130,7 @@ def delete_pending(host: Netlink) -> None:
 
 
 def rename(host: Netlink, pod: WiredPod, name: str) -> None:
-    """Before Linux 6.2 a link must be down to be renamed, which costs it its routes."""
+    """Before Linux 6.2 a link must be down to be renamed, and so loses its routes."""
     renaming = requests.set_link(None, index=pod.ifindex, name=name)
     if any(refusal.errno not in _GONE for refusal in host.attempt([renaming])):
         down, up = (requests.set_link(state, index=pod.ifindex) for state in (False, True))
@@ -141,7 +150,7 @@ def ends(found: Snapshot, inside: Snapshot, pod: WiredPod) -> Ends | None:
 
 
 def faults(found: Snapshot, namespace: PodNamespace, pod: WiredPod) -> Iterator[str]:
-    """Whatever is amiss with one pod, on the host and inside it."""
+    """Whatever is wrong with one pod, on the host and inside it."""
     inside = kernel.snapshot(namespace.netlink, pod.families)
     pair = ends(found, inside, pod)
     if pair is None:
@@ -166,7 +175,7 @@ def faults(found: Snapshot, namespace: PodNamespace, pod: WiredPod) -> Iterator[
 
 
 def mend(host: Netlink, found: Snapshot, namespace: PodNamespace, pod: WiredPod) -> None:
-    """Puts the pod's inside right, in place, so that its connections go on."""
+    """Repairs the inside of the pod without replacing its link, so its connections stay open."""
     allocation, host_end = pod.allocation, found.links[pod.ifindex]
     ifindex, name = host_end.peer, naming.pod_end(allocation)
     inside = kernel.snapshot(namespace.netlink)
@@ -174,7 +183,7 @@ def mend(host: Netlink, found: Snapshot, namespace: PodNamespace, pod: WiredPod)
     items = list(veth_declared.items(allocation, ifindex, host_end.mac))
     changes = [requests.set_link(True, index=ifindex, mtu=allocation.mtu)]
     changes += [item.add() for item in items]
-    if not veth_declared.is_first(allocation):  # a default route may rival eth0's
+    if not veth_declared.is_first(allocation):  # its default route must not compete with eth0's
         defaults = (r for r in inside.routes if r.is_default and r.table == kernel.MAIN_TABLE)
         changes += [r.delete() for r in defaults if r.ifindex == ifindex and r not in items]
     namespace.netlink.change(f"configure {name} in the pod", changes, [errno.EEXIST, *_GONE])
@@ -204,12 +213,17 @@ def addresses_on(namespace: PodNamespace, ifname: str) -> list[tuple[Address, in
     ]
 
 
+def is_local(namespace: PodNamespace, address: Ip) -> bool:
+    route = namespace.netlink.get(f"look up {address}", requests.find_route(destination=address))
+    return bool(route[7] == rtnl.rt_type["local"])
+
+
 def _in_main(route: Route) -> Route:
     return route._replace(table=kernel.MAIN_TABLE, metric=0)
 
 
 def _turn_ipv6_on(namespace: PodNamespace, allocation: Allocation) -> None:
-    # The host's end needs no link-local address of the kernel's making.
+    # The host's end gets fe80::1 from us, so the kernel need not make a link-local address.
     sysctl.write(f"net/ipv6/conf/{allocation.veth}/addr_gen_mode", "1")
     for setting in declared.ipv6_on(allocation.veth):
         sysctl.write(*setting)
@@ -223,18 +237,6 @@ def _turn_ipv6_off(namespace: PodNamespace, allocation: Allocation, keep_inside:
     if not keep_inside:
         with namespace.entered():
             sysctl.write("net/ipv6/conf/all/disable_ipv6", "1")
-
-
-def _await_usable(namespace: PodNamespace, address: Ip) -> None:
-    """Even without DAD, an IPv6 address gets no packet until a work queue has made it local.
-
-    That has mostly happened by now. The queue is served in order, so the host's end is ready too.
-    """
-    query, deadline = requests.find_route(destination=address), time.monotonic() + _USABLE_SECONDS
-    while namespace.netlink.get(f"look up {address}", query)[7] != rtnl.rt_type["local"]:
-        if time.monotonic() > deadline:
-            return  # a slow kernel is no reason to fail the pod
-        time.sleep(0.0001)
 
 
 def _create(

@@ -1,4 +1,4 @@
-"""Our daemon on a simulated node: its own parts, put together as `Agent` does it.
+"""Our daemon on a simulated node: its own parts, put together as `agent.assemble` does it.
 
 Only what lies beyond them is stood in for: botocore, metadata, the disk and the kernel.
 """
@@ -17,20 +17,22 @@ from ipamd import config
 from ipamd.agent import startup
 from ipamd.agent.addresses import cooldown, leaks, metadata_watch
 from ipamd.agent.addresses.ec2_steps import Ec2Steps
+from ipamd.agent.addresses.events import EnisChanged
 from ipamd.agent.addresses.node_state import NodeState
 from ipamd.agent.addresses.reconciler import Reconciler
+from ipamd.agent.addresses.source import Claim
 from ipamd.agent.addresses.subnet_discovery import SubnetDiscovery
-from ipamd.agent.addresses.warm_pool import Queue
+from ipamd.agent.addresses.warm_pool import WarmPool
 from ipamd.aws.client import Client
 from ipamd.aws.ec2 import ACTIONS, Ec2
 from ipamd.aws.metadata import Metadata
 from ipamd.errors import NoAddress
-from ipamd.model import NODE_POOL, Allocation, Block, Confirmed, Instance, Sandbox
+from ipamd.model import Allocation, Block, Confirmed, Instance, Placement, Sandbox
 from ipamd.pool.address_table import AddressTable
 from ipamd.pool.pool import Pool
 from ipamd.pool.simulation import settle
 from ipamd.pool.targets import Targets
-from ipamd.store.database import Database
+from ipamd.store.database import Database, NodeRecord
 from scripts.benchmarks.fleet.account import (
     DROPPED,
     INSTANCE_TYPE,
@@ -67,51 +69,45 @@ class Daemon:
         loop, machine = self._loop, self._machine
         instance = _instance(machine)
         ec2 = Ec2(_Client(self._account, machine), instance, "", {})
-        limits = await startup.learn_limits(_SETTINGS, ec2, instance, None)
+        limits = await startup.ask_limits(ec2)
         table = AddressTable(
             Allocation(Sandbox(pod, "eth0"), IPv4Address(address), "")
             for pod, address in running.items()
         )
         pool = Pool({}, limits, Targets.of(_SETTINGS), table, Confirmed(), loop.now)
-        ec2_steps = Ec2Steps(ec2, ec2.look)
-        self._node_state = node_state = NodeState(pool, _NoDisk(), instance)
-        self._queue = queue = Queue(node_state, _SETTINGS.add_timeout)
-        discovery = SubnetDiscovery(_SETTINGS, ec2, node_state, queue, None)
-        await asyncio.gather(startup.first_look(pool, ec2_steps), discovery.start())
-        self._rewire()
-        loop.spawn(Reconciler(node_state, queue, ec2_steps, discovery, self._rewire).run())
-        loop.spawn(discovery.run())
-        loop.spawn(cooldown.end_cooldowns(node_state, scrub=lambda addresses: None))
+        self._state = state = NodeState(pool, _NoDisk(), NodeRecord(instance, limits, Confirmed()))
+        self._warm_pool = warm_pool = WarmPool(state, _SETTINGS.add_timeout)
+        subnets = SubnetDiscovery(_SETTINGS, ec2, state, warm_pool, None)
+        reconciler = Reconciler(state, warm_pool, Ec2Steps(ec2, ec2.look), subnets)
+        await asyncio.gather(reconciler.first_describe(), subnets.start())
+        self._report_links()
+        state.events.subscribe(EnisChanged, lambda _: loop.call_soon(self._report_links))
+        loop.spawn(reconciler.run())
+        loop.spawn(subnets.run())
+        loop.spawn(cooldown.end_cooldowns(state, forget=lambda addresses: None))
         loop.spawn(leaks.sweep_for_ever(ec2, _SETTINGS.leak_sweep_period))
         if self._watches:
-            loop.spawn(
-                metadata_watch.watch(_Metadata(loop, machine), ec2, node_state, False, lambda: None)
-            )
-        await node_state.until_able()
+            loop.spawn(metadata_watch.watch(_Metadata(loop, machine), ec2, state, False))
+        await state.until_ready()
 
     async def add(self, pod: str) -> str | None:
-        node_state, queue, sandbox = self._node_state, self._queue, Sandbox(pod, "eth0")
-        queue.arrive(None, NODE_POOL)
-        if queue.must_wait(NODE_POOL):
-            try:
-                await queue.wait(sandbox, None, NODE_POOL)
-            except NoAddress:
-                return None
-        addresses = node_state.pool.pick()
-        assert addresses
-        node_state.hold(Allocation(sandbox, addresses[0], ""))
-        return str(addresses[0])
+        sandbox, deadline = Sandbox(pod, "eth0"), self._loop.now + _SETTINGS.add_timeout
+        claim = Claim(sandbox, None, Placement(), deadline, lambda a: Allocation(sandbox, a[0], ""))
+        try:
+            async with self._warm_pool.acquire(claim) as allocation:
+                return str(allocation.address)
+        except NoAddress:
+            return None
 
     def delete(self, pod: str) -> None:
-        self._node_state.release(self._node_state.table.allocations[Sandbox(pod, "eth0")])
+        self._warm_pool.release(self._state.allocations[Sandbox(pod, "eth0")])
 
-    def _rewire(self) -> None:
-        pool, now, enis = self._node_state.pool, self._loop.now, self._machine.attached()
-        managed = {eni.id for eni in pool.managed()}
-        pool.set_linked([e.id for e in enis if e.link_at <= now and e.id in managed], now)
+    def _report_links(self) -> None:
+        now, enis = self._loop.now, self._machine.attached()
+        managed = {eni.id for eni in self._state.attached_enis() if eni.is_managed}
+        self._state.set_links_up({eni.id for eni in enis if eni.link_at <= now} & managed)
         if coming := [eni.link_at for eni in enis if eni.link_at > now]:
-            self._loop.call_at(min(coming), self._rewire)
-        self._node_state.changed()
+            self._loop.call_at(min(coming), self._report_links)
 
 
 def _instance(machine: Machine) -> Instance:

@@ -1,0 +1,94 @@
+"""What can happen to the node's state. The parts of the agent follow these events, and so need not
+call one another.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, TypeVar
+from weakref import WeakKeyDictionary
+
+from ipamd.agent.wakeup import Wakeup
+from ipamd.errors import NoAddress
+from ipamd.model import Allocation, Pod
+
+
+class Event:
+    """Subscribe to this class to get every event."""
+
+
+@dataclass(frozen=True)
+class AllocationEvent(Event):
+    allocation: Allocation
+
+
+class AddressesTaken(AllocationEvent):
+    """A sandbox has got its addresses."""
+
+
+class AddressesFreed(AllocationEvent):
+    """A sandbox has given its addresses up. Usually their cooldown begins."""
+
+
+class AllocationAmended(AllocationEvent):
+    """A sandbox has another veth name or namespace."""
+
+
+class CooldownEnded(Event):
+    pass
+
+
+class EnisChanged(Event):
+    """ENIs, or the addresses of running pods on them, may have changed. Routing must follow."""
+
+
+@dataclass(frozen=True)
+class EniReady(Event):
+    """Its link is up and has its routes, so pods can get its addresses."""
+
+    eni_id: str
+
+
+class VpcChanged(Event):
+    """The CIDRs of the VPC or of its peered VPCs have changed."""
+
+
+class PoolChanged(Event):
+    """Anything else that the pool's plan depends on: a finished step, a target, a subnet."""
+
+
+class DemandChanged(Event):
+    """More or fewer pods are waiting for an address, or are expected to ask for one."""
+
+
+@dataclass(frozen=True)
+class AddressRefused(Event):
+    pod: Pod | None
+    pool: str
+    error: NoAddress
+
+
+_Kind = TypeVar("_Kind", bound=Event)
+
+
+class Events:
+    def __init__(self) -> None:
+        self._listeners: list[tuple[type[Event], Callable[[Any], None]]] = []
+        self._wakeups: WeakKeyDictionary[Wakeup, tuple[type[Event], ...]] = WeakKeyDictionary()
+
+    def subscribe(self, kind: type[_Kind], listener: Callable[[_Kind], None]) -> None:
+        """The listener runs inside `publish`. It may take notes, but must not change the state."""
+        self._listeners.append((kind, listener))
+
+    def wakeup(self, *kinds: type[Event]) -> Wakeup:
+        """It is notified of these events for as long as the caller keeps it."""
+        wakeup = Wakeup()
+        self._wakeups[wakeup] = kinds
+        return wakeup
+
+    def publish(self, event: Event) -> None:
+        for kind, listener in self._listeners:
+            if isinstance(event, kind):
+                listener(event)
+        for wakeup, kinds in self._wakeups.items():
+            if isinstance(event, kinds):
+                wakeup.notify()

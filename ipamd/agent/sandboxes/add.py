@@ -1,0 +1,105 @@
+"""ADD: gives a sandbox its addresses and its interfaces.
+
+An ADD awaits only before it has an allocation, and after its sandbox is wired. So no other task
+ever sees a sandbox that is half made.
+"""
+
+import time
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import NamedTuple
+
+from ipamd.agent.addresses.node_state import NodeState
+from ipamd.agent.addresses.source import AddressSource, Claim
+from ipamd.agent.sandboxes.lifecycle import Sandboxes
+from ipamd.agent.sandboxes.placement import Placer
+from ipamd.agent.sandboxes.policy import PodPolicy
+from ipamd.agent.sandboxes.wiring import WiredSandbox, Wiring
+from ipamd.agent.wakeup import now
+from ipamd.config import Settings
+from ipamd.datapath.namespace import cookie_of
+from ipamd.model import Address, Allocation, Placement, Pod, Sandbox
+
+
+class AddRequest(NamedTuple):
+    sandbox: Sandbox
+    pod: Pod | None
+    network: str
+    netns: str
+    mtu: int
+    pod_uid: str
+    annotations: Mapping[str, str] | None  # None if the runtime passes none
+
+
+@dataclass(frozen=True)
+class Adder:
+    settings: Settings
+    state: NodeState
+    placer: Placer
+    source: AddressSource
+    policy: PodPolicy
+    wiring: Wiring
+    sandboxes: Sandboxes
+
+    async def add(self, request: AddRequest) -> WiredSandbox:
+        deadline = now() + self.settings.add_timeout
+        async with self.sandboxes.adding(request.sandbox):
+            if existing := self.state.allocations.get(request.sandbox):
+                wired = self._add_again(existing, request.netns)
+            else:
+                wired = await self._add_new(request, deadline)
+            await self.wiring.until_usable(wired.allocation)
+        return wired
+
+    async def _add_new(self, request: AddRequest, deadline: float) -> WiredSandbox:
+        sandbox, pod, uid = request.sandbox, request.pod, request.pod_uid
+        cookie = cookie_of(request.netns)  # refuses a bad namespace before any wait
+        placement = Placement()
+        if pod:
+            placement = await self.placer.place(pod, uid, request.annotations, deadline)
+        await self.policy.until_known(pod, uid, deadline)
+        veth = self.wiring.name_for(sandbox, pod)
+        allocation_with = partial(self._allocation, request, placement, veth, cookie)
+        claim = Claim(sandbox, pod, placement, deadline, allocation_with)
+        # If a step fails, each step before it undoes its own work.
+        async with self.wiring.using_name(veth), self.source.acquire(claim) as allocation:
+            with self.policy.covering(allocation):
+                return self.wiring.wire(allocation)
+
+    def _add_again(self, allocation: Allocation, netns: str) -> WiredSandbox:
+        """The sandbox keeps its addresses. It gets a new veth only if something is wrong."""
+        if wired := self.wiring.if_intact(allocation, netns):
+            return wired
+        allocation = replace(allocation, netns=netns, netns_cookie=cookie_of(netns))
+        self.state.amend(allocation)
+        try:
+            return self.wiring.rewire(allocation)
+        except BaseException:
+            self.sandboxes.release(allocation)
+            raise
+
+    def _allocation(
+        self,
+        request: AddRequest,
+        placement: Placement,
+        veth: str,
+        cookie: int,
+        addresses: tuple[Address, ...],
+    ) -> Allocation:
+        return Allocation(
+            sandbox=request.sandbox,
+            address=addresses[0],
+            second=addresses[1] if len(addresses) > 1 else None,
+            veth=veth,
+            pod=request.pod,
+            pod_uid=request.pod_uid,
+            network=request.network,
+            netns=request.netns,
+            netns_cookie=cookie,
+            mtu=request.mtu,
+            allocated_ns=time.time_ns(),
+            sticky_seconds=placement.sticky_seconds,
+            pool=placement.pool,
+            datapath=self.settings.datapath,
+        )

@@ -1,0 +1,46 @@
+"""Deletes the links of disconnected pods in a thread, since the kernel takes tens of ms for it."""
+
+import asyncio
+import logging
+from contextlib import closing
+
+from ipamd.agent.wakeup import Wakeup
+from ipamd.datapath.netlink.sockets import Netlink
+from ipamd.datapath.pods.interface import WIRERS
+from ipamd.errors import KernelError
+from ipamd.model import Allocation, Datapath
+
+log = logging.getLogger(__name__)
+
+_LONGEST_WAIT_SECONDS = 2.0
+
+
+class LinkDeleter:
+    def __init__(self, datapath: Datapath) -> None:
+        self._datapaths = {datapath}  # the last daemon may have left some links
+        self._deleted: dict[str, asyncio.Future[None]] = {}  # by the name of the host's veth
+        self._wakeup = Wakeup()
+
+    def schedule(self, allocation: Allocation) -> None:
+        self._datapaths.add(allocation.datapath)
+        if allocation.veth not in self._deleted:
+            self._deleted[allocation.veth] = asyncio.get_running_loop().create_future()
+        self._wakeup.notify()
+
+    async def until_deleted(self, veth: str) -> None:
+        """Returns at once unless a link of that name is waiting for deletion."""
+        if deleted := self._deleted.get(veth):
+            await asyncio.wait([deleted], timeout=_LONGEST_WAIT_SECONDS)
+
+    async def run(self) -> None:
+        with closing(Netlink()) as netlink:  # the event loop's socket must stay free
+            while True:
+                names, datapaths, self._datapaths = list(self._deleted), self._datapaths, set()
+                for datapath in datapaths:
+                    try:
+                        await asyncio.to_thread(WIRERS[datapath].delete_pending, netlink)
+                    except KernelError as error:
+                        log.error("%s", error)
+                for name in names:
+                    self._deleted.pop(name).set_result(None)
+                await self._wakeup.wait()

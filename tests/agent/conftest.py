@@ -1,0 +1,32 @@
+"""Runs each test of this folder as a coroutine, in a network namespace of its own."""
+
+import asyncio
+import inspect
+import logging
+
+import pytest
+
+from ipamd.datapath.namespace import scratch
+from tests.agent.node import Loop, Node
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_pyfunc_call(pyfuncitem):
+    test = pyfuncitem.obj
+    if not inspect.iscoroutinefunction(test):
+        return None
+    arguments = {name: pyfuncitem.funcargs[name] for name in inspect.signature(test).parameters}
+    with asyncio.Runner(loop_factory=Loop) as runner:
+        runner.run(test(**arguments))
+    return True
+
+
+@pytest.fixture
+def node(tmp_path, caplog):
+    """Threads and programs that the test starts are in the same namespace."""
+    caplog.set_level(logging.INFO, "ipamd")
+    with scratch() as host, host.entered():
+        made = Node(tmp_path)
+        yield made
+        made.close()
+    assert not [record for record in caplog.get_records("call") if record.exc_info]
