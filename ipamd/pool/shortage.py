@@ -2,11 +2,19 @@
 
 from ipamd.errors import NoAddress
 from ipamd.model import NODE_POOL, PREFIX_SIZE, V4_EGRESS, Ownership, Subnet
-from ipamd.pool.backoff import topic
+from ipamd.pool.backoff import Topic, topic
 from ipamd.pool.eni_states import LEAVING, EniState
 from ipamd.pool.plan import plan
 from ipamd.pool.pool import NEVER, Pool
-from ipamd.pool.steps import GROWTH, RELEASE, Describe
+from ipamd.pool.steps import (
+    GROWTH,
+    RELEASE,
+    Assign,
+    AssignPrefix6,
+    Create,
+    Describe,
+    SetDeleteOnTermination,
+)
 from ipamd.pool.targets import Demand
 from ipamd.pool.view import View
 
@@ -124,7 +132,7 @@ def hopeless(
     return None
 
 
-def too_late(pool: Pool, seconds: float, name: str = NODE_POOL) -> NoAddress:
+def too_late(pool: Pool, seconds: float, arrived: float, name: str = NODE_POOL) -> NoAddress:
     """For a pod whose wait has run out."""
     cause = f"no address came within {seconds:g} s"
     if trouble := pool.troubles.get(name):
@@ -134,8 +142,13 @@ def too_late(pool: Pool, seconds: float, name: str = NODE_POOL) -> NoAddress:
             f"{cause}: the pool's subnets are not known yet",
             "see in ipamd's log whether it reaches the Kubernetes API and EC2",
         )
-    if backoff := pool.backoff.refusals.values():
-        error = max(backoff, key=lambda failure: failure.at).error
+    # A refusal is the reason only if its backoff delayed a step while the pod was waiting.
+    if refusals := [
+        failure
+        for key, failure in pool.backoff.refusals.items()
+        if failure.due(arrived) > arrived and _can_delay(pool, name, key)
+    ]:
+        error = max(refusals, key=lambda failure: failure.at).error
         return NoAddress(f"{cause}: {error.cause}", error.remedy)
     for eni in pool.managed():
         if pool.states.ignoring_removal(eni.id) is not EniState.READY:
@@ -147,6 +160,16 @@ def too_late(pool: Pool, seconds: float, name: str = NODE_POOL) -> NoAddress:
         f"{cause}: EC2 is slow to answer",
         "the kubelet will try again; WARM_IP_TARGET keeps more addresses at hand",
     )
+
+
+def _can_delay(pool: Pool, name: str, key: Topic) -> bool:
+    """Whether a pod of this pool may have to wait for such a step. A release can make room."""
+    kind, about = key
+    if kind is Create:
+        return isinstance(about, tuple) and about[0] == name
+    if kind in (Assign, AssignPrefix6):
+        return any(entry.eni.id == about for entry in pool.table.entries_of(name))
+    return kind is not SetDeleteOnTermination
 
 
 def _used(pool: Pool, name: str) -> int:

@@ -81,7 +81,7 @@ class Queue:
                 if sandbox in pool.table.allocations or (not ahead and pool.pick(name) is not None):
                     return
                 if now() >= deadline:
-                    raise shortage.too_late(pool, self._patience, name)
+                    raise shortage.too_late(pool, self._patience, ticket.arrived, name)
                 if refusal := shortage.hopeless(
                     pool,
                     instance_type,
