@@ -1,4 +1,4 @@
-"""The things that the daemon reasons about, as plain frozen data."""
+"""The frozen data types that all parts of the daemon share."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -15,13 +15,13 @@ NO_MANAGE_TAG = "node.k8s.amazonaws.com/no_manage"
 CLUSTER_TAG = "cluster.k8s.amazonaws.com/name"
 POOL_TAG = "routed-eni/pool"
 
-# The name of the pool that a pod draws from unless it is sent to an ENIConfig's.
+# The name of the default pool. Any other pool has the name of its ENIConfig.
 NODE_POOL = ""
 
 Datapath = Literal["veth", "ipvlan"]
 
 Address = IPv4Address | IPv6Address
-# A pod of one family reaches the other through SNAT, from these. They never leave the node.
+# A single-stack pod reaches the other family through SNAT, from these node-local ranges.
 V4_EGRESS = IPv4Network("169.254.172.0/22")
 V6_EGRESS = IPv6Network("fd00::ac:0/118")
 
@@ -31,6 +31,10 @@ Block = IPv4Network
 
 def is_prefix(block: Block) -> bool:
     return block.prefixlen < 32
+
+
+def block_size(prefixes: bool) -> int:
+    return PREFIX_SIZE if prefixes else 1
 
 
 def is_egress(address: Address) -> bool:
@@ -48,7 +52,7 @@ class Subnet:
 
     @property
     def capacity(self) -> int:
-        """AWS keeps the first four addresses and the last."""
+        """AWS reserves the first four addresses and the last."""
         return self.cidr.num_addresses - 5
 
     def __str__(self) -> str:
@@ -66,7 +70,7 @@ class SubnetFacts:
 
 @dataclass(frozen=True)
 class Instance:
-    """What metadata says of the node."""
+    """The node's EC2 instance, as instance metadata describes it."""
 
     id: str
     type: str
@@ -79,7 +83,7 @@ class Instance:
     mac: str
     security_groups: tuple[str, ...]
     address6: IPv6Address | None = None
-    # Those of peered VPCs, if they are to be spared SNAT. They come from EC2.
+    # From EC2, and only if traffic to peered VPCs is excluded from SNAT.
     peered_cidrs: tuple[IPv4Network, ...] = ()
 
 
@@ -93,12 +97,12 @@ class Limits:
 
     @property
     def slots(self) -> int:
-        """An ENI's room for blocks: its own primary address takes one place."""
+        """How many blocks an ENI can hold besides its primary address."""
         return self.addresses_per_eni - 1
 
 
 class Ownership(Enum):
-    """How far an ENI is ours."""
+    """What the daemon may do with an ENI. The values are stored, so they must not change."""
 
     CREATED = "created"  # by us or by amazon-vpc-cni-k8s: it may be detached and deleted
     ADOPTED = "borrowed"  # we manage its addresses, but somebody else made it
@@ -133,7 +137,7 @@ class Eni:
     ownership: Ownership
     attachment: Attachment | None
     groups: frozenset[str] = frozenset()
-    pool: str = NODE_POOL  # the one that it was made for
+    pool: str = NODE_POOL  # the pool that it was created for
     prefixes6: frozenset[IPv6Network] = frozenset()  # /80s for pods; one is enough
 
     def holds(self, address: Address) -> bool:
@@ -167,7 +171,7 @@ class Eni:
 
 @dataclass(frozen=True)
 class PoolChoice:
-    """What the operator asks of a pool, before EC2 has been consulted."""
+    """A pool as the operator configured it, before its subnets are looked up in EC2."""
 
     origin: str  # for messages, such as "ENIConfig web"
     subnet_ids: tuple[str, ...] = ()
@@ -184,24 +188,24 @@ class PoolSpec:
     groups: frozenset[str] = frozenset()
     families: tuple[int, ...] = (4,)
     origin: str = ""
-    to_grow: str = "launch nodes in a subnet that has room"  # the remedy when its subnets are full
-    # Whether ENIs in other subnets, made under earlier settings, go on serving.
+    remedy: str = "launch nodes in a subnet that has room"  # for when its subnets are full
+    # Whether pods may still use ENIs that earlier settings created in other subnets.
     any_subnet: bool = True
-    shunned: frozenset[str] = frozenset()  # subnets that must not serve, by ID
-    primary: bool = True  # whether the primary ENI may serve
+    excluded: frozenset[str] = frozenset()  # IDs of subnets that pods must not use
+    primary: bool = True  # whether pods may use the primary ENI
 
     def admits(self, eni: Eni) -> bool:
         return (
             (self.primary or not eni.is_primary)
             and (self.any_subnet or eni.subnet in self.subnets)
-            and eni.subnet.id not in self.shunned
+            and eni.subnet.id not in self.excluded
             and self.groups in (frozenset(), eni.groups)
         )
 
 
 @dataclass(frozen=True)
 class Placement:
-    """Where a pod's addresses come from, and how long they are kept for it after it has gone."""
+    """A pod's pool, and how long its addresses are reserved for it after it is deleted."""
 
     pool: str = NODE_POOL
     sticky_seconds: float = 0
@@ -218,17 +222,17 @@ class Change:
 
 @dataclass(frozen=True)
 class Confirmed:
-    """What EC2 has confirmed and what was on its way back, for the next daemon to start from.
+    """What EC2 has confirmed and what is being released. A restarted daemon begins with this.
 
     Times are on the monotonic clock, which all processes share until a reboot.
     """
 
     enis: tuple[Eni, ...] = ()
-    withdrawn: frozenset[Block] = frozenset()
-    leaving: frozenset[str] = frozenset()
+    withdrawn: frozenset[Block] = frozenset()  # being unassigned
+    leaving: frozenset[str] = frozenset()  # IDs of ENIs that are being removed
     changes: tuple[Change, ...] = ()
-    unsettled: bool = False
-    releases: tuple[Change, ...] = ()  # ours, of the last few minutes
+    in_flight: bool = False  # an EC2 call may still take effect
+    releases: tuple[Change, ...] = ()  # what the daemon released in the last few minutes
 
 
 @dataclass(frozen=True, order=True)
@@ -251,7 +255,7 @@ class Pod:
 
 @dataclass(frozen=True)
 class Allocation:
-    """A sandbox's hold on its addresses. The ENI of each is whichever holds it now."""
+    """A sandbox's addresses. It names no ENI, because an address can move to another one."""
 
     sandbox: Sandbox
     address: Address  # in dual stack, the IPv4 one
@@ -276,7 +280,7 @@ class Allocation:
 
     @property
     def vpc_addresses(self) -> tuple[Address, ...]:
-        """Those that the runtime is told of."""
+        """The addresses in the CNI result: all but the node-local one for egress."""
         return tuple(address for address in self.addresses if not is_egress(address))
 
     def __str__(self) -> str:

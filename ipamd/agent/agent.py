@@ -184,7 +184,7 @@ class Agent:
         if pool.pick() is not None:
             return None
         deadline = at + self.settings.add_timeout
-        return shortage.hopeless(pool, self.node_state.instance.type, 0, 0, deadline, at)
+        return shortage.reason_to_fail(pool, self.node_state.instance.type, 0, 0, deadline, at)
 
     def report(self, ready: bool) -> dict[str, Any]:
         error, missing = self.reconciler.last_error, self.features.missing

@@ -79,7 +79,7 @@ def report(
 
 
 def _pool(pool: Pool, name: str) -> dict[str, Any]:
-    spec, trouble = pool.specs.get(name), pool.troubles.get(name)
+    spec, trouble = pool.specs.get(name), pool.unavailable.get(name)
     return {
         "name": name,
         "origin": spec.origin if spec else "",

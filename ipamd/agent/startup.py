@@ -120,7 +120,7 @@ def open_table(stored: Stored, recovered: Recovered, settings: Settings) -> Addr
 async def first_look(pool: Pool, ec2_steps: Ec2Steps) -> None:
     """Nothing is served, and no rule removed, before the node's ENIs are known."""
     known = bool(pool.inventory.enis)
-    while pool.in_doubt:
+    while pool.needs_resync:
         if not (steps := pool.next_steps(now())):
             await asyncio.sleep(pool.wake_at - now())
             continue

@@ -26,13 +26,13 @@ class EniAddresses:
     """One ENI's addresses."""
 
     eni: Eni
-    pool: str | None  # the one whose pods it serves, if any
+    pool: str | None  # None if it matches no pool
     held: int = 0  # the addresses of all its blocks
     used: int = 0
     used6: int = 0
     cooling: int = 0
     blocks: frozenset[Block] = frozenset()  # the ENI's, less those that are withdrawn
-    contested: set[Block] = field(default_factory=set)  # those that another ENI seems to hold too
+    duplicated: set[Block] = field(default_factory=set)  # blocks that another ENI lists too
     # Only blocks that have a free address are in these two.
     singles: dict[IPv4Address, Block] = field(default_factory=dict)
     prefixes: dict[Block, list[IPv4Address]] = field(default_factory=dict)
@@ -77,28 +77,28 @@ class AddressTable:
             for allocation in self.allocations.values()
             for address in allocation.addresses
         }
-        # When each may be used again.
+        # When the cooldown of each address ends.
         self.cooling = {a: until for a, until in (cooling or {}).items() if a not in self.holders}
-        # A heap of the above. An entry that no longer agrees with it is dropped when it is met.
+        # The same times as a heap. An outdated item is dropped when it reaches the top.
         self._ends = sorted((until, a.version, a) for a, until in self.cooling.items())
-        # Cooling addresses that their last pod may come back to.
+        # Cooling addresses that are reserved for the sticky pod that last had them.
         self.kept = {
             address: pod for address, pod in (kept or {}).items() if address in self.cooling
         }
         self.entries: dict[str, EniAddresses] = {}
         # Addresses that pods have and no ENI of the node holds.
         self.stranded = {address for address in self.holders if not is_egress(address)}
-        self._homes: dict[Address, tuple[EniAddresses, Block]] = {}
+        self._locations: dict[Address, tuple[EniAddresses, Block]] = {}
         self._prefixes6: set[tuple[str, IPv6Network]] = set()  # each with its ENI's ID
         self._cursors: dict[IPv4Network | IPv6Network, int] = {}
 
-    def stock(
+    def update(
         self,
         enis: Iterable[Eni],
         withdrawn: Collection[Block],
         pool_of: Callable[[Eni], str | None],
     ) -> None:
-        """Brings the index in line with what the ENIs hold, at the cost of what has changed."""
+        """Updates the index to what the ENIs hold. Only blocks that changed are indexed again."""
         before, enis = self.entries, list(enis)
         blocks = {eni.id: eni.blocks.difference(withdrawn) for eni in enis}
         prefixes6 = {(eni.id, prefix) for eni in enis for prefix in eni.prefixes6}
@@ -111,8 +111,8 @@ class AddressTable:
             if eni.blocks is not entry.eni.blocks or not entry.held:
                 entry.held = sum(PREFIX_SIZE if is_prefix(block) else 1 for block in eni.blocks)
             entry.eni, entry.pool = eni, pool_of(eni)
-            new = blocks[eni.id] - (entry.blocks - entry.contested)
-            entry.blocks, entry.contested = blocks[eni.id], set()
+            new = blocks[eni.id] - (entry.blocks - entry.duplicated)
+            entry.blocks, entry.duplicated = blocks[eni.id], set()
             for block in sorted(new, key=lambda block: int(block.network_address)):
                 self._add_block(entry, block)
         if prefixes6 != self._prefixes6:
@@ -121,8 +121,8 @@ class AddressTable:
 
     def entry_of(self, address: Address) -> EniAddresses | None:
         if address.version == 4:
-            home = self._homes.get(address)
-            return home[0] if home else None
+            found = self._locations.get(address)
+            return found[0] if found else None
         for entry in self.entries.values():
             if any(address in prefix for prefix in entry.eni.prefixes6):
                 return entry
@@ -133,15 +133,15 @@ class AddressTable:
         return entry.eni if entry else None
 
     def block_of(self, address: Address) -> Block | None:
-        home = self._homes.get(address)
-        return home[1] if home else None
+        found = self._locations.get(address)
+        return found[1] if found else None
 
     def entries_of(self, pool: str | None) -> list[EniAddresses]:
         return [entry for entry in self.entries.values() if entry.pool == pool]
 
     def next_in(self, network: IPv4Network | IPv6Network) -> Address | None:
         """For a range that is too large to index: the first free address after the last taken."""
-        size = network.num_addresses - 2  # less its first and its last
+        size = network.num_addresses - 2  # without its first and last address
         start = self._cursors.get(network, 0)
         taken: tuple[Collection[Address], ...] = (self.holders, self.cooling, self._foreign)
         for offset in range(start, start + min(size, sum(map(len, taken)) + 1)):
@@ -162,8 +162,8 @@ class AddressTable:
         for address in allocation.addresses:
             self.holders[address] = allocation.sandbox
             self._count(address, 1)
-            if isinstance(address, IPv4Address) and (home := self._homes.get(address)):
-                home[0].take(address, home[1])
+            if isinstance(address, IPv4Address) and (found := self._locations.get(address)):
+                found[0].take(address, found[1])
 
     def release(self, sandbox: Sandbox, until: float, keep_until: float | None = None) -> None:
         allocation = self.allocations.pop(sandbox)
@@ -171,7 +171,7 @@ class AddressTable:
         if self.pods[allocation.pod] <= 0:
             del self.pods[allocation.pod]
         keeper = allocation.pod if keep_until else None
-        if keeper:  # what was kept for it before goes on cooling, for nobody
+        if keeper:  # the pod's earlier addresses go on cooling, but are no longer reserved
             self.kept = {address: pod for address, pod in self.kept.items() if pod != keeper}
         for address in allocation.addresses:
             del self.holders[address]
@@ -181,16 +181,16 @@ class AddressTable:
             if keeper and keep_until and not is_egress(address):
                 self.cooling[address], self.kept[address] = max(until, keep_until), keeper
             heapq.heappush(self._ends, (self.cooling[address], address.version, address))
-            if home := self._homes.get(address):
-                home[0].cooling += 1
+            if found := self._locations.get(address):
+                found[0].cooling += 1
 
-    def ripe(self, now: float) -> list[Address]:
-        """Those whose cooldown is over. They go on cooling until they are thawed."""
-        if self.next_ripe() > now:
+    def cooled_down(self, now: float) -> list[Address]:
+        """Addresses whose cooldown is over. They are not free until `end_cooldown` is called."""
+        if self.next_cooldown_end() > now:
             return []
         return [address for address, until in self.cooling.items() if until <= now]
 
-    def next_ripe(self) -> float:
+    def next_cooldown_end(self) -> float:
         ends = self._ends
         while ends and self.cooling.get(ends[0][2]) != ends[0][0]:
             heapq.heappop(ends)
@@ -200,27 +200,27 @@ class AddressTable:
         for address in addresses:
             del self.cooling[address]
             self.kept.pop(address, None)
-            if isinstance(address, IPv4Address) and (home := self._homes.get(address)):
-                home[0].cooling -= 1
-                home[0].put(address, home[1])
+            if isinstance(address, IPv4Address) and (found := self._locations.get(address)):
+                found[0].cooling -= 1
+                found[0].put(address, found[1])
 
     def cooldowns(self, pool: str | None = None) -> list[float]:
         """When each cooling IPv4 address of a pool, or of the node, comes free; soonest first."""
         return sorted(
             until
             for address, until in self.cooling.items()
-            if (home := self._homes.get(address)) and pool in (None, home[0].pool)
+            if (found := self._locations.get(address)) and pool in (None, found[0].pool)
         )
 
     def _add_block(self, entry: EniAddresses, block: Block) -> None:
         for address in _addresses(block):
             if address == entry.eni.address:
                 continue
-            if home := self._homes.get(address):
-                if home != (entry, block):
-                    entry.contested.add(block)
+            if found := self._locations.get(address):
+                if found != (entry, block):
+                    entry.duplicated.add(block)
                 continue
-            self._homes[address] = entry, block
+            self._locations[address] = entry, block
             if address in self.holders:
                 entry.used += 1
                 self.stranded.discard(address)
@@ -231,9 +231,9 @@ class AddressTable:
 
     def _remove_block(self, entry: EniAddresses, block: Block) -> None:
         for address in _addresses(block):
-            if self._homes.get(address) != (entry, block):
+            if self._locations.get(address) != (entry, block):
                 continue
-            del self._homes[address]
+            del self._locations[address]
             if address in self.holders:
                 entry.used -= 1
                 self.stranded.add(address)
@@ -266,10 +266,10 @@ def _addresses(block: Block) -> Iterable[IPv4Address]:
 
 
 def fullest_first(entries: Iterable[EniAddresses], prefixes: bool) -> IPv4Address | None:
-    """Fills the fullest prefixes and ENIs, so that whole ones can go back.
+    """Picks from the fullest prefix and ENI, so that others empty and can be released.
 
-    The primary ENI counts as the fullest, since it never goes back. Blocks of the other kind than
-    `prefixes` asks for are the last resort.
+    The primary ENI comes first, since it is never released. Single addresses come last in prefix
+    mode, and prefixes come last otherwise.
     """
     choices = []
     for entry in entries:

@@ -1,7 +1,7 @@
 """What EC2 holds for this node, as far as it has confirmed.
 
-A reply to a change is the truth. A Describe may be seconds behind, so it does not overrule a
-recent change; a disagreement is a reason to look again once that change has settled.
+EC2 is eventually consistent, so a Describe can be seconds out of date. The reply to a recent change
+therefore wins over a Describe. If the two differ, the pool sends another Describe later.
 """
 
 from collections.abc import Collection, Iterable
@@ -10,28 +10,28 @@ from ipaddress import IPv6Network
 
 from ipamd.model import PREFIX_SIZE, Attachment, Block, Change, Confirmed, Eni
 
-SETTLE_SECONDS = 10.0
-# For this long, what we released is not taken back on a Describe's word, but released once more.
-_GHOST_SECONDS = 600.0
+SETTLE_SECONDS = 10.0  # how long a Describe may take to show a change
+# For this long after a release, a Describe that still shows it makes the pool release it again.
+_RELEASE_MEMORY_SECONDS = 600.0
 
 
 class Inventory:
     def __init__(self, confirmed: Confirmed) -> None:
         # Every ENI attached to the instance, ours or not, and ours that are attached to nothing.
         self.enis = {eni.id: eni for eni in confirmed.enis}
-        # On their way back to EC2. They are never handed out again: even if a Describe still shows
-        # them, the call that releases them may be about to land.
+        # Blocks that are being unassigned. Pods do not get them even if a Describe still shows
+        # them, because the call may take effect at any moment.
         self.withdrawn = set(confirmed.withdrawn)
         self._changed = {(c.eni_id, c.block): c for c in confirmed.changes}
         self._releases = {(c.eni_id, c.block): c for c in confirmed.releases}
 
-    def confirmed(self, leaving: frozenset[str], unsettled: bool) -> Confirmed:
+    def confirmed(self, leaving: frozenset[str], in_flight: bool) -> Confirmed:
         return Confirmed(
             tuple(self.enis.values()),
             frozenset(self.withdrawn),
             leaving,
             tuple(self._changed.values()),
-            unsettled,
+            in_flight,
             tuple(self._releases.values()),
         )
 
@@ -50,7 +50,7 @@ class Inventory:
         self._note(eni_id, [None], now)
 
     def assigned(self, eni_id: str, blocks: frozenset[Block], now: float) -> None:
-        # If we thought that another ENI had one of these, it was taken from there behind our back.
+        # If we thought that another ENI had one of these, somebody else unassigned it there.
         near = {int(block.network_address) // PREFIX_SIZE for block in blocks}
         for other in list(self.enis.values()):
             close = [old for old in other.blocks if int(old.network_address) // PREFIX_SIZE in near]
@@ -78,9 +78,9 @@ class Inventory:
         self._note(eni_id, blocks, now)
 
     def observe(
-        self, described: Iterable[Eni], asked: float, thorough: bool, busy: Collection[str]
+        self, described: Iterable[Eni], asked: float, with_detached: bool, busy: Collection[str]
     ) -> bool:
-        """Takes in a Describe that was sent at `asked`. True if some of it had to be ignored."""
+        """Merges a Describe that was sent at `asked`. True if some of it had to be ignored."""
         self._forget(asked - SETTLE_SECONDS)
         seen = {eni.id: eni for eni in described}
         merged = {}
@@ -88,7 +88,7 @@ class Inventory:
             known, found = self.enis.get(eni_id), seen.get(eni_id)
             if eni_id in busy or (known and known.is_primary and not found):
                 eni = known
-            elif known and not known.attachment and not found and not thorough:
+            elif known and not known.attachment and not found and not with_detached:
                 eni = seen[eni_id] = known  # this Describe did not ask for it
             else:
                 eni = self._merge(eni_id, known, found, asked)
@@ -113,16 +113,19 @@ class Inventory:
             found = replace(found, attachment=known.attachment, prefixes6=prefixes6)
         recent = {block for owner, block in self._changed if owner == eni_id and block}
         blocks = (found.blocks - recent) | (known.blocks & recent)
-        # A later Describe may be staler than this one, and must not bring these back.
+        # A later Describe may be older than this one, and must not bring these back.
         self._changed |= _changes(eni_id, known.blocks - blocks, now)
         return replace(found, blocks=blocks)
 
     def _note(self, eni_id: str, blocks: Iterable[Block | None], now: float) -> None:
-        self._forget(now - 12 * SETTLE_SECONDS)  # well beyond a Describe that is still under way
+        self._forget(now - 12 * SETTLE_SECONDS)  # far longer than any Describe takes
         self._changed |= _changes(eni_id, blocks, now)
 
     def _forget(self, before: float) -> None:
-        for times, limit in ((self._changed, before), (self._releases, before - _GHOST_SECONDS)):
+        for times, limit in (
+            (self._changed, before),
+            (self._releases, before - _RELEASE_MEMORY_SECONDS),
+        ):
             for key in [key for key, change in times.items() if change.at <= limit]:
                 del times[key]
 

@@ -1,6 +1,6 @@
-"""A node's pools as one state machine: told of pods, time and EC2's replies, it says what is next.
+"""The state machine for all pools of a node. Its inputs are pods, time, links and EC2's replies.
 
-Whoever drives it carries out each step that `next_steps` returns, and reports how it went.
+The caller runs each step that `next_steps` returns, and then calls `succeeded` or `failed`.
 """
 
 from collections.abc import Iterable, Iterator, Mapping
@@ -25,11 +25,12 @@ from ipamd.model import (
     is_prefix,
 )
 from ipamd.pool.address_table import AddressTable, fullest_first
-from ipamd.pool.backoff import Backoff, Failure, Topic, topic
+from ipamd.pool.backoff import Backoff, BackoffKey, Failure, backoff_key
 from ipamd.pool.eni_states import LEAVING, EniState, Event
 from ipamd.pool.inventory import SETTLE_SECONDS, Inventory
 from ipamd.pool.resync import Resync
 from ipamd.pool.scheduler import Scheduler
+from ipamd.pool.state import PoolState, Unavailable
 from ipamd.pool.steps import (
     Assign,
     AssignPrefix6,
@@ -44,17 +45,17 @@ from ipamd.pool.steps import (
     blocks_asked,
 )
 from ipamd.pool.targets import Targets
-from ipamd.pool.view import Holdings, Trouble, View
+from ipamd.pool.view import NodeView
 
 NEVER = float("inf")
-UNSENT = "Unsent"  # the code for a step that was given up before its call
-# Refusals that say nothing against our picture of the node.
-_NO_NEWS = (*SHORTAGES, UNSENT, THROTTLED, "UnauthorizedOperation")
+UNSENT = "Unsent"  # the error code of a step that failed before it called EC2
+# These errors do not suggest that the inventory is wrong, so they need no resync.
+_EXPECTED_ERRORS = (*SHORTAGES, UNSENT, THROTTLED, "UnauthorizedOperation")
 
 Reply = frozenset[Block] | IPv6Network | Eni | Attachment | list[Eni] | None
 
 
-class Pool(Holdings):
+class Pool(PoolState):
     def __init__(
         self,
         specs: Mapping[str, PoolSpec],
@@ -67,46 +68,46 @@ class Pool(Holdings):
         super().__init__(dict(specs), limits, targets, table, Inventory(confirmed), Backoff())
         self.wake_at = NEVER
         self._scheduler = Scheduler(self)
-        self._doubt = Resync(now, confirmed.unsettled)
-        # With this gist, and until that time, there was nothing to do.
-        self._idle_for: object = None
+        self._resync = Resync(now, confirmed.in_flight)
+        # The last plan was empty. Skip planning until its inputs change or this time passes.
+        self._idle_inputs: object = None
         self._idle_until = now
         # Withdrawn blocks that EC2 may be unassigning. They are never used again.
         self._must_unassign = set(confirmed.withdrawn)
         for eni_id in confirmed.leaving:
             self.states.apply(eni_id, Event.REMOVE_UNCERTAIN, now)
-        self._restock(now)
+        self._refresh(now)
 
     @property
-    def in_doubt(self) -> bool:
-        return self._doubt.since is not None
+    def needs_resync(self) -> bool:
+        return self._resync.required_since is not None
 
     @property
     def at_rest(self) -> bool:
-        """It has what it wants, as far as `next_steps` has been asked."""
+        """Whether the last `next_steps` left nothing running, failing or waiting for a link."""
         failing = self.backoff.refusals or self.backoff.shortages
-        unsettled = self.running or self.in_doubt or self.states.unlinked_since()
-        return NODE_POOL in self.specs and not (failing or unsettled)
+        changing = self.running or self.needs_resync or self.states.unlinked_since()
+        return NODE_POOL in self.specs and not (failing or changing)
 
-    def configure(self, name: str, state: PoolSpec | Trouble | None, now: float) -> None:
-        """A pool in trouble neither serves nor changes. The ENIs of one that is gone go back."""
-        self._idle_for = None
-        if isinstance(state, Trouble):
-            self.troubles[name] = state
+    def configure(self, name: str, state: PoolSpec | Unavailable | None, now: float) -> None:
+        """An unavailable pool keeps its ENIs but serves no pod. None releases the pool's ENIs."""
+        self._idle_inputs = None
+        if isinstance(state, Unavailable):
+            self.unavailable[name] = state
         else:
-            self.troubles.pop(name, None)
+            self.unavailable.pop(name, None)
         if isinstance(state, PoolSpec):
             self.specs[name] = state
         else:
             self.specs.pop(name, None)
         if any(entry.pool != self.pool_of(entry.eni) for entry in self.table.entries.values()):
-            self._restock(now)
+            self._refresh(now)
 
     def arrive(self, name: str, now: float) -> None:
         self._scheduler.arrivals[name].note(now)
 
     def pick(self, name: str = NODE_POOL, pod: Pod | None = None) -> tuple[Address, ...] | None:
-        """All the addresses that a pod needs, or None. A sticky pod is named, to get its own."""
+        """All the addresses that a pod needs, or None. Pass `pod` for a sticky pod."""
         if (spec := self.specs.get(name)) is None:
             return None
         table, state_of, ready = self.table, self.states.of, EniState.READY
@@ -127,21 +128,21 @@ class Pool(Holdings):
         return addresses if len(addresses) == len(picked) else None
 
     def confirmed(self) -> Confirmed:
-        changing = any(not isinstance(step, Describe) for step in self.running)
-        return self.inventory.confirmed(self.states.leaving(), changing or bool(self._doubt.looks))
+        in_flight = self._resync.scheduled or any(not isinstance(s, Describe) for s in self.running)
+        return self.inventory.confirmed(self.states.leaving(), bool(in_flight))
 
     def set_linked(self, eni_ids: Iterable[str], now: float) -> None:
-        """Says which ENIs are up and wired on the node."""
+        """Reports all ENIs whose links are up and configured on the node."""
         linked = set(eni_ids)
         for eni_id in self.states:
             event = Event.LINK_UP if eni_id in linked else Event.LINK_DOWN
             if self.states.apply(eni_id, event, now):
-                self._idle_for = None
+                self._idle_inputs = None
 
-    def suspect(self, at: float) -> None:
-        """Something hints that EC2 differs from our picture, so look at that time."""
-        self._doubt.suspect(at)
-        self._idle_for = None
+    def resync_at(self, at: float) -> None:
+        """Schedules a Describe, because EC2 may differ from the inventory."""
+        self._resync.schedule(at)
+        self._idle_inputs = None
 
     def next_steps(
         self, now: float, wanted: Mapping[str, int] | None = None, last_waiter: float | None = None
@@ -149,37 +150,38 @@ class Pool(Holdings):
         """Begins the steps that are due, and sets `wake_at`.
 
         `wanted` counts, by pool, the pods that need an address, and `last_waiter` is when the
-        newest of those that wait in an ADD arrived. What a step releases is withdrawn here.
+        newest waiting ADD arrived. From here on, no pod gets what a returned step releases.
         """
         if last_waiter is None and self.backoff.refusals and self.pick() is None:
-            last_waiter = -NEVER  # the next pod would wait, and a new node is not even ready
+            last_waiter = -NEVER  # retry as if a pod waited: the next one would have to
         begun = []
-        # Most ADDs and DELs change nothing that a plan turns on.
-        gist = None if wanted or self.running else self._scheduler.gist(now)
-        if gist is None or gist != self._idle_for or now >= self._idle_until:
+        # Most ADDs and DELs change nothing that a plan depends on.
+        inputs = None if wanted or self.running else self._scheduler.plan_inputs(now)
+        if inputs is None or inputs != self._idle_inputs or now >= self._idle_until:
             self.backoff.forget(now)
-            barred = self.backoff.barred(now, last_waiter)
-            for step in self._due(now, wanted or {}, last_waiter, barred):
-                if topic(step) not in barred:
+            in_backoff = self.backoff.in_backoff(now, last_waiter)
+            for step in self._due(now, wanted or {}, last_waiter, in_backoff):
+                if backoff_key(step) not in in_backoff:
                     self._begin(step, now)
                     begun.append(step)
-            times = [*self._doubt.looks, *self._scheduler.times(), *self.backoff.times(last_waiter)]
+            times = [*self._resync.scheduled, *self._scheduler.times()]
+            times += self.backoff.times(last_waiter)
             self._idle_until = min([time for time in times if time > now], default=NEVER)
-            self._idle_for = None if begun else gist
-        self.wake_at = min(self._idle_until, self._scheduler.demand_fades(now))
+            self._idle_inputs = None if begun else inputs
+        self.wake_at = min(self._idle_until, self._scheduler.demand_ends(now))
         return begun
 
     def succeeded(self, step: Step, reply: Reply, now: float) -> None:
         began = self.running.pop(step)
-        self.backoff.refusals.pop(topic(step), None)
+        self.backoff.refusals.pop(backoff_key(step), None)
         inventory = self.inventory
         if isinstance(step, Assign | Create) and step.count:
             key = self.subnet_of(step).id, step.prefixes
             if (shortage := self.backoff.shortages.get(key)) and shortage.most < step.count:
                 del self.backoff.shortages[key]
         match step, reply:
-            case Describe() as look, list(described):
-                self._observe(look, described, began, now)
+            case Describe() as describe, list(described):
+                self._observe(describe, described, began, now)
             case Assign(eni_id) | Reclaim(eni_id), frozenset(blocks):
                 inventory.assigned(eni_id, blocks, now)
             case AssignPrefix6(eni_id), IPv6Network() as prefix:
@@ -200,7 +202,7 @@ class Pool(Holdings):
                 inventory.deleted(eni_id, now)
             case _:
                 raise TypeError(f"{reply!r} is no reply to {step}")
-        self._restock(now)
+        self._refresh(now)
 
     def failed(
         self, step: Step, error: Ec2Error, now: float, jitter: float, subnet_free: int | None = None
@@ -212,23 +214,23 @@ class Pool(Holdings):
             most = (
                 asked // 2 if step.prefixes or subnet_free is None else min(subnet_free, asked - 1)
             )
-            self.backoff.short(self.subnet_of(step).id, step.prefixes, most, error, now, jitter)
+            self.backoff.ran_out(self.subnet_of(step).id, step.prefixes, most, error, now, jitter)
             if step.count:
                 return
         self.backoff.refused(step, error, now, jitter)
         if isinstance(step, Describe):
-            self._doubt.throttled(jitter)
-            self.suspect(now)
+            self._resync.failed(jitter)
+            self.resync_at(now)
             return
-        unexpected = error.uncertain or error.code not in _NO_NEWS
+        unexpected = error.uncertain or error.code not in _EXPECTED_ERRORS
         if unexpected:
-            self._doubt.arise(now, thorough=isinstance(step, Create | Attach | Remove))
+            self._resync.require(now, with_detached=isinstance(step, Create | Attach | Remove))
         if error.uncertain:
-            self.suspect(now + SETTLE_SECONDS)
+            self.resync_at(now + SETTLE_SECONDS)
         if isinstance(step, Attach) and not error.transient:
             self.states.apply(step.eni_id, Event.ATTACH_REFUSED, now)
         elif isinstance(step, Reclaim) and not error.transient and is_prefix(step.block):
-            # Part of the prefix has gone elsewhere. Its addresses may still be had one by one.
+            # Somebody else has part of the prefix. Try to reclaim its addresses one by one.
             self.former_blocks = {a: b for a, b in self.former_blocks.items() if b != step.block}
         elif isinstance(step, Remove):
             event = Event.REMOVE_UNCERTAIN if unexpected else Event.REMOVE_REFUSED
@@ -237,16 +239,13 @@ class Pool(Holdings):
             self._must_unassign |= step.blocks
         elif isinstance(step, Unassign):  # EC2 certainly still holds them, so pods may have them
             self.inventory.withdrawn -= step.blocks - self._must_unassign
-        self._restock(now)
+        self._refresh(now)
 
-    def retests(self, step: Assign | Create) -> Failure | None:
-        """The shortage of single addresses that says that this step will fail, if there is one."""
+    def known_shortage(self, step: Assign | Create) -> Failure | None:
+        """An earlier shortage of single addresses that is likely to fail this step too."""
         shortage = self.backoff.shortages.get((self.subnet_of(step).id, False))
-        return (
-            shortage
-            if shortage and not step.prefixes and blocks_asked(step) > shortage.most
-            else None
-        )
+        applies = shortage and not step.prefixes and blocks_asked(step) > shortage.most
+        return shortage if applies else None
 
     def subnet_of(self, step: Assign | Create) -> Subnet:
         return step.subnet if isinstance(step, Create) else self.inventory.enis[step.eni_id].subnet
@@ -256,33 +255,33 @@ class Pool(Holdings):
         now: float,
         wanted: Mapping[str, int],
         last_waiter: float | None,
-        barred: Mapping[Topic, Failure],
+        in_backoff: Mapping[BackoffKey, Failure],
     ) -> Iterator[Step]:
-        # A pod's address may be on an ENI that only a thorough look would find.
-        sparing = self.backoff.throttles((Describe, None)) and not self.table.stranded
-        look = self._doubt.due(now, sparing)
-        if look and not any(isinstance(step, Describe) for step in self.running):
-            yield look
-        if self.targets.changes_ec2 and not self.in_doubt:
-            view = View(self, now, barred, self.backoff.ceilings(now, last_waiter))
+        # A pod's address may be on a detached ENI, which takes a second call to find.
+        one_call = self.backoff.throttles((Describe, None)) and not self.table.stranded
+        describe = self._resync.due(now, one_call)
+        if describe and not any(isinstance(step, Describe) for step in self.running):
+            yield describe
+        if self.targets.changes_ec2 and not self.needs_resync:
+            view = NodeView(self, now, in_backoff, self.backoff.ceilings(now, last_waiter))
             yield from self._scheduler.due(view, wanted, now)
 
     def _begin(self, step: Step, now: float) -> None:
         self.running[step] = now
         self._scheduler.begun(step, now)
         if isinstance(step, Describe):
-            self._doubt.looking(now)
+            self._resync.began(now)
         elif isinstance(step, Unassign):
             self.inventory.withdrawn |= step.blocks
-            self._restock(now)
+            self._refresh(now)
         elif isinstance(step, Remove):
             self.states.apply(step.eni_id, Event.REMOVE_BEGAN, now)
-            self._restock(now)
+            self._refresh(now)
 
-    def _observe(self, look: Describe, described: list[Eni], asked: float, now: float) -> None:
+    def _observe(self, describe: Describe, described: list[Eni], asked: float, now: float) -> None:
         known = self.inventory.enis
         attached = {eni.id for eni in self.managed()}
-        loose = {eni.id for eni in self.detached()}
+        detached = {eni.id for eni in self.detached()}
         self.former_subnets |= {p: eni.subnet for eni in known.values() for p in eni.prefixes6}
         for address, sandbox in self.table.holders.items():
             if (block := self.table.block_of(address)) and is_prefix(block):
@@ -291,7 +290,7 @@ class Pool(Holdings):
             allocation = self.table.allocations[sandbox]
             if (eni := self.table.eni_of(address)) and eni.pool != allocation.pool:
                 self.table.allocations[sandbox] = replace(allocation, pool=eni.pool)
-        # An ENI that a running Create has made is taken in when that Create is answered.
+        # An ENI from a running Create enters the inventory with the reply to that Create.
         creating = any(isinstance(step, Create) for step in self.running)
         seen = [
             self._with_ownership(eni)
@@ -300,17 +299,17 @@ class Pool(Holdings):
         ]
         busy = {step.eni_id for step in self.running if not isinstance(step, Describe | Create)}
         withdrawn = set(self.inventory.withdrawn)
-        ignored = self.inventory.observe(seen, asked, look.thorough, busy)
+        ignored = self.inventory.observe(seen, asked, describe.with_detached, busy)
         self._must_unassign |= self.inventory.withdrawn - withdrawn
         for eni_id in self.inventory.deleted_but_described():
             self.states.apply(eni_id, Event.REMOVE_UNCERTAIN, now)
         if ignored or len(seen) < len(described):
-            self.suspect(now + SETTLE_SECONDS)
+            self.resync_at(now + SETTLE_SECONDS)
         left = self.inventory.enis.keys()
-        self._doubt.looked(look, asked, now, bool(loose - left), bool(attached - left))
+        self._resync.succeeded(describe, asked, now, bool(detached - left), bool(attached - left))
 
     def _with_ownership(self, eni: Eni) -> Eni:
-        """A stranger's ENI is left alone, unless pods are on it or others provision for us."""
+        """Adopts an untagged ENI if pods use it, or if the daemon may not provision its own."""
         known = self.inventory.enis.get(eni.id)
         if eni.ownership is Ownership.UNTAGGED and (
             not self.targets.changes_ec2
@@ -320,12 +319,13 @@ class Pool(Holdings):
             return replace(eni, ownership=Ownership.ADOPTED)
         return eni
 
-    def _restock(self, now: float) -> None:
-        inventory, self._idle_for = self.inventory, None
+    def _refresh(self, now: float) -> None:
+        """Updates all that is derived from the inventory."""
+        inventory, self._idle_inputs = self.inventory, None
         for eni_id in {*self.states, *inventory.enis}:
             self.states.apply(eni_id, _found(inventory.enis.get(eni_id)), now)
         serving = [eni for eni in self.managed() if self.state_of(eni.id) not in LEAVING]
-        self.table.stock(serving, inventory.withdrawn, self.pool_of)
+        self.table.update(serving, inventory.withdrawn, self.pool_of)
         self._must_unassign &= inventory.withdrawn
         self.former_blocks = {
             a: b for a, b in self.former_blocks.items() if a in self.table.stranded

@@ -1,8 +1,8 @@
-"""Whether waiting can get a pod an address, and if not, why not and what would."""
+"""Whether a pod should keep waiting for an address. If not, the error says why and what to do."""
 
 from ipamd.errors import NoAddress
 from ipamd.model import NODE_POOL, PREFIX_SIZE, V4_EGRESS, Ownership, Subnet
-from ipamd.pool.backoff import Topic, topic
+from ipamd.pool.backoff import BackoffKey, backoff_key
 from ipamd.pool.eni_states import LEAVING, EniState
 from ipamd.pool.plan import plan
 from ipamd.pool.pool import NEVER, Pool
@@ -16,7 +16,7 @@ from ipamd.pool.steps import (
     SetDeleteOnTermination,
 )
 from ipamd.pool.targets import Demand
-from ipamd.pool.view import View
+from ipamd.pool.view import NodeView
 
 # A /80 never runs out. This is more pods than any node runs.
 _PLENTY = 1 << 16
@@ -33,17 +33,22 @@ def capacity(pool: Pool, name: str = NODE_POOL, by: float = NEVER) -> int:
         return held
     attached = len(pool.on_first_card())
     leaving = sum(pool.state_of(eni.id) in LEAVING for eni in pool.managed())
-    more = pool.targets.eni_limit(pool.limits) - attached + leaving + _yielding(pool, name, by)
+    more = (
+        pool.targets.eni_limit(pool.limits)
+        - attached
+        + leaving
+        + _idle_in_other_pools(pool, name, by)
+    )
     slots = pool.limits.slots
     empty = max(more, 0) * slots + sum(max(slots - len(s.eni.blocks), 0) for s in entries)
     if not pool.targets.prefixes:
         return held + empty
-    # An idle single address makes way for a prefix.
+    # A prefix will replace each idle single address.
     idle = sum(len(entry.singles) for entry in entries)
     return held - idle + (empty + idle) * PREFIX_SIZE
 
 
-def hopeless(
+def reason_to_fail(
     pool: Pool,
     instance_type: str,
     ahead: int,
@@ -52,19 +57,16 @@ def hopeless(
     now: float,
     name: str = NODE_POOL,
 ) -> NoAddress | None:
-    """For a pod that has found no address, with `ahead` others waiting before it in its pool."""
+    """None if waiting may help. `ahead` counts the pods before this one in its pool's queue."""
     if name not in pool.specs:
-        trouble = pool.troubles.get(name)
-        if trouble is None and name != NODE_POOL:
+        unavailable = pool.unavailable.get(name)
+        if unavailable is None and name != NODE_POOL:
             return NoAddress(
                 f"ENIConfig {name} no longer exists", "create it again, or name another"
             )
-        current = trouble and trouble.at >= arrived
-        return (
-            NoAddress(trouble.problem.cause, trouble.problem.remedy)
-            if trouble and current
-            else None
-        )
+        if unavailable and unavailable.at >= arrived:
+            return NoAddress(unavailable.problem.cause, unavailable.problem.remedy)
+        return None
     spec, used, most = pool.specs[name], _used(pool, name), capacity(pool, name, deadline)
     if ahead:
         return _full(pool, name, most, instance_type, ahead, now) if used + ahead >= most else None
@@ -74,7 +76,7 @@ def hopeless(
     if cooldowns and cooldowns[0] <= deadline and not lacks_prefix6:
         return None
 
-    # Only a refusal that came after the pod counts against it: an older one is tested again.
+    # Only a refusal that came after the pod arrived can fail it. An older one is retried first.
     refusals = {
         key: failure
         for key, failure in pool.backoff.refusals.items()
@@ -83,31 +85,33 @@ def hopeless(
     ceilings = {
         key: shortage.most
         for key, shortage in pool.backoff.shortages.items()
-        if shortage.stands_for(arrived) or key[1]
+        if shortage.applies_to(arrived) or key[1]
     }
     denied = any(not failure.error.transient for failure in pool.backoff.refusals.values())
     if used + len(cooldowns) < most and not (denied or ceilings or lacks_prefix6 or pool.cordoned):
         return None  # the usual case needs no plan
-    stock = View(pool, now, refusals, ceilings).stock(name)
-    planned = plan(stock, Demand(wanted=1), pool.limits, pool.targets_of(name))
+    view = NodeView(pool, now, refusals, ceilings).pool(name)
+    planned = plan(view, Demand(wanted=1), pool.limits, pool.targets_of(name))
     growth = [step for step in planned.now if isinstance(step, GROWTH)]
-    refused = [refusals[topic(step)] for step in growth if topic(step) in refusals]
-    if pool.in_doubt and (Describe, None) in refusals:
+    refused = [refusals[backoff_key(step)] for step in growth if backoff_key(step) in refusals]
+    if pool.needs_resync and (Describe, None) in refusals:
         refused = [refusals[Describe, None]]
-    elif planned.starved and (futile := pool.futile(name, now)):
-        refused = [futile]
-    elif lacks_prefix6 and refused and not stock.growing:
+    elif planned.needs_place and (refusal := pool.create_refused(name, now)):
+        refused = [refusal]
+    elif lacks_prefix6 and refused and not view.growing:
         pass  # IPv4 addresses alone would not do
     elif (
-        stock.growing
+        view.growing
         or len(refused) < len(growth)
-        or (any(entry.free for entry in entries) and not lacks_prefix6)  # its link is yet to show
+        or (any(entry.free for entry in entries) and not lacks_prefix6)  # its link is not up yet
         or any(isinstance(step, RELEASE) for step in pool.running)  # which makes room
-        or any(h.busy and h.room for h in stock.holdings)
-        or (planned.starved and _yielding(pool, name, deadline) and not pool.cordoned)
+        or any(v.busy and v.room for v in view.attached)
+        or (
+            planned.needs_place and _idle_in_other_pools(pool, name, deadline) and not pool.cordoned
+        )
     ):
         return None
-    elif (planned.starved and lacks_prefix6) or used + len(cooldowns) >= most:
+    elif (planned.needs_place and lacks_prefix6) or used + len(cooldowns) >= most:
         return _full(pool, name, most, instance_type, 0, now)
     # An ENI that EC2 refuses to fill has been left out of the plan.
     own = {None, *(entry.eni.id for entry in entries)}
@@ -132,11 +136,11 @@ def hopeless(
     return None
 
 
-def too_late(pool: Pool, seconds: float, arrived: float, name: str = NODE_POOL) -> NoAddress:
-    """For a pod whose wait has run out."""
+def timeout_error(pool: Pool, seconds: float, arrived: float, name: str = NODE_POOL) -> NoAddress:
+    """For a pod that arrived at `arrived`, and has waited for `seconds` without an address."""
     cause = f"no address came within {seconds:g} s"
-    if trouble := pool.troubles.get(name):
-        return NoAddress(f"{cause}: {trouble.problem.cause}", trouble.problem.remedy)
+    if unavailable := pool.unavailable.get(name):
+        return NoAddress(f"{cause}: {unavailable.problem.cause}", unavailable.problem.remedy)
     if name not in pool.specs:
         return NoAddress(
             f"{cause}: the pool's subnets are not known yet",
@@ -158,11 +162,11 @@ def too_late(pool: Pool, seconds: float, arrived: float, name: str = NODE_POOL) 
             )
     return NoAddress(
         f"{cause}: EC2 is slow to answer",
-        "the kubelet will try again; WARM_IP_TARGET keeps more addresses at hand",
+        "the kubelet will try again; WARM_IP_TARGET unassign_refused more addresses at hand",
     )
 
 
-def _can_delay(pool: Pool, name: str, key: Topic) -> bool:
+def _can_delay(pool: Pool, name: str, key: BackoffKey) -> bool:
     """Whether a pod of this pool may have to wait for such a step. A release can make room."""
     kind, about = key
     if kind is Create:
@@ -177,14 +181,14 @@ def _used(pool: Pool, name: str) -> int:
     return max(sum(entry.used for entry in entries), sum(entry.used6 for entry in entries))
 
 
-def _yielding(pool: Pool, name: str, by: float) -> int:
-    """Other pools' ENIs that have no pod, and so would give up their place by that time."""
+def _idle_in_other_pools(pool: Pool, name: str, by: float) -> int:
+    """Counts other pools' ENIs that will be idle by then, so that their places can be taken."""
     table = pool.table
-    resting = [table.eni_of(address) for address, until in table.cooling.items() if until > by]
+    cooling = [table.eni_of(address) for address, until in table.cooling.items() if until > by]
     return sum(
         entry.pool != name
         and entry.eni.is_removable
-        and not (entry.used or entry.used6 or entry.eni in resting)
+        and not (entry.used or entry.used6 or entry.eni in cooling)
         for entry in table.entries.values()
     )
 
@@ -244,6 +248,6 @@ def _subnets_full(pool: Pool, name: str, free: dict[Subnet, int], now: float) ->
     return NoAddress(
         f"{', and '.join(states)}; this node's pods{origin} use {_used(pool, name)}"
         + _cooling(pool, name, now),
-        f"{spec.to_grow}, or free addresses there: lower WARM_ENI_TARGET, WARM_IP_TARGET or "
+        f"{spec.remedy}, or free addresses there: lower WARM_ENI_TARGET, WARM_IP_TARGET or "
         "MINIMUM_IP_TARGET on its nodes, or run `ipamctl cleanup`",
     )

@@ -1,4 +1,4 @@
-"""What a node comes to hold: the daemon's own pool, run in virtual time against an ideal EC2.
+"""Predicts a node's ENIs and addresses, by running the pool in virtual time with an ideal EC2.
 
 Pods arrive one a second, those of all pools mixed evenly, and EC2 grants everything at once.
 """
@@ -34,10 +34,10 @@ _SUBNET6 = IPv6Network("2001:db8::/64")
 
 @dataclass(frozen=True)
 class Layout:
-    """Which pools a node's pods draw from."""
+    """Which pools a node's pods use."""
 
     families: tuple[int, ...] = (4,)
-    primary: bool = True  # whether the primary ENI may serve
+    primary: bool = True  # whether pods may use the primary ENI
     extra: tuple[int, ...] = ()  # the pods of each named pool; the rest are in the node's own
 
 
@@ -52,7 +52,7 @@ class Footprint:
 
     @property
     def addresses(self) -> int:
-        """What the subnet gives up: each ENI has an address of its own too."""
+        """All that the node takes from the subnet, with each ENI's primary address."""
         return self.enis + self.held
 
 
@@ -89,7 +89,7 @@ def settle(limits: Limits, targets: Targets, pods: int, layout: Layout = _PLAIN)
 def subnet_length(each: Footprint, nodes: int, prefixes: bool) -> int:
     """The prefix length of the smallest block that is sure to hold that many nodes."""
     if prefixes:
-        # EC2 scatters the ENIs' own addresses, so each may spoil a /28, as both ends are spoilt.
+        # Each ENI's primary address may make one /28 unusable. AWS reserves part of two more.
         needed = nodes * (each.held + each.enis * PREFIX_SIZE) + 2 * PREFIX_SIZE
     else:
         needed = nodes * each.addresses + _SUBNET.cidr.num_addresses - _SUBNET.capacity
@@ -130,7 +130,7 @@ class _Node:
         return True
 
     def work(self, waiting: str | None = None) -> None:
-        """Until EC2 has nothing more to do. `waiting` is the pool of a pod that has no address."""
+        """Runs steps until none is due. `waiting` is the pool of a pod that has no address."""
         pool = self.pool
         wanted = {} if waiting is None else {waiting: 1}
         while steps := pool.next_steps(self.now, wanted, self.now if wanted else None):

@@ -8,9 +8,9 @@ from ipamd.model import NODE_POOL, Block, Place, Subnet
 
 @dataclass(frozen=True)
 class Describe:
-    """Describe the attached ENIs; if thorough, also those of ours that are attached to nothing."""
+    """List the instance's attached ENIs, and optionally our detached ones."""
 
-    thorough: bool
+    with_detached: bool
 
 
 @dataclass(frozen=True)
@@ -44,7 +44,7 @@ class Unassign:
 
 @dataclass(frozen=True)
 class Create:
-    """Create an ENI with its blocks. It has a claim on a place until it is attached."""
+    """Create an ENI with its blocks. The step reserves a place while it runs."""
 
     place: Place
     count: int

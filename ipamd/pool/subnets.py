@@ -1,4 +1,4 @@
-"""From what an operator asks of a pool, and the VPC's subnets, to what the pool may use."""
+"""Chooses a pool's subnets and security groups, from its configuration and the VPC's subnets."""
 
 from collections.abc import Sequence
 
@@ -10,7 +10,7 @@ DISCOVERY_TAG = "kubernetes.io/role/cni"
 
 
 def from_settings(settings: Settings) -> PoolChoice:
-    """The node's own pool, unless an ENIConfig is to describe it."""
+    """The node's own pool, when no ENIConfig describes it."""
     groups = ",".join(sorted(settings.security_groups))
     given = {"IPAMD_SUBNET_TAGS": _tags(settings.subnet_tags), "IPAMD_SECURITY_GROUPS": groups}
     origin = " and ".join(f"{name}={value}" for name, value in given.items() if value)
@@ -22,60 +22,60 @@ def resolve(
 ) -> PoolSpec | Problem:
     """`subnets` are all those of the VPC."""
     near = [facts for facts in subnets if facts.zone == instance.zone]
-    shunned: frozenset[str] = frozenset()
+    excluded: frozenset[str] = frozenset()
     if choice.subnet_ids:
         if problem := _misplaced(choice, subnets, instance):
             return problem
         chosen = [facts for facts in near if facts.subnet.id in choice.subnet_ids]
-        to_grow = f"give {choice.origin} a subnet that has room"
+        remedy = f"give {choice.origin} a subnet that has room"
     elif choice.subnet_tags:
         chosen = [facts for facts in near if _has_tags(facts, choice)]
-        to_grow = f"tag another subnet in {instance.zone} with {_tags(choice.subnet_tags)}"
+        remedy = f"tag another subnet in {instance.zone} with {_tags(choice.subnet_tags)}"
     elif settings.subnet_discovery:
         roles = {facts.subnet.id: facts.tags.get(DISCOVERY_TAG) for facts in near}
-        shunned = frozenset(id for id, role in roles.items() if role and role.strip() == "0")
+        excluded = frozenset(id for id, role in roles.items() if role and role.strip() == "0")
         wanted = {instance.subnet.id, *(id for id, role in roles.items() if role is not None)}
-        chosen = [facts for facts in near if facts.subnet.id in wanted - shunned]
-        to_grow = f"tag another subnet in {instance.zone} with {DISCOVERY_TAG}=1"
+        chosen = [facts for facts in near if facts.subnet.id in wanted - excluded]
+        remedy = f"tag another subnet in {instance.zone} with {DISCOVERY_TAG}=1"
     else:
         chosen = [facts for facts in near if facts.subnet.id == instance.subnet.id]
-        to_grow = f"set ENABLE_SUBNET_DISCOVERY=true and tag a subnet with {DISCOVERY_TAG}=1"
+        remedy = f"set ENABLE_SUBNET_DISCOVERY=true and tag a subnet with {DISCOVERY_TAG}=1"
 
     origin = choice.origin or "this node"
     if not chosen:
-        return Problem(f"no subnet in {instance.zone} is left for the pods of {origin}", to_grow)
+        return Problem(f"no subnet in {instance.zone} is left for the pods of {origin}", remedy)
     if settings.ipv6 and not (chosen := [facts for facts in chosen if facts.ipv6]):
         return Problem(
             f"no subnet of {origin} has an IPv6 block", "give it one, or set ENABLE_IPv6=false"
         )
     if settings.ipv6:
-        shunned |= {facts.subnet.id for facts in near if not facts.ipv6}
+        excluded |= {facts.subnet.id for facts in near if not facts.ipv6}
     chosen.sort(key=lambda facts: (-facts.free, facts.subnet != instance.subnet, facts.subnet.id))
     return PoolSpec(
         subnets=tuple(facts.subnet for facts in chosen),
         groups=_groups(choice, instance),
         families=settings.families,
         origin=choice.origin,
-        to_grow=to_grow,
+        remedy=remedy,
         any_subnet=not (choice.subnet_ids or choice.subnet_tags),
-        shunned=shunned,
+        excluded=excluded,
         primary=not choice.subnet_ids,  # an ENIConfig's pods are never on it
     )
 
 
-def still_holds(spec: PoolSpec, choice: PoolChoice, instance: Instance) -> bool:
-    """Whether a pool that an earlier daemon resolved is what this choice asks for."""
+def still_matches(spec: PoolSpec, choice: PoolChoice, instance: Instance) -> bool:
+    """Whether a spec that was stored before a restart matches this choice."""
     same_subnets = set(choice.subnet_ids) in (set(), {subnet.id for subnet in spec.subnets})
     return same_subnets and (spec.origin, spec.groups) == (choice.origin, _groups(choice, instance))
 
 
 def _groups(choice: PoolChoice, instance: Instance) -> frozenset[str]:
-    """An ENIConfig that names none means the primary ENI's, and not just any."""
+    """An ENIConfig without security groups requires those of the primary ENI."""
     return choice.groups or frozenset(instance.security_groups if choice.subnet_ids else ())
 
 
-def needs_survey(choice: PoolChoice) -> bool:
-    """Otherwise the node's own subnet will do while EC2 does not list the others."""
+def needs_subnet_list(choice: PoolChoice) -> bool:
+    """If not, the pool can use the node's own subnet until EC2 has listed the others."""
     return bool(choice.subnet_ids or choice.subnet_tags)
 
 

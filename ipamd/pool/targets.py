@@ -9,7 +9,7 @@ from ipamd.config import Settings
 from ipamd.errors import SettingsError
 from ipamd.model import PREFIX_SIZE, Limits
 
-# By demand, this many addresses above the target are not worth an EC2 call.
+# When sizing by demand, this many addresses above the target are not worth an EC2 call.
 SLACK = 2
 DEMAND_SECONDS = 30.0
 _LEAST_RESERVE = 3
@@ -31,7 +31,7 @@ class Targets:
     max_enis: int = 0
     changes_ec2: bool = True
     cooldown: float = 30
-    egress: int | None = None  # the family in which pods get a node-local address besides
+    egress: int | None = None  # the family in which pods get an extra, node-local address
     reserves: bool = True  # whether sizing by demand keeps any spare while no pod arrives
 
     @classmethod
@@ -60,7 +60,7 @@ class Targets:
         )
 
     def for_named_pool(self) -> Self:
-        """Such a pool keeps nothing while no pod arrives, so that its ENIs can go back."""
+        """Such a pool keeps nothing while no pod arrives, so that its ENIs can be removed."""
         return replace(self, sizing=Sizing.DEMAND, warm=0, minimum=0, reserves=False)
 
     def without_ipv4(self) -> Self:
@@ -95,32 +95,32 @@ def check_prefixes(settings: Settings, instance_type: str, limits: Limits) -> No
 class Demand(NamedTuple):
     wanted: int = 0  # pods that need an address and have none
     recent: int = 0  # pods that arrived in the last DEMAND_SECONDS
-    congested: bool = False  # EC2 has throttled the node lately
+    throttled: bool = False  # EC2 has throttled the node lately
 
 
-class Tally(NamedTuple):
-    """Addresses on the node or on their way. Those that are cooling are held, and not spare."""
+class Counts(NamedTuple):
+    """Addresses on the node or being added. Cooling ones count as held, but not as spare."""
 
     held: int
     spare: int
-    scraps: int = 0  # the spare ones whose prefix is partly taken
+    fragments: int = 0  # the spare ones whose prefix is partly taken
 
 
-def shortfall(tally: Tally, demand: Demand, limits: Limits, targets: Targets) -> int:
-    """Addresses to get; or, below zero, addresses that may go back."""
+def shortfall(counts: Counts, demand: Demand, limits: Limits, targets: Targets) -> int:
+    """The number of addresses needed. A negative number is the excess that may be released."""
     match targets.sizing:
         case Sizing.ADDRESSES:
-            return max(targets.warm + demand.wanted - tally.spare, targets.minimum - tally.held)
+            return max(targets.warm + demand.wanted - counts.spare, targets.minimum - counts.held)
         case Sizing.ENIS:
-            return targets.warm * limits.slots + demand.wanted - tally.spare
+            return targets.warm * limits.slots + demand.wanted - counts.spare
         case Sizing.PREFIXES:
-            beyond_scraps = max(demand.wanted - tally.scraps, 0)
-            return targets.warm * PREFIX_SIZE + beyond_scraps - (tally.spare - tally.scraps)
+            beyond_fragments = max(demand.wanted - counts.fragments, 0)
+            return targets.warm * PREFIX_SIZE + beyond_fragments - (counts.spare - counts.fragments)
         case Sizing.DEMAND:
-            target, left = by_demand(demand, limits, targets), tally.spare - demand.wanted
-            # While calls are scarce, other nodes' pods may be waiting for them.
-            low = min(targets.reserve(limits), 1) if demand.congested else target / 2
-            # Between that and a little above the target, a call would serve too few pods.
+            target, left = by_demand(demand, limits, targets), counts.spare - demand.wanted
+            # Under throttling, leave the account's calls to nodes whose pods are waiting.
+            low = min(targets.reserve(limits), 1) if demand.throttled else target / 2
+            # From `low` to a little above the target, a call would change too little.
             return 0 if low <= left <= target + SLACK else target - left
 
 
@@ -149,5 +149,5 @@ class Arrivals:
 
     @property
     def ends(self) -> float:
-        """When none will be recent any longer."""
+        """When the last arrival stops counting as recent."""
         return self.last + DEMAND_SECONDS

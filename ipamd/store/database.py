@@ -53,7 +53,12 @@ _FOLDER_FAULTS = ("FULL", "IOERR", "CANTOPEN", "READONLY", "BUSY", "PERM")
 
 
 # The keys in the stored JSON of the fields that have other names in the source.
-_STORED_NAMES = {"ownership": "tenure"}
+_STORED_NAMES = {
+    "ownership": "tenure",
+    "excluded": "shunned",
+    "remedy": "to_grow",
+    "in_flight": "unsettled",
+}
 
 
 def _attachments(confirmed: Any) -> Iterator[dict[str, Any]]:

@@ -1,4 +1,4 @@
-"""Random pods, time, replies, lost replies, restarts and meddling, against the invariants.
+"""Random pods, time, replies, lost replies, restarts and outside changes, against the invariants.
 
 The checks at the moment of handing out and of releasing are in `World`.
 """
@@ -14,7 +14,7 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, pr
 from ipamd.model import NODE_POOL, Limits, Pod
 from ipamd.pool import shortage
 from ipamd.pool.address_table import AddressTable
-from ipamd.pool.backoff import topic
+from ipamd.pool.backoff import backoff_key
 from ipamd.pool.eni_states import LEAVING, TRANSITIONS, EniState
 from ipamd.pool.steps import Attach, Describe, Reclaim, Remove, Unassign
 from ipamd.pool.targets import Sizing, Targets
@@ -110,14 +110,14 @@ class PoolUnderFaults(RuleBasedStateMachine):
 
     @rule(sizing=st.none() | TARGETS)
     def the_daemon_restarts(self, sizing):
-        # It takes longer to start than a call of the last one's takes to land.
+        # Calls from before the restart take effect before the new daemon is up.
         self.world.restart(sizing)
         for call in [call for call in self.world.calls if call.orphan]:
             self.world.apply(call)
 
     @precondition(lambda self: self.world.cloud.assigned())
     @rule(index=INDEX, how=st.sampled_from(["unassign", "keep", "detach", "delete"]))
-    def somebody_meddles(self, index, how):
+    def somebody_else_changes_an_eni(self, index, how):
         cloud = self.world.cloud
         eni = one_of((e for e in cloud.enis.values() if e.blocks and e.attachment), index)
         taken = eni.blocks | eni.prefixes6
@@ -132,12 +132,12 @@ class PoolUnderFaults(RuleBasedStateMachine):
         cloud.others |= (
             {address for block in taken for address in block} if how == "keep" else set()
         )
-        self.world.pool.suspect(self.world.now + 5)  # as metadata would have it do
+        self.world.pool.resync_at(self.world.now + 5)  # as the metadata watch would
         self.world.turn()
 
     @rule(show=st.booleans())
     def links_come_or_go(self, show):
-        self.world.links_show = show
+        self.world.links_come_up = show
         self.world.turn()
 
     @invariant()
@@ -178,11 +178,11 @@ class PoolUnderFaults(RuleBasedStateMachine):
         if self.world:
             pool, table = self.world.pool, self.world.pool.table
             fresh = AddressTable(table.allocations.values(), table.cooling, table.kept)
-            fresh.stock(
+            fresh.update(
                 [s.eni for s in table.entries.values()], pool.inventory.withdrawn, pool.pool_of
             )
             assert summary(table) == summary(fresh)
-            assert table.next_ripe() == min(table.cooling.values(), default=math.inf)
+            assert table.next_cooldown_end() == min(table.cooling.values(), default=math.inf)
 
     @invariant()
     def a_plan_that_was_skipped_had_nothing_to_do(self):
@@ -193,9 +193,9 @@ class PoolUnderFaults(RuleBasedStateMachine):
     def teardown(self):
         if not (world := self.world):
             return
-        world.links_show = True
+        world.links_come_up = True
         world.answer_all()
-        world.pool.suspect(world.now + 5)
+        world.pool.resync_at(world.now + 5)
         world.turn()
         world.wait(STICKY_SECONDS + 60)
         assert not world.waiting
@@ -211,14 +211,14 @@ class PoolUnderFaults(RuleBasedStateMachine):
             given_up = {about[0] for kind, about in pool.backoff.refusals if kind is Reclaim}
             assert pool.table.stranded.intersection(cloud.free()) <= given_up
 
-        # At rest it changes nothing. Only a want that EC2 cannot meet is tried again now and then.
+        # At rest it changes nothing. Only a need that EC2 cannot meet is tried again now and then.
         before, calls = dict(cloud.enis), len(world.history)
         world.wait(1500)
         assert cloud.enis == before
         if not (pool.backoff.shortages or pool.table.stranded):
             assert world.history[calls:] == []
         retries = Counter(
-            topic(step) for step in world.history[calls:] if not isinstance(step, Describe)
+            backoff_key(step) for step in world.history[calls:] if not isinstance(step, Describe)
         )
         assert not any(
             isinstance(step, Attach | Remove | Unassign) for step in world.history[calls:]

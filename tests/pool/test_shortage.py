@@ -10,7 +10,7 @@ ONE_SPARE = Targets(Sizing.ADDRESSES, warm=1)
 
 def told(world):
     arrived, name, _ = world.waiting[0]
-    return str(shortage.too_late(world.pool, world.now - arrived, arrived, name))
+    return str(shortage.timeout_error(world.pool, world.now - arrived, arrived, name))
 
 
 def test_a_refusal_from_before_the_pod_arrived_is_not_blamed_for_a_slow_call():
@@ -28,7 +28,7 @@ def test_an_old_refusal_to_unassign_is_not_blamed_for_a_missing_link():
     world.scale(2)
     world.scale(0)
     world.wait(600, failing={Unassign: DENIED})
-    world.links_show = False
+    world.links_come_up = False
     world.add(4)
     world.wait(5, failing={Unassign: DENIED})
     assert "no link with its MAC" in told(world)
@@ -36,7 +36,7 @@ def test_an_old_refusal_to_unassign_is_not_blamed_for_a_missing_link():
 
 def test_a_refusal_that_holds_up_no_address_is_not_blamed_for_a_missing_link():
     world = World(ONE_SPARE)
-    world.links_show = False
+    world.links_come_up = False
     world.add(4)
     world.wait(5, failing={SetDeleteOnTermination: DENIED})
     assert "no link with its MAC" in told(world)

@@ -96,7 +96,7 @@ class Cloud:
 
     def apply(self, step):
         if isinstance(step, Describe):
-            return [eni for eni in self.enis.values() if eni.attachment or step.thorough]
+            return [eni for eni in self.enis.values() if eni.attachment or step.with_detached]
         if isinstance(step, Create):
             return self._create(step)
         if step.eni_id not in self.enis:
@@ -180,7 +180,7 @@ class Call:
     step: object
     applied: bool = False
     outcome: object = None
-    orphan: bool = False  # its daemon has died
+    orphan: bool = False  # the daemon restarted after sending it
 
 
 class World:
@@ -207,7 +207,7 @@ class World:
         self.pods, self.waiting, self.refused = {}, [], []
         self.freed_at = {}
         self.kept = {}  # by sticky pod, its last addresses and until when they are its own
-        self.links_show = True
+        self.links_come_up = True
         self.taken_from_outside = set()
         self._names = itertools.count()
         self._saved = Confirmed()
@@ -233,7 +233,7 @@ class World:
         self.turn()
 
     def add_sticky(self, pod, pool=NODE_POOL):
-        """One that comes back for its addresses does not queue."""
+        """A sticky pod that returns for its addresses does not queue."""
         own, until = self.kept.get(pod, ((), 0))
         picked = self.pool.pick(pool, pod) or ()
         if until > self.now and picked:
@@ -282,14 +282,14 @@ class World:
         """What the daemon does after any event."""
         pool = self.pool
         self._note_states()
-        pool.table.end_cooldown(pool.table.ripe(self.now))
+        pool.table.end_cooldown(pool.table.cooled_down(self.now))
         attached = {
             eni.id
             for eni in self.cloud.enis.values()
-            if eni.is_primary or (eni.attachment and self.links_show)
+            if eni.is_primary or (eni.attachment and self.links_come_up)
         }
         if any(pool.state_of(id) is EniState.READY for id in pool.inventory.enis.keys() - attached):
-            pool.suspect(self.now)
+            pool.resync_at(self.now)
         self.linked = {eni.id for eni in pool.managed()} & attached
         self.ever_linked = (self.ever_linked | self.linked) & pool.inventory.enis.keys()
         pool.set_linked(self.linked, self.now)
@@ -313,7 +313,7 @@ class World:
         return self.pool.next_steps(self.now, Counter(name for _, name, _ in self.waiting), last)
 
     def _answer_a_pod(self):
-        """Only the first in each pool's line is looked at."""
+        """Only the first pod in each pool's queue is served or refused."""
         blocked = set()
         for ticket in list(self.waiting):
             arrived, name, pod = ticket
@@ -321,7 +321,7 @@ class World:
                 continue
             if addresses := self.pool.pick(name):
                 self._give(addresses, name, pod)
-            elif why := shortage.hopeless(
+            elif why := shortage.reason_to_fail(
                 self.pool, "t", 0, arrived, self.now + 60, self.now, name
             ):
                 self.refused.append(why)

@@ -49,14 +49,14 @@ async def end_cooldowns(
     """Conntrack is scrubbed once more, since traffic for the old pod goes on arriving."""
     wakeup = node_state.wakeup()
     while True:
-        if ripe := node_state.table.ripe(now()):
+        if ripe := node_state.table.cooled_down(now()):
             await _forget(ripe, scrub)
             # A sticky pod may have come back for one meanwhile.
             node_state.end_cooldown(
                 [a for a in ripe if node_state.table.cooling.get(a, math.inf) <= now()]
             )
             await asyncio.sleep(_SCRUB_SECONDS)
-        await wakeup.wait(node_state.table.next_ripe())
+        await wakeup.wait(node_state.table.next_cooldown_end())
 
 
 async def _forget(addresses: list[Address], scrub: Callable[[list[Address]], object]) -> None:

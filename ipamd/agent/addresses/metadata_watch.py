@@ -67,7 +67,7 @@ async def watch(
             down, unconfirmed = True, set()
             if now() - heard_at > _BLIND_SECONDS:
                 heard_at = now()
-                pool.suspect(now())
+                pool.resync_at(now())
                 node_state.changed()
             continue
         down, heard_at = False, now()
@@ -84,7 +84,7 @@ async def watch(
         differences = _differences(held, listed) - checked
         if differences & unconfirmed and not pool.running:
             checked |= differences
-            pool.suspect(now())
+            pool.resync_at(now())
             node_state.changed()
         unconfirmed = differences - checked
 

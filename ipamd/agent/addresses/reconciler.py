@@ -13,7 +13,7 @@ from ipamd.agent.addresses.warm_pool import Queue
 from ipamd.agent.wakeup import now
 from ipamd.errors import SHORTAGES, Ec2Error, StoreError
 from ipamd.model import Eni
-from ipamd.pool.backoff import topic
+from ipamd.pool.backoff import backoff_key
 from ipamd.pool.pool import UNSENT, Reply
 from ipamd.pool.steps import (
     RELEASE,
@@ -76,7 +76,9 @@ class Reconciler:
         free = None
         with metrics.IN_PROGRESS.labels(name).track_inprogress():
             try:
-                if isinstance(step, Assign | Create) and (shortage := self._pool.retests(step)):
+                if isinstance(step, Assign | Create) and (
+                    shortage := self._pool.known_shortage(step)
+                ):
                     # Every node of a full subnet keeps asking, and reads are the less scarce.
                     counted = await self._discovery.read(self._pool.subnet_of(step).id)
                     if counted is not None and counted < blocks_asked(step):
@@ -127,7 +129,7 @@ class Reconciler:
         pool = self._pool
         metrics.STEP_ERRORS.labels(label(type(step)), error.code).inc()
         self.last_error = now(), error
-        last = pool.backoff.refusals.get(topic(step))
+        last = pool.backoff.refusals.get(backoff_key(step))
         if isinstance(step, Assign | Create) and error.code in SHORTAGES:
             subnet = pool.subnet_of(step)
             last = pool.backoff.shortages.get((subnet.id, step.prefixes))

@@ -18,7 +18,7 @@ from ipamd.errors import Ec2Error, Problem
 from ipamd.model import NODE_POOL, PoolChoice, PoolSpec, SubnetFacts
 from ipamd.pool import subnets
 from ipamd.pool.backoff import pause
-from ipamd.pool.view import Trouble
+from ipamd.pool.state import Unavailable
 
 log = logging.getLogger(__name__)
 
@@ -72,7 +72,7 @@ class SubnetDiscovery:
         else:
             self._choices[name] = choice
         self._settle(name)
-        if name == NODE_POOL and name in self._node_state.pool.troubles:
+        if name == NODE_POOL and name in self._node_state.pool.unavailable:
             self._due, self._retries = self._asked_at + _RETEST_SECONDS, 0  # its subnet may be new
         self._node_state.note_node()
 
@@ -93,7 +93,7 @@ class SubnetDiscovery:
         return None if self._error else self._free_in(subnet_id)
 
     async def run(self) -> None:
-        troubles = self._node_state.pool.troubles
+        troubles = self._node_state.pool.unavailable
         while True:
             due = self._due
             # A pod is told of a trouble only once that has been seen to last.
@@ -118,7 +118,7 @@ class SubnetDiscovery:
         self._retest = _RETEST_SECONDS
         if self._error and self._error.transient:
             self._retest = pause(self._retries + 2, random.random(), longest=8)
-        trouble = self._node_state.pool.troubles.get(NODE_POOL)
+        trouble = self._node_state.pool.unavailable.get(NODE_POOL)
         if (trouble and trouble.at < math.inf) or (self._error and self._error.transient):
             self._retries += 1
             self._due = min(
@@ -130,9 +130,9 @@ class SubnetDiscovery:
 
     def _settle(self, name: str) -> None:
         pool = self._node_state.pool
-        known, state = pool.troubles.get(name), self._state(name)
+        known, state = pool.unavailable.get(name), self._state(name)
         # Most of a cluster's ENIConfigs are for other zones, which is no news until a pod asks.
-        if name == NODE_POOL and isinstance(state, Trouble) and state.at > -math.inf:
+        if name == NODE_POOL and isinstance(state, Unavailable) and state.at > -math.inf:
             repeated = known and str(known.problem) == str(state.problem)
             log.log(logging.DEBUG if repeated else logging.WARNING, "%s", state.problem)
         pool.configure(name, state, now())
@@ -142,33 +142,33 @@ class SubnetDiscovery:
         if new := {s.cidr for s in chosen if not any(map(s.cidr.subnet_of, cidrs))}:
             self._node_state.add_vpc_cidrs(new)
 
-    def _state(self, name: str) -> PoolSpec | Trouble | None:
+    def _state(self, name: str) -> PoolSpec | Unavailable | None:
         choice, instance = self._choices.get(name), self._node_state.instance
         if choice is None:
             return None
         if isinstance(choice, Problem):
-            return Trouble(choice, math.inf)
+            return Unavailable(choice, math.inf)
         listed = self._subnets
         if listed is None:
             if (
                 name == NODE_POOL
                 and self._last
-                and subnets.still_holds(self._last, choice, instance)
+                and subnets.still_matches(self._last, choice, instance)
             ):
                 return self._last
-            if subnets.needs_survey(choice):
+            if subnets.needs_subnet_list(choice):
                 return self._blind()
             listed = [SubnetFacts(instance.subnet, instance.zone, 0, {}, ipv6=True)]
         resolved = subnets.resolve(choice, listed, instance, self._settings)
         if isinstance(resolved, PoolSpec):
             return resolved
-        return self._blind() if self._error else Trouble(resolved, self._asked_at)
+        return self._blind() if self._error else Unavailable(resolved, self._asked_at)
 
-    def _blind(self) -> Trouble:
+    def _blind(self) -> Unavailable:
         """A pod waits out an outage, and is told at once of a missing permission."""
         problem = self._error or Problem("the VPC's subnets are not known yet", "wait for EC2")
         lasting = self._error and not self._error.transient
-        return Trouble(problem, self._asked_at if lasting else -math.inf)
+        return Unavailable(problem, self._asked_at if lasting else -math.inf)
 
     def _free_in(self, subnet_id: str) -> int | None:
         return next(

@@ -81,8 +81,8 @@ class Queue:
                 if sandbox in pool.table.allocations or (not ahead and pool.pick(name) is not None):
                     return
                 if now() >= deadline:
-                    raise shortage.too_late(pool, self._patience, ticket.arrived, name)
-                if refusal := shortage.hopeless(
+                    raise shortage.timeout_error(pool, self._patience, ticket.arrived, name)
+                if refusal := shortage.reason_to_fail(
                     pool,
                     instance_type,
                     ahead,

@@ -199,7 +199,7 @@ class Repair:
         if any(
             pool.state_of(eni.id) is EniState.READY and eni.id not in links for eni in node.enis
         ):
-            pool.suspect(now())  # somebody may have detached it
+            pool.resync_at(now())  # somebody may have detached it
         pool.set_linked(links.keys() - broken, now())
         self._node_state.changed()
 

@@ -51,7 +51,7 @@ def compare(seed: int, scale: float) -> list[Figure]:
 
 
 def judge(name: str, scenario: Scenario, outcomes: dict[str, Outcome]) -> list[Figure]:
-    """Each figure for each policy. Ours carry the bounds that the models' set."""
+    """Each figure for each policy. The limits on our figures come from the upstream models."""
     figures = []
     for what, unit, measure, bound in (
         ("median wait", "s", lambda o: median(o.waits), min),
@@ -84,7 +84,7 @@ def judge(name: str, scenario: Scenario, outcomes: dict[str, Outcome]) -> list[F
 
 
 def bucket_floor(scenario: Scenario) -> float:
-    """When the last token is had, if every call fills an ENI that pods need and takes no time.
+    """The earliest finish that the rate limits allow, if every call fills an ENI at once.
 
     An assign can fill only the primary ENI, since any other is filled by the call that creates it.
     The two actions have a bucket each.

@@ -20,7 +20,7 @@ INSTANCE_TYPE = "m5.4xlarge"
 LIMITS = Limits(enis=8, addresses_per_eni=30, prefixes=True)
 PACE = DELAYS["realistic"]
 THROTTLED = "RequestLimitExceeded"
-DROPPED = "Dropped"  # the connection was, in an outage
+DROPPED = "Dropped"  # the connection was dropped, in an outage
 SUBNET_FULL = "InsufficientFreeAddressesInSubnet"
 _REFUSAL_SECONDS = 0.01
 
@@ -73,7 +73,7 @@ class Interface:
     secondary: list[str]
     description: str = ""
     device: int | None = None
-    bound: bool = False
+    delete_on_termination: bool = False
     link_at: float = math.inf
     deletable_at: float = -math.inf
 
@@ -92,7 +92,7 @@ class Interface:
                 "InstanceId": self.owner.id,
                 "DeviceIndex": self.device,
                 "Status": "attached",
-                "DeleteOnTermination": self.bound,
+                "DeleteOnTermination": self.delete_on_termination,
             }
         return described
 
@@ -103,12 +103,12 @@ class Machine:
     range: Range
     enis: dict[str, Interface] = field(default_factory=dict)  # also those made for it and detached
     pods: set[str] = field(default_factory=set)  # their addresses
-    # Called before each change to the two above.
+    # Called before each change to `enis` or `pods`.
     changing: Callable[[], None] = lambda: None
 
     @property
     def idle(self) -> int:
-        """Held for pods and used by none. Cooling addresses are idle too."""
+        """Addresses that are assigned but that no pod uses. Cooling addresses are idle too."""
         return sum(len(eni.secondary) for eni in self.enis.values()) - len(self.pods)
 
     def attached(self) -> list[Interface]:
@@ -130,7 +130,7 @@ class Account:
         machine = Machine(name, where)
         for device, count in enumerate(held):
             eni = self._new_eni(machine, where, count, f"aws-K8S-{name}" if device else "")
-            eni.device, eni.bound, eni.link_at = device, True, -math.inf
+            eni.device, eni.delete_on_termination, eni.link_at = device, True, -math.inf
         return machine
 
     def call(self, machine: Machine, action: str, query: Document) -> Document:
@@ -197,12 +197,12 @@ class Account:
                 eni.device, eni.link_at = query["DeviceIndex"], now + PACE.attach + PACE.link
                 return {"AttachmentId": eni.id}
             case "ModifyNetworkInterfaceAttribute":
-                eni.bound = True
+                eni.delete_on_termination = True
             case "DetachNetworkInterface":
                 if eni.device is None:
                     raise Refusal("InvalidAttachmentID.NotFound")
                 _check_unused(machine, eni.secondary)
-                eni.device, eni.bound, eni.link_at = None, False, math.inf
+                eni.device, eni.delete_on_termination, eni.link_at = None, False, math.inf
                 eni.deletable_at = now + PACE.detach
             case "DeleteNetworkInterface":
                 if eni.device is not None or now + PACE.change < eni.deletable_at:

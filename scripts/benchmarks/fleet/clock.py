@@ -102,6 +102,6 @@ class VirtualLoop(asyncio.BaseEventLoop):
             task.result()
 
 
-def _deliver(future: asyncio.Future[Any], settle: Callable[[Any], None], outcome: object) -> None:
+def _deliver(future: asyncio.Future[Any], resolve: Callable[[Any], None], outcome: object) -> None:
     if not future.cancelled():
-        settle(outcome)
+        resolve(outcome)

@@ -17,7 +17,7 @@ from scripts.benchmarks.fleet.account import INSTANCE_TYPE
 from scripts.benchmarks.fleet.scenarios import Arrival, Node, Scenario
 from scripts.benchmarks.fleet.simulation import OURS, simulate
 
-# How far the simulation may be from the lab. The lab's one run has its own draw of the jitter.
+# How far the simulation may be from the lab. The lab runs once, with different jitter.
 _TOLERANCE = 0.25
 _WAIT_TOLERANCE_SECONDS = 1.0
 _SEEDS = 10

@@ -19,7 +19,7 @@ _NODES_PER_SUBNET = 500
 class Node(NamedTuple):
     pods: int  # running at the start
     subnet: int
-    boots: float | None = None  # None if it has long been up
+    boots: float | None = None  # when it boots; None if it is already up
 
 
 class Arrival(NamedTuple):
@@ -35,68 +35,68 @@ class Scenario:
     scale: float
     nodes: list[Node]
     arrivals: list[Arrival]
-    busy: range  # the nodes that it is about, whose idle addresses are counted
+    busy: range  # the nodes that get pods; only their idle addresses are counted
     outage: tuple[float, float] = (0, 0)
     room: dict[int, int] = field(default_factory=dict)  # the sizes of subnets smaller than a /16
-    relief: float = math.inf  # when another subnet is tagged beside subnet 0
+    new_subnet_at: float = math.inf  # when another subnet is tagged beside subnet 0
 
 
-def join(chance: random.Random, scale: float) -> Scenario:
+def join(rng: random.Random, scale: float) -> Scenario:
     """An autoscaler adds 1,000 nodes within a minute, for 20 to 60 pending pods each."""
-    nodes = _fleet(chance, scale)
+    nodes = _fleet(rng, scale)
     busy = range(round(1000 * scale))
     arrivals = []
     for number in busy:
-        boots = chance.uniform(0, 60)
+        boots = rng.uniform(0, 60)
         nodes[number] = Node(0, nodes[number].subnet, boots)
-        arrivals += [Arrival(boots, number)] * chance.randint(20, 60)
+        arrivals += [Arrival(boots, number)] * rng.randint(20, 60)
     return Scenario(1200, scale, nodes, sorted(arrivals), busy)
 
 
-def rolling_update(chance: random.Random, scale: float) -> Scenario:
+def rolling_update(rng: random.Random, scale: float) -> Scenario:
     """50,000 pods are replaced at 100 a second. An old pod goes once its successor is ready."""
-    nodes = _fleet(chance, scale)
+    nodes = _fleet(rng, scale)
     running = [(number, pod) for number, node in enumerate(nodes) for pod in range(node.pods)]
-    scheduler = _Scheduler(chance, range(len(nodes)))
+    scheduler = _Scheduler(rng, range(len(nodes)))
     arrivals = []
-    for turn, old in enumerate(chance.sample(running, round(50_000 * scale))):
+    for turn, old in enumerate(rng.sample(running, round(50_000 * scale))):
         at = turn / (100 * scale)
         arrivals.append(Arrival(at, scheduler.place(at), replaces=old))
         scheduler.remove(old[0], at + HANDOVER_SECONDS)
     return Scenario(1200, scale, nodes, arrivals, scheduler.among)
 
 
-def churn(chance: random.Random, scale: float) -> Scenario:
+def churn(rng: random.Random, scale: float) -> Scenario:
     """For an hour, 30 jobs a second start on 1,000 of the nodes. Each lasts 20 s to 5 minutes."""
-    nodes = _fleet(chance, scale)
-    scheduler = _Scheduler(chance, range(round(1000 * scale)))
+    nodes = _fleet(rng, scale)
+    scheduler = _Scheduler(rng, range(round(1000 * scale)))
     arrivals = []
-    for at in _times(chance, 30 * scale, 0, 3600):
-        lasts = 20 * 15 ** chance.random()
+    for at in _times(rng, 30 * scale, 0, 3600):
+        lasts = 20 * 15 ** rng.random()
         arrivals.append(Arrival(at, node := scheduler.place(at), lasts))
         scheduler.remove(node, at + lasts)
     return Scenario(3660, scale, nodes, arrivals, scheduler.among)
 
 
-def full_subnet(chance: random.Random, scale: float) -> Scenario:
+def full_subnet(rng: random.Random, scale: float) -> Scenario:
     """250 nodes share a /18, and get 12,500 more pods at 20 a second: a tenth more than fit.
 
     After 15 minutes an operator tags a second subnet.
     """
-    nodes = _fleet(chance, scale)
-    scheduler = _Scheduler(chance, range(round(250 * scale)))
+    nodes = _fleet(rng, scale)
+    scheduler = _Scheduler(rng, range(round(250 * scale)))
     for number in scheduler.among:
         nodes[number] = nodes[number]._replace(subnet=0)
-    arrivals = [Arrival(at, scheduler.place(at)) for at in _times(chance, 20 * scale, 0, 625)]
+    arrivals = [Arrival(at, scheduler.place(at)) for at in _times(rng, 20 * scale, 0, 625)]
     scenario = Scenario(1500, scale, nodes, arrivals, scheduler.among)
-    return replace(scenario, room={0: round(16_379 * scale)}, relief=900)
+    return replace(scenario, room={0: round(16_379 * scale)}, new_subnet_at=900)
 
 
-def outage(chance: random.Random, scale: float) -> Scenario:
+def outage(rng: random.Random, scale: float) -> Scenario:
     """EC2 drops every connection for ten minutes, in which 30,000 pods are added."""
-    nodes = _fleet(chance, scale)
-    scheduler = _Scheduler(chance, range(len(nodes)))
-    arrivals = [Arrival(at, scheduler.place(at)) for at in _times(chance, 50 * scale, 0, 600)]
+    nodes = _fleet(rng, scale)
+    scheduler = _Scheduler(rng, range(len(nodes)))
+    arrivals = [Arrival(at, scheduler.place(at)) for at in _times(rng, 50 * scale, 0, 600)]
     return Scenario(1800, scale, nodes, arrivals, scheduler.among, outage=(0, 600))
 
 
@@ -114,9 +114,9 @@ SCENARIOS: dict[str, Callable[[random.Random, float], Scenario]] = {
 class _Scheduler:
     """Of two nodes taken at random, a pod goes to the one whose load has grown less."""
 
-    def __init__(self, chance: random.Random, among: range) -> None:
+    def __init__(self, rng: random.Random, among: range) -> None:
         self.among = among
-        self._chance = chance
+        self._chance = rng
         self._growth: Counter[int] = Counter()
         self._leaving: list[tuple[float, int]] = []
 
@@ -131,10 +131,10 @@ class _Scheduler:
         heapq.heappush(self._leaving, (at, node))
 
 
-def _fleet(chance: random.Random, scale: float) -> list[Node]:
+def _fleet(rng: random.Random, scale: float) -> list[Node]:
     subnets = NODES // _NODES_PER_SUBNET
-    return [Node(chance.randint(10, 30), 1 + n % subnets) for n in range(round(NODES * scale))]
+    return [Node(rng.randint(10, 30), 1 + n % subnets) for n in range(round(NODES * scale))]
 
 
-def _times(chance: random.Random, rate: float, start: float, end: float) -> list[float]:
-    return sorted(chance.uniform(start, end) for _ in range(round(rate * (end - start))))
+def _times(rng: random.Random, rate: float, start: float, end: float) -> list[float]:
+    return sorted(rng.uniform(start, end) for _ in range(round(rate * (end - start))))

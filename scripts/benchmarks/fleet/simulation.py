@@ -1,4 +1,4 @@
-"""Plays a scenario with one policy on every node. It stands in for the kubelets, and keeps score.
+"""Plays a scenario with one policy on every node. It acts as the kubelets, and measures.
 
 It raises AssertionError if a pod is given an address that it must not have.
 """
@@ -15,11 +15,11 @@ from scripts.benchmarks.fleet.account import LIMITS, Account, Machine, Range
 from scripts.benchmarks.fleet.clock import VirtualLoop
 from scripts.benchmarks.fleet.daemon import Daemon
 from scripts.benchmarks.fleet.scenarios import HANDOVER_SECONDS, Arrival, Node, Scenario
-from scripts.benchmarks.fleet.upstream import Predecessor, PredecessorByAddress
+from scripts.benchmarks.fleet.upstream import Upstream, UpstreamByAddress
 
-Policy = type[Daemon] | type[Predecessor]
+Policy = type[Daemon] | type[Upstream]
 OURS, BY_ENI, BY_ADDRESS = "ours", "model WARM_ENI_TARGET=1", "model WARM_IP_TARGET=2"
-POLICIES: dict[str, Policy] = {OURS: Daemon, BY_ENI: Predecessor, BY_ADDRESS: PredecessorByAddress}
+POLICIES: dict[str, Policy] = {OURS: Daemon, BY_ENI: Upstream, BY_ADDRESS: UpstreamByAddress}
 
 _WARM_UP_SECONDS = 600.0
 _RETRY_SECONDS = (10.0, 15.0)  # the kubelet's, after a failed ADD
@@ -53,7 +53,7 @@ def simulate(scenario: Scenario, policy: str, seed: int) -> Outcome:
 
 
 class _Kubelet:
-    def __init__(self, loop: VirtualLoop, machine: Machine, plugin: Daemon | Predecessor) -> None:
+    def __init__(self, loop: VirtualLoop, machine: Machine, plugin: Daemon | Upstream) -> None:
         self.machine = machine
         self.failed_adds = 0
         self.idle_seconds = 0.0
@@ -127,10 +127,10 @@ class _Fleet:
     async def play(self) -> Outcome:
         loop, scenario, account = self._loop, self._scenario, self._account
         for kubelet, node in zip(self._kubelets, scenario.nodes, strict=True):
-            # Those that are up already boot at different times, to put their timers out of step.
+            # Those that are up already boot at different times, so that their timers differ.
             boots = loop.now * random.uniform(0.5, 1) if node.boots is None else node.boots
             loop.spawn(kubelet.boot(node, boots))
-        loop.call_at(scenario.relief, self._tag_a_subnet)
+        loop.call_at(scenario.new_subnet_at, self._tag_a_subnet)
         for number, arrival in enumerate(scenario.arrivals):
             await asyncio.sleep(arrival.at - loop.now)
             loop.spawn(self._run_pod(number, arrival))

@@ -1,7 +1,7 @@
 """A model of the pool policy of amazon-vpc-cni-k8s. It is not that program.
 
-It looks at its pool every 5 s, takes one step at a time, and fails an ADD that finds no address.
-Where it departs from the program, it does so in the program's favour: it makes no call to tag an
+It checks its pool every 5 s, takes one step at a time, and fails an ADD that finds no address.
+Where it departs from the program, it makes the program look better: it makes no call to tag an
 ENI, set its groups or find a device number; a failure at start does not restart it; it never has
 to reconcile with metadata; and it gives back cooling addresses before warm ones.
 """
@@ -38,7 +38,7 @@ _ATTEMPTS = 10
 _LONGEST_RETRY_SECONDS = 20.0
 
 
-class Predecessor:
+class Upstream:
     """With WARM_ENI_TARGET=1, unless `warm_ips` gives a WARM_IP_TARGET."""
 
     warm_ips = 0
@@ -103,10 +103,10 @@ class Predecessor:
                     await self._grow()
                 elif self.warm_ips and self._shortfall() < 0:
                     await self._unassign()
-                if spare := [eni for eni in self._unneeded() if self._is_ripe(eni)]:
+                if spare := [eni for eni in self._unneeded() if self._may_remove(eni)]:
                     await self._remove(spare[0])
             last = self._loop.now
-            # Looks that would find nothing to do are skipped, and the beat is kept.
+            # Skip the polls that would find nothing to do, but keep their timing.
             short = self._shortfall()
             if not (short > 0 or (self.warm_ips and short) or self._unneeded()):
                 await self._wakeup.wait()
@@ -192,7 +192,7 @@ class Predecessor:
             and used.isdisjoint(addresses)
         ]
 
-    def _is_ripe(self, eni: str) -> bool:
+    def _may_remove(self, eni: str) -> bool:
         now = self._loop.now
         cooling = any(self._warm_at.get(address, now) > now for address in self._held[eni])
         return now - self._born[eni] >= _YOUNG_SECONDS and not cooling
@@ -237,5 +237,5 @@ class Predecessor:
             )
 
 
-class PredecessorByAddress(Predecessor):
+class UpstreamByAddress(Upstream):
     warm_ips = 2

@@ -8,8 +8,8 @@ from ipamd import config
 from ipamd.model import Limits
 from ipamd.pool.simulation import Footprint, Layout, settle, subnet_length
 from ipamd.pool.targets import Sizing, Targets
+from tests.pool.world import T3_SMALL
 
-T3_SMALL = Limits(enis=3, addresses_per_eni=4, prefixes=True)
 PREFIXES = "ENABLE_PREFIX_DELEGATION=true"
 
 
@@ -71,7 +71,7 @@ def test_every_pod_that_fits_is_served(limits, sizing, warm, minimum, prefixes, 
         (Footprint(3, 27), 5000, False, 14),
     ],
 )
-def test_the_subnet_allows_for_what_ec2_keeps_and_for_spoilt_prefixes(
+def test_the_subnet_allows_for_what_ec2_keeps_and_for_unusable_prefixes(
     each, nodes, prefixes, length
 ):
     assert subnet_length(each, nodes, prefixes) == length

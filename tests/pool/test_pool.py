@@ -127,7 +127,7 @@ def test_a_load_that_swings_around_a_threshold_does_not_attach_and_detach_in_a_l
     settled(world, 2)
     for swing in range(900 // period + 8):
         if swing == 5:
-            world.history.clear()  # the first few teach it
+            world.history.clear()  # the first few lengthen the release delay
         for pods in (4, 2):
             world.scale(pods)
             world.wait(period / 2)
@@ -188,7 +188,7 @@ def test_a_refusal_to_unassign_leaves_the_addresses_in_service():
     assert len(world.pods) == 3
 
 
-def test_an_address_whose_release_is_in_doubt_is_never_handed_out_even_after_a_restart():
+def test_an_address_whose_release_is_uncertain_is_never_handed_out_even_after_a_restart():
     world = World(targets(WARM_IP_TARGET=1, MAX_ENI=1))
     settled(world, 3)
     world.scale(0)
@@ -207,7 +207,7 @@ def test_an_address_whose_release_is_in_doubt_is_never_handed_out_even_after_a_r
     assert len(world.pods) == 3
 
 
-def test_after_a_lost_reply_it_looks_before_it_repeats():
+def test_after_a_lost_reply_it_describes_before_it_repeats():
     world = World(targets(WARM_IP_TARGET=2))
     world.answer(world.calls[0])
     world.answer(world.calls[0], LOST)
@@ -244,15 +244,15 @@ def test_a_pod_gets_a_new_eni_while_only_assigns_are_throttled():
     assert settled(world, 0) == (1, 7)
 
 
-def test_a_throttled_node_starts_on_one_describe_and_looks_for_detached_enis_later():
+def test_a_throttled_node_starts_on_one_describe_and_lists_detached_enis_later():
     world = World(targets())
-    loose = world.cloud.apply(Create(Place(0, 1), 0, False, world.cloud.subnet))
+    detached = world.cloud.apply(Create(Place(0, 1), 0, False, world.cloud.subnet))
     world.answer(world.calls[0], THROTTLED)
     world.wait(5)
-    assert world.history[:2] == [Describe(thorough=True), Describe(thorough=False)]
+    assert world.history[:2] == [Describe(with_detached=True), Describe(with_detached=False)]
     assert world.pool.pick()
     world.wait(600)
-    assert loose.id not in world.cloud.enis
+    assert detached.id not in world.cloud.enis
 
 
 def test_a_subnet_that_stays_full_is_asked_less_often_and_pods_are_still_told_at_once():
@@ -319,7 +319,7 @@ def test_a_lost_ipv6_prefix_is_reclaimed_in_its_own_subnet(restarts):
     world.restart()
     world.wait(30)
     cloud.enis[other.id] = replace(cloud.enis[other.id], prefixes6=frozenset())
-    world.pool.suspect(world.now)
+    world.pool.resync_at(world.now)
     world.turn()
     if restarts:  # the next daemon never sees which ENI had it
         world.answer(world.calls[0])
@@ -375,7 +375,7 @@ def test_an_address_that_is_gone_for_good_is_not_worth_making_room_for_twice(env
     world.cloud.enis[eni.id] = replace(eni, blocks=eni.blocks - {block})
     world.cloud.others.add(pod.address)
     world.taken_from_outside.add(block)
-    world.pool.suspect(world.now)
+    world.pool.resync_at(world.now)
     world.turn()
     world.wait(600)
     world.history.clear()
@@ -390,9 +390,9 @@ def test_what_a_very_stale_describe_brings_back_is_not_handed_out():
     world.scale(0)
     world.wait(120)
     world.restart()
-    [look] = world.calls
-    look.applied, look.outcome = True, stale
-    world.answer(look)
+    [describe] = world.calls
+    describe.applied, describe.outcome = True, stale
+    world.answer(describe)
     world.add(3)  # each address that it hands out is checked against EC2
     world.wait(60)
     assert len(world.pods) == 3
@@ -405,9 +405,9 @@ def test_lowering_max_eni_gives_idle_enis_back():
     assert settled(world, 0) == (1, 3)
 
 
-def test_links_that_never_show_do_not_fill_the_node_or_churn_enis():
+def test_links_that_never_come_up_do_not_fill_the_node_or_churn_enis():
     world = World(targets(WARM_ENI_TARGET=1), M5_4XLARGE)
-    world.links_show = False
+    world.links_come_up = False
     settled(world, 1)
     assert world.shape()[0] <= 3
     assert world.count(Create) < 10

@@ -1,0 +1,88 @@
+"""The data that `Pool` changes, and the queries that planning makes on it."""
+
+from dataclasses import dataclass, field
+from ipaddress import IPv6Network
+from typing import NamedTuple
+
+from ipamd.errors import Problem
+from ipamd.model import NODE_POOL, Address, Block, Eni, Limits, Place, PoolSpec, Subnet
+from ipamd.pool.address_table import AddressTable
+from ipamd.pool.backoff import Backoff, Failure
+from ipamd.pool.eni_states import EniState, EniStates
+from ipamd.pool.inventory import Inventory
+from ipamd.pool.steps import AssignPrefix6, Attach, Create, Describe, SetDeleteOnTermination, Step
+from ipamd.pool.targets import Targets
+
+
+class Unavailable(NamedTuple):
+    """Why a pool cannot serve pods, and when that was last confirmed."""
+
+    problem: Problem
+    at: float
+
+
+@dataclass(eq=False)
+class PoolState:
+    specs: dict[str, PoolSpec]
+    limits: Limits
+    targets: Targets
+    table: AddressTable
+    inventory: Inventory
+    backoff: Backoff
+    unavailable: dict[str, Unavailable] = field(default_factory=dict)
+    running: dict[Step, float] = field(default_factory=dict)  # with the time at which each began
+    cordoned: bool = False  # a node that is being drained gets no more ENIs
+    states: EniStates = field(default_factory=EniStates)
+    former_blocks: dict[Address, Block] = field(default_factory=dict)  # of stranded addresses
+    former_subnets: dict[IPv6Network, Subnet] = field(default_factory=dict)  # of stranded /80s
+
+    def state_of(self, eni_id: str) -> EniState:
+        return self.states.of(eni_id)
+
+    def pool_of(self, eni: Eni) -> str | None:
+        if spec := self.specs.get(eni.pool):
+            return eni.pool if spec.admits(eni) else None
+        return eni.pool if eni.pool == NODE_POOL or eni.pool in self.unavailable else None
+
+    def managed(self) -> list[Eni]:
+        """Includes the ENIs that are being removed."""
+        return [eni for eni in self.inventory.enis.values() if eni.is_managed]
+
+    def detached(self) -> list[Eni]:
+        """Our ENIs that are attached to nothing, except those that are being removed."""
+        states = (EniState.CREATED, EniState.DETACHED)
+        return [eni for eni in self.inventory.enis.values() if self.state_of(eni.id) in states]
+
+    def targets_of(self, name: str) -> Targets:
+        targets = self.targets if name == NODE_POOL else self.targets.for_named_pool()
+        return targets if 4 in self.specs[name].families else targets.without_ipv4()
+
+    def create_refusals(self, name: str) -> dict[str, Failure]:
+        """By subnet ID, the lasting refusals to create an ENI with the pool's current spec."""
+        spec, refusals = self.specs[name], self.backoff.refusals
+        found = {s.id: refusals.get((Create, (name, s.id, spec.groups))) for s in spec.subnets}
+        return {
+            id: failure for id, failure in found.items() if failure and not failure.error.transient
+        }
+
+    def create_refused(self, name: str, now: float) -> Failure | None:
+        """A refusal, if EC2 refuses the pool an ENI in every subnet. A free place cannot help."""
+        active = [each for each in self.create_refusals(name).values() if each.due(None) > now]
+        return active[0] if active and len(active) == len(self.specs[name].subnets) else None
+
+    def busy(self) -> set[str]:
+        """The ENIs whose blocks or attachment a running step changes."""
+        idle = (Describe, Create, SetDeleteOnTermination, AssignPrefix6)
+        return {step.eni_id for step in self.running if not isinstance(step, idle)}
+
+    def on_first_card(self) -> list[Eni]:
+        """The ENIs that count towards the instance's limit, whoever owns them."""
+        enis = self.inventory.enis.values()
+        return [eni for eni in enis if eni.attachment and eni.place.card == 0]
+
+    def free_places(self) -> tuple[Place, ...]:
+        taken = {eni.place for eni in self.on_first_card()}
+        taken |= {step.place for step in self.running if isinstance(step, Create | Attach)}
+        places = (Place(card=0, device=device) for device in range(1, self.limits.enis))
+        free = [place for place in places if place not in taken]
+        return tuple(free[: max(self.targets.eni_limit(self.limits) - len(taken), 0)])
