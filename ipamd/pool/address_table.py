@@ -9,6 +9,7 @@ from ipaddress import IPv4Address, IPv4Network, IPv6Network
 
 from ipamd.model import (
     PREFIX_SIZE,
+    PRIMARY_PLACE,
     V4_EGRESS,
     Address,
     Allocation,
@@ -275,7 +276,8 @@ def fullest_first(entries: Iterable[EniAddresses], prefixes: bool) -> IPv4Addres
     for entry in entries:
         if not (entry.singles or entry.prefixes):
             continue
-        rank = (not entry.eni.is_primary, -entry.used, entry.eni.place)
+        place = entry.eni.place
+        rank = (place != PRIMARY_PLACE, -entry.used, place)
         if entry.singles:
             choices.append((prefixes, 0, rank, next(iter(entry.singles))))
         if entry.prefixes:

@@ -1,7 +1,7 @@
 """A model of the pool policy of amazon-vpc-cni-k8s. It is not that program.
 
 It checks its pool every 5 s, takes one step at a time, and fails an ADD that finds no address.
-Where it departs from the program, it makes the program look better: it makes no call to tag an
+Every difference from the program is to the program's advantage: it makes no call to tag an
 ENI, set its groups or find a device number; a failure at start does not restart it; it never has
 to reconcile with metadata; and it gives back cooling addresses before warm ones.
 """
