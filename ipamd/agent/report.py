@@ -79,7 +79,7 @@ def _totals(state: NodeState, summary: Summary) -> dict[str, Any]:
 
 
 def _pool(state: NodeState, name: str) -> dict[str, Any]:
-    spec, trouble = state.spec(name), state.troubles.get(name)
+    spec, trouble = state.spec(name), state.unavailable.get(name)
     return {
         "name": name,
         "origin": spec.origin if spec else "",

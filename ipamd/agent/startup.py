@@ -89,7 +89,7 @@ def describe_from_metadata(settings: Settings) -> Callable[[bool], list[Eni]]:
     # A client of its own, because the metadata watch polls at the same time.
     metadata = Metadata(settings.metadata_endpoint)
 
-    def describe(thorough: bool) -> list[Eni]:
+    def describe(with_detached: bool) -> list[Eni]:
         try:
             return metadata.enis()
         except MetadataError as error:

@@ -57,8 +57,8 @@ class Ec2Steps:
     async def _run(self, step: Step, attachment: Attachment | None) -> Reply:
         ec2, call = self._ec2, asyncio.to_thread
         match step:
-            case Describe(thorough):
-                return await call(self._describe, thorough)
+            case Describe(with_detached):
+                return await call(self._describe, with_detached)
             case Assign(eni_id, count, prefixes):
                 return await call(ec2.assign, eni_id, count, prefixes)
             case AssignPrefix6(eni_id, wanted):

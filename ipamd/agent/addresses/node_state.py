@@ -21,12 +21,12 @@ from ipamd.config import Settings
 from ipamd.errors import SHORTAGES, AddressClaimed, Ec2Error, NoAddress, StoreError
 from ipamd.model import NODE_POOL, Address, Allocation, Eni, Instance, Pod, PoolSpec, Subnet
 from ipamd.pool import shortage
-from ipamd.pool.backoff import Failure, topic
+from ipamd.pool.backoff import Failure, backoff_key
 from ipamd.pool.eni_states import EniState
 from ipamd.pool.pool import Pool, Reply
+from ipamd.pool.state import Unavailable
 from ipamd.pool.steps import Assign, AssignPrefix6, Attach, Create, Describe, Remove, Step
 from ipamd.pool.targets import Targets, check_prefixes
-from ipamd.pool.view import Trouble
 from ipamd.store.database import Database, NodeRecord
 
 log = logging.getLogger(__name__)
@@ -42,7 +42,7 @@ class NodeState:
         # Read-only views, which stay current.
         self.allocations = MappingProxyType(pool.table.allocations)
         self.cooling = MappingProxyType(pool.table.cooling)  # with the end of each cooldown
-        self.troubles = MappingProxyType(pool.troubles)  # by the pool's name
+        self.unavailable = MappingProxyType(pool.unavailable)  # by the pool's name
         self._pool, self._table, self._database = pool, pool.table, database
         self._record = record
         self._saved: NodeRecord | None = None
@@ -76,7 +76,7 @@ class NodeState:
     @property
     def needs_describe(self) -> bool:
         """EC2 has yet to confirm what the node holds."""
-        return self._pool.in_doubt
+        return self._pool.needs_resync
 
     async def until_ready(self) -> None:
         """Until the node has or had an address for a pod, or wants none before a pod comes."""
@@ -116,32 +116,34 @@ class NodeState:
         return {*self._table.pods, *self._table.kept.values()}
 
     def past_cooldown(self) -> list[Address]:
-        return self._table.ripe(now())
+        return self._table.cooled_down(now())
 
     def next_cooldown_end(self) -> float:
-        return self._table.next_ripe()
+        return self._table.next_cooldown_end()
 
     def why_waiting_fails(
         self, pool: str, ahead: int, arrived: float, deadline: float
     ) -> NoAddress | None:
         """None if a pod with `ahead` others before it may get an address before the deadline."""
         instance_type = self.instance.type
-        return shortage.hopeless(self._pool, instance_type, ahead, arrived, deadline, now(), pool)
+        return shortage.reason_to_fail(
+            self._pool, instance_type, ahead, arrived, deadline, now(), pool
+        )
 
     def why_wait_ran_out(self, pool: str, arrived: float, seconds: float) -> NoAddress:
-        return shortage.too_late(self._pool, seconds, pool)
+        return shortage.timeout_error(self._pool, seconds, arrived, pool)
 
     def subnet_of(self, step: Assign | Create) -> Subnet:
         return self._pool.subnet_of(step)
 
     def known_shortage(self, step: Assign | Create) -> Failure | None:
         """An earlier shortage of single addresses that would make this step fail too."""
-        return self._pool.retests(step)
+        return self._pool.known_shortage(step)
 
     def last_failure(self, step: Step, code: str) -> Failure | None:
         if isinstance(step, Assign | Create) and code in SHORTAGES:
             return self._pool.backoff.shortages.get((self.subnet_of(step).id, step.prefixes))
-        return self._pool.backoff.refusals.get(topic(step))
+        return self._pool.backoff.refusals.get(backoff_key(step))
 
     def summary(self) -> Summary:
         return summarize(self._pool)
@@ -213,10 +215,10 @@ class NodeState:
 
     def request_describe(self) -> None:
         """For a sign that EC2 differs from what we know."""
-        self._pool.suspect(now())
+        self._pool.resync_at(now())
         self.events.publish(events.PoolChanged())
 
-    def configure_pool(self, name: str, state: PoolSpec | Trouble | None) -> None:
+    def configure_pool(self, name: str, state: PoolSpec | Unavailable | None) -> None:
         self._pool.configure(name, state, now())
         self._changed(events.PoolChanged())
 

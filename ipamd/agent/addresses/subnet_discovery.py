@@ -19,7 +19,7 @@ from ipamd.errors import Ec2Error, Problem
 from ipamd.model import NODE_POOL, PoolChoice, PoolSpec, SubnetFacts
 from ipamd.pool import subnets
 from ipamd.pool.backoff import pause
-from ipamd.pool.view import Trouble
+from ipamd.pool.state import Unavailable
 
 log = logging.getLogger(__name__)
 
@@ -71,7 +71,7 @@ class SubnetDiscovery:
         else:
             self._choices[name] = choice
         self._configure(name)
-        if name == NODE_POOL and name in self._state.troubles:
+        if name == NODE_POOL and name in self._state.unavailable:
             self._due, self._retries = self._asked_at + _RETEST_SECONDS, 0  # its subnet may be new
 
     def may_have_changed(self) -> None:
@@ -91,12 +91,12 @@ class SubnetDiscovery:
         return None if self._error else self._free_in(subnet_id)
 
     async def run(self) -> None:
-        troubles = self._state.troubles
+        unavailable = self._state.unavailable
         while True:
             due = self._due
             # A waiting pod is refused only if its pool's trouble is seen again after it arrived.
             if any(
-                (trouble := troubles.get(waiter.claim.placement.pool))
+                (trouble := unavailable.get(waiter.claim.placement.pool))
                 and trouble.at < waiter.arrived
                 for waiter in self._warm_pool.waiters
             ):
@@ -117,7 +117,7 @@ class SubnetDiscovery:
         self._retest = _RETEST_SECONDS
         if self._error and self._error.transient:
             self._retest = pause(self._retries + 2, random.random(), longest=8)
-        trouble = self._state.troubles.get(NODE_POOL)
+        trouble = self._state.unavailable.get(NODE_POOL)
         if (trouble and trouble.at < math.inf) or (self._error and self._error.transient):
             self._retries += 1
             self._due = min(
@@ -128,9 +128,9 @@ class SubnetDiscovery:
         self._wakeup.notify()
 
     def _configure(self, name: str) -> None:
-        known, outcome = self._state.troubles.get(name), self._resolve(name)
+        known, outcome = self._state.unavailable.get(name), self._resolve(name)
         # Most of a cluster's ENIConfigs are for other zones, so only the node's own pool is logged.
-        if name == NODE_POOL and isinstance(outcome, Trouble) and outcome.at > -math.inf:
+        if name == NODE_POOL and isinstance(outcome, Unavailable) and outcome.at > -math.inf:
             repeated = known and str(known.problem) == str(outcome.problem)
             log.log(logging.DEBUG if repeated else logging.WARNING, "%s", outcome.problem)
         self._state.configure_pool(name, outcome)
@@ -140,33 +140,33 @@ class SubnetDiscovery:
         if new := {s.cidr for s in chosen if not any(map(s.cidr.subnet_of, cidrs))}:
             self._state.add_vpc_cidrs(new)
 
-    def _resolve(self, name: str) -> PoolSpec | Trouble | None:
+    def _resolve(self, name: str) -> PoolSpec | Unavailable | None:
         choice, instance = self._choices.get(name), self._state.instance
         if choice is None:
             return None
         if isinstance(choice, Problem):
-            return Trouble(choice, math.inf)
+            return Unavailable(choice, math.inf)
         listed = self._subnets
         if listed is None:
             if (
                 name == NODE_POOL
                 and self._last
-                and subnets.still_holds(self._last, choice, instance)
+                and subnets.still_matches(self._last, choice, instance)
             ):
                 return self._last
-            if subnets.needs_survey(choice):
+            if subnets.needs_subnet_list(choice):
                 return self._not_listed()
             listed = [SubnetFacts(instance.subnet, instance.zone, 0, {}, ipv6=True)]
         resolved = subnets.resolve(choice, listed, instance, self._settings)
         if isinstance(resolved, PoolSpec):
             return resolved
-        return self._not_listed() if self._error else Trouble(resolved, self._asked_at)
+        return self._not_listed() if self._error else Unavailable(resolved, self._asked_at)
 
-    def _not_listed(self) -> Trouble:
+    def _not_listed(self) -> Unavailable:
         """Pods wait during an EC2 outage, but a missing permission fails them at once."""
         problem = self._error or Problem("the VPC's subnets are not known yet", "wait for EC2")
         lasting = self._error and not self._error.transient
-        return Trouble(problem, self._asked_at if lasting else -math.inf)
+        return Unavailable(problem, self._asked_at if lasting else -math.inf)
 
     def _free_in(self, subnet_id: str) -> int | None:
         return next(
