@@ -1,30 +1,25 @@
-"""The lab as Python sees it. The command line, the demo, tests and benchmarks all come this way.
+"""The lab's Python interface, which the command line, the demo, tests and benchmarks all use.
 
-A target is `NODE`, `NODE/POD`, `internet`, `peer` or `control-plane`. A `Lab` keeps no state
-but its folder, so any thread or process may use it.
+Most methods of `Lab` are in `handle.py`. A `Lab` keeps no state except the path of its folder, so
+any thread or process may use it.
 """
 
 from __future__ import annotations
 
 import secrets
-import socket as sockets
-import subprocess
 import tempfile
-from collections.abc import Iterable, Mapping
-from ipaddress import IPv4Address, IPv6Address
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Self, cast
+from typing import TYPE_CHECKING, Self
 
-from cni.grpc import is_serving
-from ipamd.lab import control, entry, environment, launcher, traffic
-from ipamd.lab.folder import StateFolder, default_folder
-from ipamd.lab.mounts import DAEMON_LOG, DAEMON_SOCKET
+from ipamd.lab import control, launcher
+from ipamd.lab.folder import default_folder
+from ipamd.lab.handle import Env, LabHandle
+from ipamd.lab.mounts import DAEMON_LOG
 from ipamd.lab.spec import (
     INTERNET_ADDRESS,
     INTERNET_ADDRESS6,
     PEER_ADDRESS,
     PEER_ADDRESS6,
-    Address,
     LabSpec,
     Node,
     PodResult,
@@ -38,20 +33,15 @@ __all__ = [
     "INTERNET_ADDRESS6",
     "PEER_ADDRESS",
     "PEER_ADDRESS6",
+    "Env",
     "Lab",
     "LabSpec",
     "Node",
     "PodResult",
 ]
 
-Env = Mapping[str, str]
 
-
-class Lab:
-    def __init__(self, folder: Path) -> None:
-        self.folder = folder.resolve()
-        self._state = StateFolder(self.folder)
-
+class Lab(LabHandle):
     @classmethod
     def up(cls, spec: LabSpec, folder: Path | None = None, detach: bool = False) -> Self:
         """Start a lab, or leave nothing. Unless detached, it ends when this process does."""
@@ -96,206 +86,15 @@ class Lab:
         self.down()
 
     @property
-    def pid(self) -> int:
-        """The supervisor's process ID on the machine."""
-        return control.supervisor_pid(self._state)
-
-    @property
-    def has_kubernetes(self) -> bool:
-        return bool(self._ask("has_kubernetes"))
-
-    @property
-    def cluster(self) -> Cluster:
+    def cluster(self) -> Cluster[Self]:
+        # Imported late, so that a lab without Kubernetes does not load pydantic.
         from ipamd.lab.kubernetes.cluster import Cluster
 
         return Cluster(self)
 
-    # Nodes
-
-    @property
-    def nodes(self) -> dict[str, Node]:
-        return {fields["name"]: _node(fields) for fields in self._ask("nodes")}
-
-    def add_node(
-        self, instance_type: str | None = None, env: Env | None = None, start_daemon: bool = True
-    ) -> Node:
-        node = _node(self._ask("add_node", instance_type=instance_type, env=dict(env or {})))
-        if start_daemon:
-            try:
-                self.daemon_start(node.name)
-            except BaseException:
-                self.remove_node(node.name)
-                raise
-        return node
-
-    def remove_node(self, name: str) -> None:
-        self._ask("remove_node", node=name)
-
-    # Programs, files and sockets inside
-
-    def locate(self, target: str) -> entry.Place:
-        found = self._ask("locate", target=target)
-        init = Path(f"/proc/{self.pid}/root/proc/{found['pid']}")
-        return entry.Place(init, found["pod"], found["env"])
-
-    def run(
-        self,
-        target: str,
-        argv: entry.Argv,
-        *,
-        input: str | None = None,
-        env: Env | None = None,
-        timeout: float | None = 60 * environment.PATIENCE,
-    ) -> subprocess.CompletedProcess[str]:
-        pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
-        with self.popen(target, argv, env=env, text=True, errors="replace", **pipes) as program:
-            try:
-                stdout, stderr = program.communicate(input, timeout)
-            except BaseException:
-                program.kill()
-                raise
-        return subprocess.CompletedProcess(argv, program.returncode, stdout, stderr)
-
-    def popen(
-        self, target: str, argv: entry.Argv, *, env: Env | None = None, **options: Any
-    ) -> subprocess.Popen[Any]:
-        """Start a program. `env` adds to its variables. Signal it by method, not by `pid`."""
-        return entry.Program(self.locate(target), argv, env or {}, **options)
-
-    def path(self, node: str, path: str | Path) -> Path:
-        """A node's file, as this process can reach it."""
-        return self.locate(node).path(path)
-
-    def socket(
-        self,
-        target: str,
-        family: int = sockets.AF_INET,
-        type: int = sockets.SOCK_STREAM,
-        proto: int = 0,
-    ) -> sockets.socket:
-        """A socket of the target's network namespace, which it keeps alive until closed."""
-        made = self._ask("socket", target=target, family=family, kind=type, proto=proto)
-        return cast(sockets.socket, made)
-
-    def connect(
-        self,
-        source_target: str,
-        dest_target: str,
-        dest_address: Address | str,
-        *,
-        port: int = 0,
-        via: tuple[Address | str, int] | None = None,
-        timeout: float = 2 * environment.PATIENCE,
-    ) -> Address | None:
-        """The source address that the destination sees on a TCP connection, or None if it fails.
-
-        `via` is the address and port to dial, where DNAT leads on to the destination.
-        """
-        with (
-            self.socket(dest_target, traffic.family_of(dest_address)) as listener,
-            self.socket(
-                source_target, traffic.family_of(via[0] if via else dest_address)
-            ) as client,
-        ):
-            listener.setsockopt(sockets.SOL_SOCKET, sockets.SO_REUSEADDR, 1)
-            listener.bind(("", port))
-            listener.listen()
-            address, port = via or (dest_address, listener.getsockname()[1])
-            return traffic.source_seen(client, listener, (str(address), port), timeout)
-
-    # Pods
-
-    def pod_add(
-        self,
-        node: str,
-        *names: str,
-        host_ports: Iterable[tuple[int, int]] = (),
-        namespace: str = "default",
-        annotations: Mapping[str, str] | None = None,
-    ) -> list[PodResult]:
-        """Start pods side by side. `host_ports` holds (host, container) pairs of TCP ports.
-
-        A name is that of one pod on the node, whatever its namespace.
-        """
-        return self._pods(
-            "pod_add",
-            node=node,
-            names=names,
-            host_ports=list(host_ports),
-            namespace=namespace,
-            annotations=dict(annotations or {}),
-        )
-
-    def pod_del(self, node: str, *names: str) -> list[PodResult]:
-        return self._pods("pod_del", node=node, names=names)
-
-    def pods(self, node: str) -> list[PodResult]:
-        return self._pods("pods", node=node)
-
-    # Daemons
-
-    def daemon_start(self, node: str, env: Env | None = None, wait: bool = True) -> None:
-        self._ask("daemon_start", node=node, env=dict(env or {}))
-        if wait:
-            self._ask("daemon_wait", node=node)
-
-    def daemon_stop(self, node: str) -> int:
-        """Send SIGTERM, and return the exit status: negative if a signal ended the daemon."""
-        return int(self._ask("daemon_stop", node=node))
-
-    def daemon_kill(self, node: str) -> None:
-        self._ask("daemon_kill", node=node)
-
-    def daemon_running(self, node: str) -> bool:
-        if self.has_kubernetes:
-            return is_serving(str(self.path(node, DAEMON_SOCKET)))
-        return self.daemon_pid(node) is not None
-
-    def daemon_pid(self, node: str) -> int | None:
-        """The daemon's process ID as the node's programs see it."""
-        return cast(int | None, self._ask("daemon_pid", node=node))
-
     def daemon_log(self, node: str) -> str:
-        """All that the node's daemons have printed, over every start."""
+        """All that the node's daemon has printed, over all its starts."""
         if self.has_kubernetes:
             return self.cluster.daemon_log(node)
         log = self.path(node, DAEMON_LOG)
         return log.read_text(errors="replace") if log.exists() else ""
-
-    # The cloud
-
-    def ec2(self, action: str, /, **params: Any) -> dict[str, Any]:
-        """Call EC2 as the account's administrator: not delayed, faulted or counted."""
-        return dict(self._ask("ec2", action=action, params=params))
-
-    def calls(self) -> dict[str, int]:
-        return dict(self._ask("calls"))
-
-    def call_log(self) -> list[dict[str, Any]]:
-        return list(self._ask("call_log"))
-
-    def reset_calls(self) -> None:
-        self._ask("reset_calls")
-
-    def fault(self, name: str, /, node: str | None = None, **args: Any) -> Any:
-        return self._ask("fault", name=name, node=node, args=args)
-
-    def faults(self) -> list[dict[str, Any]]:
-        return list(self._ask("faults"))
-
-    def clear_faults(self, name: str | None = None) -> None:
-        self._ask("clear_faults", name=name)
-
-    def set_policy(self, document: Mapping[str, Any] | None) -> None:
-        self._ask("set_policy", document=document)
-
-    def _ask(self, operation: str, /, **arguments: Any) -> Any:
-        return control.request(self._state, operation, **arguments)
-
-    def _pods(self, operation: str, **arguments: Any) -> list[PodResult]:
-        return [PodResult(**fields) for fields in self._ask(operation, **arguments)]
-
-
-def _node(fields: dict[str, Any]) -> Node:
-    address, address6 = IPv4Address(fields.pop("address")), IPv6Address(fields.pop("address6"))
-    return Node(address=address, address6=address6, **fields)

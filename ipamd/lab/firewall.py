@@ -5,17 +5,13 @@ source check share a number, which their links carry as the kernel's device grou
 sets of those numbers. The table is rewritten only for a new combination or a changed rule.
 """
 
-from __future__ import annotations
-
 import itertools
 import subprocess
 from collections.abc import Collection, Iterable, Iterator
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple, Self
 
 from ipamd.errors import Problem
-
-if TYPE_CHECKING:
-    from ipamd.lab.cloud import GroupRules, Port, Rule
+from ipamd.lab.cloud import GroupRules, Port, Rule
 
 # The device group of links that are not ENIs.
 _OUTSIDE = 0
@@ -29,7 +25,7 @@ class _Profile(NamedTuple):
     checks_source: bool
 
     @classmethod
-    def of(cls, port: Port) -> _Profile:
+    def of(cls, port: Port) -> Self:
         return cls(frozenset(port.security_groups), port.source_dest_check)
 
 

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ipamd.errors import Problem
-from ipamd.lab.kubernetes import cgroups
+from ipamd.lab import cgroups
 
 _SOCKET = "routed-eni-lab.sock"
 _LOCK = "routed-eni-lab.lock"

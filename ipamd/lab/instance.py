@@ -1,11 +1,9 @@
 """Turns a bare host into a node: an EC2 instance just after boot, with a runtime and a daemon."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
+from ipamd.lab.cloud import Port
 from ipamd.lab.daemon import Daemon
 from ipamd.lab.host import Host
 from ipamd.lab.kernel import set_sysctl
@@ -13,9 +11,6 @@ from ipamd.lab.mounts import CNI_BIN, CNI_CONF
 from ipamd.lab.router import Router, gateway, settled_name
 from ipamd.lab.runtime import Runtime
 from ipamd.lab.spec import GATEWAY6, MTU, Node
-
-if TYPE_CHECKING:
-    from ipamd.lab.cloud import Port
 
 
 @dataclass(frozen=True)

@@ -96,7 +96,7 @@ def _spawn(folder: StateFolder, lock: int, with_cgroups: bool) -> subprocess.Pop
     if os.geteuid() != 0:
         unshare.append("--map-root-user")
     if with_cgroups:
-        unshare[:0] = [sys.executable, "-m", "ipamd.lab.kubernetes.cgroups", str(folder.cgroups)]
+        unshare[:0] = [sys.executable, "-m", "ipamd.lab.cgroups", str(folder.cgroups)]
     myself = os.pidfd_open(os.getpid())
     orders = json.dumps([str(folder.path), myself, lock])
     try:

@@ -6,8 +6,6 @@ so the reverse-path filter also drops what any other address sends there. IPv6 h
 so the firewall makes that check, over the same routes.
 """
 
-from __future__ import annotations
-
 import itertools
 import logging
 import threading
@@ -15,16 +13,13 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from ipaddress import IPv4Address, IPv4Interface, IPv6Interface
-from typing import TYPE_CHECKING
 
 from ipamd.errors import Problem
+from ipamd.lab.cloud import GroupRules, Port
 from ipamd.lab.firewall import Firewall
 from ipamd.lab.host import Host, run_ip
 from ipamd.lab.kernel import raise_loopback, set_sysctl
 from ipamd.lab.spec import GATEWAY6, INTERNET_ADDRESS, MTU, SERVICES_ADDRESS
-
-if TYPE_CHECKING:
-    from ipamd.lab.cloud import GroupRules, Port
 
 log = logging.getLogger(__name__)
 

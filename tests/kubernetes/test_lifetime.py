@@ -3,9 +3,9 @@
 import pytest
 
 from ipamd.errors import Problem
+from ipamd.lab import cgroups
 from ipamd.lab.client import Lab, LabSpec
 from ipamd.lab.folder import StateFolder
-from ipamd.lab.kubernetes import cgroups
 from tests.kubernetes.workloads import ON_THE_CLUSTER
 
 pytestmark = ON_THE_CLUSTER

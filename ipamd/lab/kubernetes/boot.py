@@ -9,8 +9,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from ipamd.lab import kernel
-from ipamd.lab.kubernetes import cgroups
+from ipamd.lab import cgroups, kernel
 
 # The kubelet insists on these, which are machine-wide. It is shown copies instead.
 _SYSCTLS = {

@@ -1,24 +1,20 @@
 """A lab's Kubernetes as its administrator sees it: kubectl, Helm, and installing the chart."""
 
-from __future__ import annotations
-
 import json
 import time
 from collections.abc import Callable, Mapping
 from contextlib import suppress
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, Generic, NamedTuple, TypeVar
 
 from ipamd import config
 from ipamd.aws import iam
 from ipamd.errors import Problem, SettingsError
-from ipamd.lab import control, environment
+from ipamd.lab import cgroups, control, environment
 from ipamd.lab.folder import StateFolder
-from ipamd.lab.kubernetes import cgroups, images, programs
+from ipamd.lab.handle import LabHandle
+from ipamd.lab.kubernetes import images, programs
 from ipamd.lab.kubernetes.services import FILES
 from ipamd.lab.spec import CONTROL_PLANE, LabSpec, NoKubernetes, ProxyMode
-
-if TYPE_CHECKING:
-    from ipamd.lab.client import Lab
 
 CHART = images.CHECKOUT / "packaging/chart"
 RELEASE = "routed-eni"
@@ -28,6 +24,8 @@ VALUES = FILES / "values.json"
 _UNINITIALIZED = "node.cloudprovider.kubernetes.io/uninitialized"
 _PATIENCE_SECONDS = 240
 _KUBELETS_MAX_PODS = 110
+
+L = TypeVar("L", bound=LabHandle)
 
 
 class Supplies(NamedTuple):
@@ -41,8 +39,8 @@ def fetch() -> Supplies:
     return Supplies(str(programs.folder()), [str(images.busybox()), str(images.ours())])
 
 
-class Cluster:
-    def __init__(self, lab: Lab) -> None:
+class Cluster(Generic[L]):
+    def __init__(self, lab: L) -> None:
         if not lab.has_kubernetes:
             raise NoKubernetes
         self.lab = lab

@@ -6,8 +6,8 @@ import sys
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
+from ipamd.lab import cgroups
 from ipamd.lab.instance import Instance
-from ipamd.lab.kubernetes import cgroups
 from ipamd.lab.kubernetes.authority import Authority
 from ipamd.lab.kubernetes.images import BUSYBOX
 from ipamd.lab.kubernetes.services import FILES, Services
