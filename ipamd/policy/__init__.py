@@ -1,1 +1,1 @@
-"""NetworkPolicy: what it means, and the sets, maps and chains that enforce it. No I/O, no clock."""
+"""Compiles network policies to nftables sets, maps and chains. No I/O, no clock."""

@@ -1,13 +1,14 @@
-"""Policies, pods and namespaces, reduced to what decides a packet's fate.
+"""Policies, pods and namespaces, reduced to the fields that decide a verdict.
 
 A node keeps one of these for every such object in the cluster, so addresses are packed bytes.
 """
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from ipaddress import IPv4Network, IPv6Network
 from typing import Literal, NamedTuple
 
+Action = Literal["accept", "deny", "pass"]
 Direction = Literal["ingress", "egress"]
 Labels = Mapping[str, str]
 Packed = bytes
@@ -18,10 +19,10 @@ LAST_PORT = 65535
 
 
 class Term(NamedTuple):
-    """Asks that an object has this label, or that it has not."""
+    """One requirement of a label selector: the label must be present, or must be absent."""
 
     key: str
-    values: tuple[str, ...] | None  # None for any
+    values: tuple[str, ...] | None  # None matches any value
     wanted: bool
 
 
@@ -29,7 +30,7 @@ Selector = tuple[Term, ...]
 
 
 def selects(selector: Selector, labels: Labels | None) -> bool:
-    """Labels that are not known satisfy no term, not even one that asks for an absence."""
+    """Unknown labels (None) match only the empty selector."""
     if labels is None:
         return not selector
     for key, values, wanted in selector:
@@ -46,7 +47,7 @@ class Namespace:
 
 
 class Peer(NamedTuple):
-    namespaces: str | Selector  # one by its name, or any by their labels
+    namespaces: str | Selector  # a namespace's name, or a selector of namespaces
     pods: Selector
 
     def covers(self, namespace: Namespace) -> bool:
@@ -64,54 +65,66 @@ class Port(NamedTuple):
     protocol: int
     first: int = 0
     last: int = LAST_PORT
-    name: str = ""  # if given, the destination pod says which number it is
+    name: str = ""  # a named port, whose number comes from the destination pod
 
 
-class Allowance(NamedTuple):
+class PolicyRule(NamedTuple):
     """One entry of a policy's `ingress` or `egress`."""
 
     anyone: bool
     peers: tuple[Peer, ...]
     blocks: tuple[Block, ...]
     ports: tuple[Port, ...] | None  # None for every port of every protocol
+    action: Action = "accept"
 
 
 @dataclass(frozen=True, slots=True, weakref_slot=True)
 class Policy:
-    """Hashed by its name alone, since it may list thousands of CIDRs."""
+    """Only the namespace and name are hashed, because a policy may list thousands of CIDRs."""
 
     namespace: str
     name: str
     pods: Selector = field(hash=False)
-    # None if the policy says nothing of that direction.
-    ingress: tuple[Allowance, ...] | None = field(hash=False)
-    egress: tuple[Allowance, ...] | None = field(hash=False)
+    # None if the policy does not cover that direction.
+    ingress: tuple[PolicyRule, ...] | None = field(hash=False)
+    egress: tuple[PolicyRule, ...] | None = field(hash=False)
 
-    def allowances(self, direction: Direction) -> tuple[Allowance, ...] | None:
+    def rules(self, direction: Direction) -> tuple[PolicyRule, ...] | None:
         return self.ingress if direction == "ingress" else self.egress
 
     def __str__(self) -> str:
         return f"{self.namespace}/{self.name}"
 
 
+class Tier(NamedTuple):
+    """Policies that apply to one pod in one direction. The first rule that matches decides.
+
+    A pod's tiers are checked in order. "accept" and "deny" are final, and "pass" skips to the next
+    tier. A connection that passes every tier is accepted.
+    """
+
+    policies: Sequence[Policy]
+    default: Literal["deny", "pass"]  # if no rule matches
+
+
 class Workload(NamedTuple):
-    """A pod that has a network of its own, and has not finished."""
+    """A pod that is not on the host network and has not finished."""
 
     namespace: str
     name: str
     uid: str
-    labels: Labels | None  # None for a sandbox whose pod the API server does not show
+    labels: Labels | None  # None for a sandbox whose pod is not in the API server
     addresses: tuple[Packed, ...] = ()
-    ports: tuple[Port, ...] = ()  # those with names
+    ports: tuple[Port, ...] = ()  # the named ports only
     local: bool = False
-    # Its addresses are only those of its annotation, which its author could have written.
-    announced: bool = False
-    ending: bool = False
-    created: str = ""  # RFC 3339 in UTC, which sorts
-    static_uid: str = ""  # what the kubelet calls a static pod, of which this is the mirror
+    # The addresses come from the pod's annotation, which the pod's author could have forged.
+    from_annotation: bool = False
+    terminating: bool = False
+    created: str = ""  # RFC 3339 in UTC, so it sorts as text
+    static_uid: str = ""  # for a mirror pod, the kubelet's UID of the static pod
 
     def numbers(self, port: Port) -> list[int]:
-        """What a named port stands for in this pod."""
+        """The numbers of a named port in this pod."""
         return [p.first for p in self.ports if (p.name, p.protocol) == (port.name, port.protocol)]
 
 

@@ -1,7 +1,7 @@
-"""Turns what has changed in a directory into the change that the kernel needs.
+"""Turns changes in the `ClusterIndex` into changes to the nftables table.
 
-Only policies that select a pod of this node are compiled. A set's members are not kept: whether an
-address joins or leaves follows from who was there and who is now.
+Only policies that select a pod of this node are compiled. The members of sets are not stored: the
+old and the new endpoint of an address show whether it joins or leaves a set.
 """
 
 from collections import Counter
@@ -9,9 +9,9 @@ from functools import cache
 
 from ipamd.policy import chains
 from ipamd.policy.api import DIRECTIONS, Direction, Namespace, Packed, Selector, family_of
-from ipamd.policy.chains import Part
-from ipamd.policy.directory import Directory, Endpoint
+from ipamd.policy.chains import CompiledChain
 from ipamd.policy.groups import Blocks, Group
+from ipamd.policy.index import ClusterIndex, Endpoint
 from ipamd.policy.ruleset import (
     CHAIN_OF,
     HAIRPINS,
@@ -26,49 +26,48 @@ _Selectors = dict[Group, tuple[Selector, ...]]
 
 
 class Compiler:
-    """Its first change builds on an empty table, and each later one on the one before."""
+    """The first `advance` fills an empty table. Each later one returns the difference."""
 
-    def __init__(self, directory: Directory) -> None:
-        self._directory = directory
-        self._entries: dict[Direction, dict[Packed, Part]] = {way: {} for way in DIRECTIONS}
+    def __init__(self, index: ClusterIndex) -> None:
+        self._index = index
+        self._chains: dict[Direction, dict[Packed, CompiledChain]] = {d: {} for d in DIRECTIONS}
         self._groups: dict[str, Group] = {}
-        self._users: Counter[str] = Counter()  # of chains and groups
+        self._users: Counter[str] = Counter()  # reference counts of chains and groups
         self._veths: Counter[str] = Counter()
-        directory.before = dict.fromkeys(directory.endpoints)
+        index.before = dict.fromkeys(index.endpoints)
 
     def isolated(self, direction: Direction) -> int:
-        """How many of the node's pods."""
-        endpoints = self._directory.endpoints
-        return len({endpoints[a].veths for a in self._entries[direction] if a in endpoints})
+        """How many of the node's pods are isolated in that direction."""
+        endpoints = self._index.endpoints
+        return len({endpoints[a].veths for a in self._chains[direction] if a in endpoints})
 
     @property
     def isolates_any(self) -> bool:
-        return any(self._entries.values())
+        return any(self._chains.values())
 
     def advance(self) -> Change:
-        directory, change = self._directory, Change()
-        before, directory.before = directory.before, {}
-        ruled_anew, directory.ruled_anew = directory.ruled_anew, set()
+        index, change = self._index, Change()
+        before, index.before = index.before, {}
+        namespaces, index.namespaces_to_compile = index.namespaces_to_compile, set()
         local = {
             address: old
             for address, old in before.items()
             if (old and old.veths) or self._veths_at(address)
-            if not _same_pod(old, directory.endpoints.get(address))
         }
-        self._guard_sources(local, change)
-        standing = set(self._groups)
-        self._dispatch({*local, *directory.residents_in(ruled_anew)}, change)
-        self._move_members([g for g in self._groups.values() if g.name in standing], before, change)
+        self._update_sources(local, change)
+        existing = set(self._groups)
+        self._assign_chains({*local, *index.local_addresses_in(namespaces)}, change)
+        self._move_members([g for g in self._groups.values() if g.name in existing], before, change)
         for name, group in self._groups.items():
-            if name not in standing:
+            if name not in existing:
                 self._fill(group, change)
         return change
 
     def _veths_at(self, address: Packed) -> tuple[str, ...]:
-        endpoint = self._directory.endpoints.get(address)
+        endpoint = self._index.endpoints.get(address)
         return endpoint.veths if endpoint else ()
 
-    def _guard_sources(self, before: dict[Packed, Endpoint | None], change: Change) -> None:
+    def _update_sources(self, before: dict[Packed, Endpoint | None], change: Change) -> None:
         gained: Counter[str] = Counter()
         for address, endpoint in before.items():
             old, new = set(endpoint.veths if endpoint else ()), set(self._veths_at(address))
@@ -88,52 +87,50 @@ class Compiler:
                 change.removed[VETHS].append(veth_key(veth))
                 del self._veths[veth]
 
-    def _dispatch(self, addresses: set[Packed], change: Change) -> None:
-        replaced = []
+    def _assign_chains(self, addresses: set[Packed], change: Change) -> None:
+        index, replaced = self._index, []
         for address in addresses:
-            endpoint, family = self._directory.endpoints.get(address), family_of(address)
-            for direction, entries in self._entries.items():
-                policies = None
-                if endpoint and endpoint.veths:
-                    policies = self._directory.ruling(endpoint.pod, direction)
-                old = entries.get(address)
-                new = None if policies is None else chains.for_pod(direction, policies)
+            endpoint, family = index.endpoints.get(address), family_of(address)
+            for direction, by_address in self._chains.items():
+                tiers = index.tiers(endpoint, direction) if endpoint and endpoint.veths else []
+                old = by_address.get(address)
+                new = chains.for_tiers(direction, tiers) if tiers else None
                 if (old and old.chain.name) == (new and new.chain.name):
                     continue
                 if old:
-                    replaced.append(entries.pop(address))
+                    replaced.append(by_address.pop(address))
                     change.removed[CHAIN_OF[direction][family]].append(address)
                 if new:
-                    entries[address] = new
+                    by_address[address] = new
                     self._acquire(new, change)
                     change.mapped[CHAIN_OF[direction][family]][address] = new.chain.name
                 if not (old and new):
                     keys = change.added if new else change.removed
                     keys[ISOLATED[direction][family]].append(address)
-        for part in replaced:  # last, so that what is still needed is not made anew
-            self._release(part, change)
+        for compiled in replaced:  # last, so that a chain that is still needed is not recreated
+            self._release(compiled, change)
 
-    def _acquire(self, part: Part, change: Change) -> None:
-        if self._count(part.chain.name, +1):
-            for inner in part.parts:
-                self._acquire(inner, change)
-            for group in part.groups:
-                if self._count(group.name, +1):
+    def _acquire(self, compiled: CompiledChain, change: Change) -> None:
+        if self._count_user(compiled.chain.name, +1):
+            for target in compiled.targets:
+                self._acquire(target, change)
+            for group in compiled.groups:
+                if self._count_user(group.name, +1):
                     self._groups[group.name] = group
                     change.new_sets += group.sets.values()
-            change.new_chains.append(part.chain)
+            change.new_chains.append(compiled.chain)
 
-    def _release(self, part: Part, change: Change) -> None:
-        if self._count(part.chain.name, -1):
-            change.old_chains.append(part.chain)
-            for inner in part.parts:
-                self._release(inner, change)
-            for group in part.groups:
-                if self._count(group.name, -1):
+    def _release(self, compiled: CompiledChain, change: Change) -> None:
+        if self._count_user(compiled.chain.name, -1):
+            change.old_chains.append(compiled.chain)
+            for target in compiled.targets:
+                self._release(target, change)
+            for group in compiled.groups:
+                if self._count_user(group.name, -1):
                     change.old_sets += self._groups.pop(group.name).sets.values()
 
-    def _count(self, name: str, step: int) -> bool:
-        """True for the first user to come, and for the last to go."""
+    def _count_user(self, name: str, step: int) -> bool:
+        """Changes a reference count. True if it was zero, or is zero now."""
         had = self._users.pop(name, 0)
         if had + step:
             self._users[name] = had + step
@@ -143,22 +140,22 @@ class Compiler:
         self, groups: list[Group], before: dict[Packed, Endpoint | None], change: Change
     ) -> None:
         @cache
-        def drawing_on(namespace: Namespace) -> _Selectors:
+        def selectors_in(namespace: Namespace) -> _Selectors:
             return {group: found for group in groups if (found := group.selectors(namespace))}
 
         @cache
-        def differing(old: Namespace, new: Namespace) -> list[Group]:
-            return [g for g in groups if drawing_on(old).get(g) != drawing_on(new).get(g)]
+        def groups_changed_by(old: Namespace, new: Namespace) -> list[Group]:
+            return [g for g in groups if selectors_in(old).get(g) != selectors_in(new).get(g)]
 
         for address, old in before.items() if groups else ():
-            new = self._directory.endpoints.get(address)
-            was = drawing_on(old.namespace) if old else {}
-            now = drawing_on(new.namespace) if new else {}
+            new = self._index.endpoints.get(address)
+            was = selectors_in(old.namespace) if old else {}
+            now = selectors_in(new.namespace) if new else {}
             if old and new and _same_pod(old, new):
-                concerned = differing(old.namespace, new.namespace)
+                affected = groups_changed_by(old.namespace, new.namespace)
             else:
-                concerned = list(was | now)
-            for group in concerned:
+                affected = list(was | now)
+            for group in affected:
                 had = group.keys(address, old, was[group]) if old and group in was else ()
                 has = group.keys(address, new, now[group]) if new and group in now else ()
                 if had != has:
@@ -170,10 +167,10 @@ class Compiler:
         if isinstance(group, Blocks):
             change.ranges |= {each: group.ranges(family) for family, each in group.sets.items()}
             return
-        directory, endpoints = self._directory, self._directory.endpoints
+        index, endpoints = self._index, self._index.endpoints
         keys: dict[int, list[bytes]] = {family: [] for family in group.sets}
-        for name, addresses in directory.by_namespace.items():
-            if selectors := group.selectors(directory.namespace(name)):
+        for name, addresses in index.by_namespace.items():
+            if selectors := group.selectors(index.namespace(name)):
                 for address in addresses:
                     if found := group.keys(address, endpoints[address], selectors):
                         keys[family_of(address)] += found
@@ -181,5 +178,5 @@ class Compiler:
 
 
 def _same_pod(old: Endpoint | None, new: Endpoint | None) -> bool:
-    """Whether nothing differs but the labels of its namespace."""
+    """True if at most the labels of the pod's namespace have changed."""
     return bool(old and new and old.pod is new.pod and old.veths == new.veths)

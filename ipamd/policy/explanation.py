@@ -1,12 +1,12 @@
-"""Which policies allow or deny a new connection, at each of its ends that is a pod."""
+"""Explains which policies allow or deny a new connection, for `ipamctl trace`."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from ipamd.model import Address
-from ipamd.policy.api import Allowance, Direction, selects
-from ipamd.policy.directory import Directory
+from ipamd.policy.api import DIRECTIONS, Action, Direction, Policy, PolicyRule, Tier, selects
 from ipamd.policy.groups import can_be_peer
+from ipamd.policy.index import ClusterIndex
 
 
 class Connection(NamedTuple):
@@ -16,69 +16,77 @@ class Connection(NamedTuple):
     port: int
 
 
-class Ruling(NamedTuple):
+class Verdict(NamedTuple):
     direction: Direction
     pod: str
     local: bool
     allowed: bool
     isolated: bool
-    policies: list[str]  # those that allow it, or else all that select the pod
+    policies: list[str]  # those whose rules decided; if none matched, all in the tier
 
 
-def explain(directory: Directory, connection: Connection) -> Iterator[Ruling]:
+def explain(index: ClusterIndex, connection: Connection) -> Iterator[Verdict]:
     if connection.source == connection.destination:
         return
-    ends: tuple[tuple[Direction, Address, Address], ...] = (
-        ("egress", connection.source, connection.destination),
-        ("ingress", connection.destination, connection.source),
-    )
-    for direction, own, other in ends:
-        if (endpoint := directory.endpoints.get(own.packed)) is None:
+    for direction in DIRECTIONS:
+        own = connection.destination if direction == "ingress" else connection.source
+        if (endpoint := index.endpoints.get(own.packed)) is None:
             continue
-        pod, ruling = endpoint.pod, directory.ruling(endpoint.pod, direction)
-        allowing = [
-            policy
-            for policy in ruling or ()
-            if any(
-                _has_peer(directory, allowance, direction, other)
-                and _has_port(directory, allowance, connection)
-                for allowance in policy.allowances(direction) or ()
-            )
-        ]
-        yield Ruling(
+        pod, tiers = endpoint.pod, index.tiers(endpoint, direction)
+        action, policies = _decide(index, tiers, direction, connection)
+        yield Verdict(
             direction,
             f"{pod.namespace}/{pod.name}" if pod.name else str(own),
-            bool(endpoint.veths),
-            ruling is None or bool(allowing),
-            ruling is not None,
-            list(map(str, allowing or ruling or ())),
+            local=bool(endpoint.veths),
+            allowed=action != "deny",
+            isolated=action != "pass",
+            policies=list(map(str, policies)),
         )
 
 
+def _decide(
+    index: ClusterIndex, tiers: list[Tier], direction: Direction, connection: Connection
+) -> tuple[Action, Sequence[Policy]]:
+    """The action of the first tier that does not pass, and the policies that it comes from."""
+    peer = connection.source if direction == "ingress" else connection.destination
+    for tier in tiers:
+        matches = [
+            (rule.action, policy)
+            for policy in tier.policies
+            for rule in policy.rules(direction) or ()
+            if _has_peer(index, rule, direction, peer) and _has_port(index, rule, connection)
+        ]
+        action = matches[0][0] if matches else tier.default
+        if action != "pass":
+            agreeing = dict.fromkeys(policy for its, policy in matches if its == action)
+            return action, list(agreeing) or tier.policies
+    return "pass", ()
+
+
 def _has_peer(
-    directory: Directory, allowance: Allowance, direction: Direction, address: Address
+    index: ClusterIndex, rule: PolicyRule, direction: Direction, address: Address
 ) -> bool:
-    if allowance.anyone or any(
+    if rule.anyone or any(
         address in block.cidr and not any(address in hole for hole in block.exceptions)
-        for block in allowance.blocks
+        for block in rule.blocks
     ):
         return True
-    other = directory.endpoints.get(address.packed)
+    other = index.endpoints.get(address.packed)
     return (
         other is not None
         and can_be_peer(other, direction)
         and any(
             peer.covers(other.namespace) and selects(peer.pods, other.pod.labels)
-            for peer in allowance.peers
+            for peer in rule.peers
         )
     )
 
 
-def _has_port(directory: Directory, allowance: Allowance, connection: Connection) -> bool:
-    if allowance.ports is None:
+def _has_port(index: ClusterIndex, rule: PolicyRule, connection: Connection) -> bool:
+    if rule.ports is None:
         return True
-    target = directory.endpoints.get(connection.destination.packed)
-    for port in allowance.ports:
+    target = index.endpoints.get(connection.destination.packed)
+    for port in rule.ports:
         if port.protocol != connection.protocol:
             continue
         if not port.name and port.first <= connection.port <= port.last:

@@ -1,28 +1,28 @@
-"""What fills the sets that policies ask for: pods by selector, named ports, and CIDRs."""
+"""Computes the members of nftables sets: pods by selector, named ports, and CIDRs."""
 
 import hashlib
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Literal
 
 from ipamd.policy.api import Block, Direction, Namespace, Packed, Peer, Port, Selector, selects
-from ipamd.policy.directory import Endpoint
+from ipamd.policy.index import Endpoint
 from ipamd.policy.ruleset import PEER, Field, port_key, sets
 
 
-def named_for(prefix: str, content: object) -> str:
-    """Long enough that nobody can write a policy to collide with another's."""
+def content_name(prefix: str, content: object) -> str:
+    """The hash is long enough that nobody can write a policy whose name collides with another."""
     return f"{prefix}-{hashlib.sha256(repr(content).encode()).hexdigest()[:32]}"
 
 
 class Group:
-    """A set in each family."""
+    """One nftables set for each address family."""
 
     def __init__(self, name: str, *key: Field, kind: Literal["keys", "ranges"] = "keys") -> None:
         self.name = name
         self.sets = sets(name, *key, kind=kind)
 
     def selectors(self, namespace: Namespace) -> tuple[Selector, ...]:
-        """A pod there can be a member only if one of these selects it."""
+        """A pod in that namespace can be a member only if one of these selects it."""
         return ()
 
     def keys(
@@ -33,7 +33,7 @@ class Group:
 
 class Peers(Group):
     def __init__(self, direction: Direction, peers: tuple[Peer, ...]) -> None:
-        super().__init__(named_for("pods", (direction, peers)), PEER[direction])
+        super().__init__(content_name("pods", (direction, peers)), PEER[direction])
         self._direction = direction
         self._peers = peers
 
@@ -53,7 +53,7 @@ class NamedPort(Group):
     """Each destination that has a port of this name, with its number."""
 
     def __init__(self, direction: Direction, port: Port) -> None:
-        super().__init__(named_for("port", (direction, port)), "destination", "port")
+        super().__init__(content_name("port", (direction, port)), "destination", "port")
         self._only_local = direction == "ingress"
         self._port = port
 
@@ -63,15 +63,15 @@ class NamedPort(Group):
     def keys(
         self, address: Packed, endpoint: Endpoint, selectors: Sequence[Selector]
     ) -> Sequence[bytes]:
-        if not endpoint.veths and (self._only_local or endpoint.pod.announced):
+        if not endpoint.veths and (self._only_local or endpoint.pod.from_annotation):
             return ()
         return [address + port_key(number) for number in endpoint.pod.numbers(self._port)]
 
 
 class Blocks(Group):
     def __init__(self, direction: Direction, blocks: tuple[Block, ...]) -> None:
-        super().__init__(named_for("cidrs", (direction, blocks)), PEER[direction], kind="ranges")
-        # The kernel finds a set by walking a list of them all, so none is made in vain.
+        super().__init__(content_name("cidrs", (direction, blocks)), PEER[direction], kind="ranges")
+        # The kernel searches its list of sets linearly, so create no set for an unused family.
         used = {block.cidr.version for block in blocks}
         self.sets = {family: each for family, each in self.sets.items() if family in used}
         self._blocks = blocks
@@ -84,11 +84,11 @@ class Blocks(Group):
 
 
 def can_be_peer(endpoint: Endpoint, direction: Direction) -> bool:
-    """An address that is only announced may call in, as its pod could on its behalf.
+    """An address that is only from_annotation may call in, as its pod could on its behalf.
 
-    It may not be called, or an annotation would open the way to any address at all.
+    It never counts as a destination, or an annotation could open egress to any address.
     """
-    trusted = bool(endpoint.veths) or not endpoint.pod.announced or direction == "ingress"
+    trusted = bool(endpoint.veths) or not endpoint.pod.from_annotation or direction == "ingress"
     return trusted and endpoint.pod.labels is not None
 
 

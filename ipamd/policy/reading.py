@@ -1,4 +1,4 @@
-"""From the API server's JSON to `api`. What cannot be understood allows nothing."""
+"""Parses the API server's JSON into the types of `api`. An unknown value allows nothing."""
 
 import re
 from collections.abc import Iterable
@@ -8,12 +8,12 @@ from typing import Any, TypeVar
 
 from ipamd.policy.api import (
     PROTOCOLS,
-    Allowance,
     Block,
     Labels,
     Packed,
     Peer,
     Policy,
+    PolicyRule,
     Port,
     Selector,
     Term,
@@ -23,8 +23,8 @@ from ipamd.policy.api import (
 Json = dict[str, Any]
 T = TypeVar("T")
 
-_NOTHING = Term("", (), True)
-# Kubernetes has long taken 010.0.0.0/8 for 10.0.0.0/8.
+_MATCHES_NOTHING = Term("", (), True)
+# Kubernetes reads 010.0.0.0/8 as 10.0.0.0/8.
 _LEADING_ZEROS = re.compile(r"(?<![^./])0+(?=\d)")
 
 
@@ -32,29 +32,29 @@ def policy(item: Json) -> Policy:
     namespace, spec = item["metadata"]["namespace"], item.get("spec") or {}
     types = spec.get("policyTypes") or ["Ingress", *["Egress"] * bool(spec.get("egress"))]
 
-    def allowances(direction: str, side: str) -> tuple[Allowance, ...] | None:
+    def rules(direction: str, side: str) -> tuple[PolicyRule, ...] | None:
         if direction.capitalize() not in types:
             return None
-        return tuple(_allowance(namespace, rule, side) for rule in spec.get(direction) or ())
+        return tuple(_rule(namespace, rule, side) for rule in spec.get(direction) or ())
 
     return Policy(
-        _shared(namespace),
+        _intern(namespace),
         item["metadata"]["name"],
         _selector(spec.get("podSelector")),
-        allowances("ingress", "from"),
-        allowances("egress", "to"),
+        rules("ingress", "from"),
+        rules("egress", "to"),
     )
 
 
 def workload(item: Json, node: str, annotation: str = "") -> Workload | None:
-    """`annotation` names the one that gives a pod's addresses before its kubelet does."""
+    """`annotation` is the key under which a pod's addresses appear before its status has them."""
     metadata, spec, status = item["metadata"], item["spec"], item.get("status") or {}
     if spec.get("hostNetwork") or status.get("phase") in ("Succeeded", "Failed"):
         return None
     annotations = metadata.get("annotations") or {}
     texts = [entry.get("ip", "") for entry in status.get("podIPs") or ()]
     reported = _addresses(texts or [status.get("podIP", "")])
-    announced = () if reported else _addresses(annotations.get(annotation, "").split(",")[:2])
+    from_annotation = () if reported else _addresses(annotations.get(annotation, "").split(",")[:2])
     sidecars = [c for c in spec.get("initContainers") or () if c.get("restartPolicy") == "Always"]
     ports = {
         Port(protocol, port["containerPort"], port["containerPort"], port["name"])
@@ -63,37 +63,37 @@ def workload(item: Json, node: str, annotation: str = "") -> Workload | None:
         if port.get("name") and (protocol := PROTOCOLS.get(port.get("protocol", "TCP")))
     }
     return Workload(
-        _shared(metadata["namespace"]),
+        _intern(metadata["namespace"]),
         metadata["name"],
         metadata["uid"],
         labels(item),
-        reported or announced,
-        _shared(tuple(sorted(ports))),
+        reported or from_annotation,
+        _intern(tuple(sorted(ports))),
         spec.get("nodeName") == node,
-        bool(announced),
+        bool(from_annotation),
         "deletionTimestamp" in metadata,
-        _shared(metadata.get("creationTimestamp", "")),
+        _intern(metadata.get("creationTimestamp", "")),
         annotations.get("kubernetes.io/config.mirror", ""),
     )
 
 
 def labels(item: Json) -> Labels:
     found = item["metadata"].get("labels") or {}
-    return {_shared(key): _shared(value) for key, value in found.items()}
+    return {_intern(key): _intern(value) for key, value in found.items()}
 
 
-def _shared(value: T) -> T:
-    """One copy of what many objects repeat. From Python 3.12, sys.intern would never free it."""
-    copy: T = _first_seen(value)
+def _intern(value: T) -> T:
+    """Shares one copy of a repeated value. From Python 3.12, sys.intern would never free it."""
+    copy: T = _first_copy(value)
     return copy
 
 
 @lru_cache(maxsize=4096)
-def _first_seen(value: Any) -> Any:
+def _first_copy(value: Any) -> Any:
     return value
 
 
-def _allowance(namespace: str, rule: Json, side: str) -> Allowance:
+def _rule(namespace: str, rule: Json, side: str) -> PolicyRule:
     peers, blocks = set(), []
     for entry in rule.get(side) or ():
         pods, namespaces = entry.get("podSelector"), entry.get("namespaceSelector")
@@ -104,22 +104,22 @@ def _allowance(namespace: str, rule: Json, side: str) -> Allowance:
         elif pods is not None:
             peers.add(Peer(namespace, _selector(pods)))
     ports = tuple(filter(None, map(_port, rule["ports"]))) if rule.get("ports") else None
-    return Allowance(not rule.get(side), tuple(sorted(peers, key=repr)), tuple(blocks), ports)
+    return PolicyRule(not rule.get(side), tuple(sorted(peers, key=repr)), tuple(blocks), ports)
 
 
 def _selector(selector: Json | None) -> Selector:
     selector = selector or {}
     equal = (selector.get("matchLabels") or {}).items()
-    terms = {Term(_shared(key), (value,), True) for key, value in equal}
+    terms = {Term(_intern(key), (value,), True) for key, value in equal}
     for expression in selector.get("matchExpressions") or ():
-        key, operator = _shared(expression["key"]), expression["operator"]
+        key, operator = _intern(expression["key"]), expression["operator"]
         if operator in ("In", "NotIn"):
             terms.add(Term(key, tuple(sorted(expression.get("values") or ())), operator == "In"))
         elif operator in ("Exists", "DoesNotExist"):
             terms.add(Term(key, None, operator == "Exists"))
         else:
-            terms.add(_NOTHING)
-    return _shared(tuple(sorted(terms, key=repr)))
+            terms.add(_MATCHES_NOTHING)
+    return _intern(tuple(sorted(terms, key=repr)))
 
 
 def _port(entry: Json) -> Port | None:

@@ -1,7 +1,7 @@
-"""What the compiler makes: nftables sets, maps and chains, and changes to them.
+"""The compiler's output: nftables sets, maps and chains, and changes to them.
 
-Every set and chain that comes of a policy is named for its content, so a chain is never edited and
-what two policies have in common exists once.
+The sets and chains of a policy are named by a hash of their content. So a chain is never edited,
+and two policies share what they have in common.
 """
 
 from collections import defaultdict
@@ -26,13 +26,14 @@ class Set(NamedTuple):
 
 
 class Rule(NamedTuple):
-    """Accepts a packet that meets all its conditions, or has another chain look at it."""
+    """Accepts a packet that meets all its conditions, unless `jump` or `drop` is set."""
 
     within: Set | None = None
     protocol: int = 0
     ports: tuple[int, int] | None = None
     jump: str = ""
     comment: str = ""
+    drop: Direction | None = None  # names the counter of the drop
 
 
 class Chain(NamedTuple):
@@ -47,10 +48,10 @@ def sets(name: str, *key: Field, kind: Literal["keys", "ranges", "map"] = "keys"
 VETHS = Set("veths", 0, ("veth",))
 OWN_SOURCES = sets("own-sources", "veth", "source")
 HAIRPINS = sets("hairpins", "source", "destination")
-# What a pod's chain has not accepted is dropped by a set of its own. Some kernels let a lookup miss
-# while an element of a map is being replaced, and that must not open the pod.
-CHAIN_OF = {way: sets(f"{way}-chain", SUBJECT[way], kind="map") for way in DIRECTIONS}
-ISOLATED = {way: sets(f"{way}-isolated", SUBJECT[way]) for way in DIRECTIONS}
+# CHAIN_OF maps a pod to its chain. A separate set, ISOLATED, drops what that chain did not accept:
+# on some kernels a map lookup can miss during an update, and that must not let traffic through.
+CHAIN_OF = {d: sets(f"{d}-chain", SUBJECT[d], kind="map") for d in DIRECTIONS}
+ISOLATED = {d: sets(f"{d}-isolated", SUBJECT[d]) for d in DIRECTIONS}
 FIXED = (
     VETHS,
     *(

@@ -1,4 +1,4 @@
-"""A small random cluster that keeps changing, and tells a directory of each change.
+"""A small random cluster that keeps changing, and reports each change to an index.
 
 Few labels, ports and addresses are used, so that selectors overlap and addresses are used again.
 """
@@ -8,7 +8,7 @@ from ipaddress import ip_address, ip_network
 
 from ipamd.model import Pod, Sandbox
 from ipamd.policy import reading
-from ipamd.policy.directory import Directory, Resident
+from ipamd.policy.index import ClusterIndex, LocalSandbox
 
 NODE = "here"
 # The addresses that a pod can have. Those of a local slot are behind the veth `pod<slot>`.
@@ -32,7 +32,7 @@ class RandomCluster:
         self._serial = 0
         self._reduced = {}
         self.strict = random.random() < 0.15
-        self.directory = Directory(self.strict)
+        self.index = ClusterIndex(self.strict)
         self.namespaces, self.pods, self.policies = {}, {}, {}
         for name in _NAMESPACES:
             self._label_namespace(name)
@@ -73,7 +73,7 @@ class RandomCluster:
 
     def _label_namespace(self, name):
         self.namespaces[name] = {"metadata": {"name": name, "labels": self._labels()}}
-        self.directory.put_namespace(name, reading.labels(self.namespaces[name]))
+        self.index.put_namespace(name, reading.labels(self.namespaces[name]))
 
     def _replace_pod(self, slot):
         random, local = self._random, slot in LOCAL_SLOTS
@@ -101,8 +101,8 @@ class RandomCluster:
         self._label_pod(slot)
         if local:
             addresses = tuple(ip_address(address).packed for address in SLOTS[slot])
-            resident = Resident(Pod(namespace, f"p{slot}"), uid, addresses, (f"pod{slot}",))
-            self.directory.put_sandbox(Sandbox(str(slot), "eth0"), resident)
+            local = LocalSandbox(Pod(namespace, f"p{slot}"), uid, addresses, (f"pod{slot}",))
+            self.index.put_sandbox(Sandbox(str(slot), "eth0"), local)
 
     def _label_pod(self, slot):
         if slot in self.pods:
@@ -110,12 +110,12 @@ class RandomCluster:
             shown = copy.deepcopy(self.pods[slot])
             if slot in LOCAL_SLOTS and self._random.random() < 0.5:
                 shown["status"] = {"phase": "Pending"}  # the kubelet has yet to report it
-            self._tell(self.directory.put_pod, slot, reading.workload(shown, NODE))
+            self._tell(self.index.put_pod, slot, reading.workload(shown, NODE))
 
     def _remove_pod(self, slot):
         if self.pods.pop(slot, None):
-            self._tell(self.directory.put_pod, slot, None)
-            self.directory.put_sandbox(Sandbox(str(slot), "eth0"), None)
+            self._tell(self.index.put_pod, slot, None)
+            self.index.put_sandbox(Sandbox(str(slot), "eth0"), None)
 
     def _write_policy(self):
         random = self._random
@@ -127,12 +127,12 @@ class RandomCluster:
         if random.random() < 0.6:
             spec["policyTypes"] = random.sample(["Ingress", "Egress"], random.randint(1, 2))
         self.policies[key] = {"metadata": {"namespace": key[0], "name": key[1]}, "spec": spec}
-        self._tell(self.directory.put_policy, key, reading.policy(self.policies[key]))
+        self._tell(self.index.put_policy, key, reading.policy(self.policies[key]))
 
     def _remove_policy(self):
         if self.policies:
             del self.policies[key := self._random.choice(list(self.policies))]
-            self._tell(self.directory.put_policy, key, None)
+            self._tell(self.index.put_policy, key, None)
 
     def _tell(self, put, key, new):
         put(self._reduced.get(key), new)

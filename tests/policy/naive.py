@@ -1,4 +1,4 @@
-"""NetworkPolicy as its documentation has it, on the API's JSON. It shares no code of ours."""
+"""A plain evaluator of NetworkPolicy, written from its documentation. It imports none of ours."""
 
 from ipaddress import ip_address, ip_network
 

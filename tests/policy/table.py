@@ -1,4 +1,4 @@
-"""Holds what the compiler's changes add up to, and refuses what the kernel would refuse."""
+"""A model of the table: applies the compiler's changes, and refuses what the kernel would."""
 
 from ipaddress import ip_address
 

@@ -11,8 +11,8 @@ from ipamd.model import Pod, Sandbox
 from ipamd.policy import reading
 from ipamd.policy.api import PROTOCOLS
 from ipamd.policy.compiler import Compiler
-from ipamd.policy.directory import Directory, Resident
 from ipamd.policy.explanation import Connection, explain
+from ipamd.policy.index import ClusterIndex, LocalSandbox
 from tests.policy import naive
 from tests.policy.clusters import NODE, RandomCluster
 from tests.policy.table import Table
@@ -21,7 +21,7 @@ from tests.policy.table import Table
 def histories(seeds, steps):
     for seed in seeds:
         cluster, table = RandomCluster(Random(seed)), Table()
-        compiler = Compiler(cluster.directory)
+        compiler = Compiler(cluster.index)
         for step in range(steps):
             table.apply(compiler.advance())
             assert not compiler.advance()
@@ -43,11 +43,11 @@ def test_the_compiled_rules_agree_with_the_naive_evaluator_after_every_change(fi
 def test_changes_add_up_to_what_a_fresh_start_would_make():
     for seed in range(60):
         cluster, changed, fresh = RandomCluster(Random(seed)), Table(), Table()
-        compiler = Compiler(cluster.directory)
+        compiler = Compiler(cluster.index)
         for _ in range(25):
             cluster.change()
             changed.apply(compiler.advance())
-        fresh.apply(Compiler(cluster.directory).advance())
+        fresh.apply(Compiler(cluster.index).advance())
         assert (changed.sets, changed.chains) == (fresh.sets, fresh.chains), seed
 
 
@@ -58,11 +58,11 @@ def test_an_explanation_names_the_policies_that_the_naive_evaluator_finds():
             asked = Connection(
                 ip_address(source), ip_address(destination), PROTOCOLS[protocol], port
             )
-            rulings = {ruling.direction: ruling for ruling in explain(cluster.directory, asked)}
+            verdicts = {verdict.direction: verdict for verdict in explain(cluster.index, asked)}
             for direction in ("Egress", "Ingress"):
-                ruling, found = rulings.get(direction.lower()), (True, set())
-                if ruling:
-                    found = ruling.allowed, set(ruling.policies) if ruling.allowed else set()
+                verdict, found = verdicts.get(direction.lower()), (True, set())
+                if verdict:
+                    found = verdict.allowed, set(verdict.policies) if verdict.allowed else set()
                 expected = naive.side(cluster, direction, source, destination, protocol, port)
                 assert found == expected, (where, asked)
                 named += bool(expected[1])
@@ -70,9 +70,9 @@ def test_an_explanation_names_the_policies_that_the_naive_evaluator_finds():
 
 
 def node_with_a_pod():
-    directory, address = Directory(), ip_address("10.0.0.1").packed
-    directory.put_sandbox(Sandbox("c", "eth0"), Resident(Pod("x", "p"), "u", (address,), ("v",)))
-    return directory, Compiler(directory)
+    index, address = ClusterIndex(), ip_address("10.0.0.1").packed
+    index.put_sandbox(Sandbox("c", "eth0"), LocalSandbox(Pod("x", "p"), "u", (address,), ("v",)))
+    return index, Compiler(index)
 
 
 def rule_for_each(addresses):
@@ -82,17 +82,17 @@ def rule_for_each(addresses):
 
 
 def test_a_policy_that_is_rewritten_leaves_nothing_of_its_revisions_in_memory():
-    (directory, compiler), policy, networks = node_with_a_pod(), None, []
+    (index, compiler), policy, networks = node_with_a_pod(), None, []
     for number in range(3):
-        directory.put_policy(policy, policy := rule_for_each([f"192.0.2.{number}"]))
+        index.put_policy(policy, policy := rule_for_each([f"192.0.2.{number}"]))
         networks.append(weakref.ref(policy.egress[0].blocks[0].cidr))
         assert compiler.advance().new_sets
     assert [each() is not None for each in networks] == [False, False, True]
 
 
 def test_a_rule_for_each_cidr_makes_one_lookup_of_them_all():
-    (directory, compiler), table = node_with_a_pod(), Table()
-    directory.put_policy(None, rule_for_each(f"192.0.2.{n}" for n in range(0, 200, 2)))
+    (index, compiler), table = node_with_a_pod(), Table()
+    index.put_policy(None, rule_for_each(f"192.0.2.{n}" for n in range(0, 200, 2)))
     table.apply(change := compiler.advance())
     assert len(change.new_sets) == 1
     assert [len(chain.rules) for chain in change.new_chains] == [1, 1, 1]

@@ -1,6 +1,7 @@
 """The compiled rules in a real kernel, with real packets."""
 
 import functools
+import itertools
 import select
 import socket
 import subprocess
@@ -18,9 +19,10 @@ from ipamd.datapath.policy.table import PolicyTable
 from ipamd.errors import KernelError
 from ipamd.model import Pod, Sandbox
 from ipamd.policy import reading
-from ipamd.policy.api import Workload
+from ipamd.policy.api import Policy, PolicyRule, Port, Tier, Workload
 from ipamd.policy.compiler import Compiler
-from ipamd.policy.directory import Directory, Resident
+from ipamd.policy.explanation import Connection, explain
+from ipamd.policy.index import ClusterIndex, LocalSandbox
 from ipamd.policy.ruleset import VETHS, Change, veth_key
 from tests.policy import naive
 from tests.policy.clusters import NODE, OUTSIDE, PROTOCOLS, SLOTS, RandomCluster
@@ -31,12 +33,12 @@ FAMILIES = pytest.mark.parametrize("family", [0, 1], ids=["IPv4", "IPv6"])
 
 @pytest.fixture
 def wire():
-    """Stands in for the wire, which `on_a_node` makes in the test's thread."""
+    """A placeholder. `on_a_node` makes the real one, in the thread that runs the test."""
 
 
 @pytest.fixture
 def table():
-    """Likewise."""
+    """A placeholder, like `wire`."""
 
 
 def on_a_node(test):
@@ -66,22 +68,22 @@ def listen(table):
 
 def enforce(table, **spec):
     """Pods `p0` to `p2` are here and `p4` elsewhere, each labelled with its name. It selects p0."""
-    directory = Directory()
-    directory.put_namespace("x", {})
+    index = ClusterIndex()
+    index.put_namespace("x", {})
     for slot in (0, 1, 2, 4):
         name, addresses = f"p{slot}", tuple(ip_address(a).packed for a in SLOTS[slot])
         pod = Workload("x", name, name, {"name": name}, addresses, local=slot < 4)
-        directory.put_pod(None, pod)
+        index.put_pod(None, pod)
         if pod.local:
-            resident = Resident(Pod("x", name), name, addresses, (f"pod{slot}",))
-            directory.put_sandbox(Sandbox(name, "eth0"), resident)
+            local = LocalSandbox(Pod("x", name), name, addresses, (f"pod{slot}",))
+            index.put_sandbox(Sandbox(name, "eth0"), local)
     spec["podSelector"] = {"matchLabels": {"name": "p0"}}
-    directory.put_policy(
+    index.put_policy(
         None, reading.policy({"metadata": {"namespace": "x", "name": "only"}, "spec": spec})
     )
-    compiler = Compiler(directory)
+    compiler = Compiler(index)
     table.replace(compiler.advance())
-    return directory, compiler
+    return index, compiler
 
 
 def nft(*words):
@@ -89,11 +91,11 @@ def nft(*words):
 
 
 @on_a_node
-def test_packets_fare_as_the_naive_evaluator_says_on_random_clusters(wire, table):
+def test_packets_pass_as_the_naive_evaluator_says_on_random_clusters(wire, table):
     verdicts = Counter()
     for seed in range(40):
         cluster = RandomCluster(Random(seed))
-        compiler = Compiler(cluster.directory)
+        compiler = Compiler(cluster.index)
         table.replace(compiler.advance())
         for step in range(8):
             for connection in cluster.connections(30):
@@ -110,19 +112,95 @@ def test_packets_fare_as_the_naive_evaluator_says_on_random_clusters(wire, table
     assert sum(table.drops().values()) == dropped
 
 
+def tier_of(default, *rules):
+    """An ingress tier for `p0`. Each rule is an action and a TCP port, or None for any."""
+    ingress = tuple(
+        PolicyRule(True, (), (), port and (Port(6, port, port),), action) for action, port in rules
+    )
+    tier = Tier([Policy("", "extra", (), ingress, None)], default)
+    return lambda pod, _, direction: tier if (pod.name, direction) == ("p0", "ingress") else None
+
+
+def open_ports(wire, index, family=0):
+    """Of 80 to 82, from `p1` to `p0`. The explanation must agree with the packets."""
+    ends, found = (SLOTS[1][family], SLOTS[0][family]), []
+    for port in (80, 81, 82):
+        verdicts = explain(index, Connection(*map(ip_address, ends), 6, port))
+        crosses = wire.crosses(*ends, "TCP", port)
+        assert crosses == all(verdict.allowed for verdict in verdicts)
+        found += [port] * crosses
+    return found
+
+
+@FAMILIES
+@on_a_node
+def test_an_earlier_tier_overrules_network_policy_unless_it_passes(wire, table, family):
+    index, compiler = enforce(table, ingress=[{"ports": [{"port": 80}, {"port": 81}]}])
+    [network_policy] = index.sources
+    for sources, expected in [
+        ([tier_of("pass", ("deny", 80), ("accept", 82)), network_policy], [81, 82]),
+        ([network_policy, tier_of("pass", ("deny", 80), ("accept", 82))], [80, 81]),
+        ([tier_of("pass", ("pass", 80), ("deny", None)), network_policy], [80]),
+        ([tier_of("pass", ("pass", 82), ("accept", None)), network_policy], [80, 81]),
+        ([network_policy], [80, 81]),
+    ]:
+        index.sources = sources
+        index.namespaces_to_compile.add("x")
+        table.apply(compiler.advance())
+        assert open_ports(wire, index, family) == expected
+    assert table.drops() == {"ingress": 6, "egress": 0, "forged": 0}
+
+
+@on_a_node
+def test_the_first_matching_rule_of_the_first_tier_that_does_not_pass_decides(wire, table):
+    def allowed(tiers, port):
+        for default, *rules in tiers:
+            action = next((action for action, its in rules if its in (port, None)), default)
+            if action != "pass":
+                return action == "accept"
+        return True
+
+    (index, compiler), random, opened = enforce(table), Random(0), Counter()
+    choices = list(itertools.product(["accept", "deny", "pass"], [80, 81, 82, 80, 81, None]))
+    for _ in range(200):
+        tiers = [
+            (random.choice(["deny", "pass", "pass"]), *random.choices(choices, k=4))
+            for _ in range(random.randint(1, 4))
+        ]
+        index.sources = [tier_of(*tier) for tier in tiers]
+        index.namespaces_to_compile.add("x")
+        table.apply(compiler.advance())
+        found = open_ports(wire, index)
+        assert found == [port for port in (80, 81, 82) if allowed(tiers, port)], tiers
+        opened[len(found)] += 1
+    assert len(opened) == 4
+    assert table.has_all_rules()
+
+
+@on_a_node
+def test_a_tier_that_selects_by_namespace_follows_its_labels(wire, table):
+    index, compiler = enforce(table, ingress=[{}])
+    deny = tier_of("pass", ("deny", 80))
+    index.sources.insert(0, lambda pod, space, way: deny(pod, space, way) if space.labels else None)
+    for labels, expected in (({"locked": "yes"}, [81, 82]), ({}, [80, 81, 82])):
+        index.put_namespace("x", labels)
+        table.apply(compiler.advance())
+        assert open_ports(wire, index) == expected
+
+
 @FAMILIES
 @on_a_node
 def test_a_forged_source_is_dropped_even_on_a_connection_that_is_open(wire, table, family):
     allowed = {"matchExpressions": [{"key": "name", "operator": "In", "values": ["p1", "p4"]}]}
     enforce(table, ingress=[{"from": [{"podSelector": allowed}]}])
-    server, friend, stranger, _, far = (slot[family] for slot in SLOTS[:5])
-    assert not wire.crosses(stranger, server, "UDP", 80)
-    for source in (friend, far):
+    server, allowed_peer, denied_peer, _, far = (slot[family] for slot in SLOTS[:5])
+    assert not wire.crosses(denied_peer, server, "UDP", 80)
+    for source in (allowed_peer, far):
         assert wire.crosses(source, server, "UDP", 80)
         assert not wire.crosses(source, server, "UDP", 80, link="pod2")
-    assert wire.crosses(server, friend, "UDP", 80)
-    assert not wire.reply_crosses(server, friend, "UDP", 80, link="pod2")
-    assert wire.reply_crosses(server, friend, "UDP", 80)
+    assert wire.crosses(server, allowed_peer, "UDP", 80)
+    assert not wire.reply_crosses(server, allowed_peer, "UDP", 80, link="pod2")
+    assert wire.reply_crosses(server, allowed_peer, "UDP", 80)
     assert not wire.crosses(NODE_ADDRESSES[family], server, "UDP", 80, link="pod2")
     assert table.drops() == {"ingress": 1, "egress": 0, "forged": 4}
 
@@ -130,7 +208,9 @@ def test_a_forged_source_is_dropped_even_on_a_connection_that_is_open(wire, tabl
 @FAMILIES
 @pytest.mark.parametrize("protocol", PROTOCOLS)
 @on_a_node
-def test_a_reply_to_nothing_is_judged_as_any_other_packet(wire, table, family, protocol):
+def test_a_reply_without_a_connection_is_checked_like_any_other_packet(
+    wire, table, family, protocol
+):
     enforce(table, policyTypes=["Ingress"])
     connection = SLOTS[0][family], OUTSIDE[0][family], protocol, 80
     assert not wire.reply_crosses(*connection)
@@ -160,10 +240,10 @@ def test_egress_rules_hold_towards_the_node_also_from_a_link_local_address(wire,
 
 @on_a_node
 def test_more_peers_make_no_more_rules_and_fit_one_transaction(wire, table):
-    directory, compiler = enforce(table, ingress=[{"from": [{"podSelector": {}}]}])
+    index, compiler = enforce(table, ingress=[{"from": [{"podSelector": {}}]}])
     peers = [IPv4Address("10.128.0.0") + n for n in range(30_000)]
     for peer in peers:
-        directory.put_pod(None, Workload("x", str(peer), str(peer), {}, (peer.packed,)))
+        index.put_pod(None, Workload("x", str(peer), str(peer), {}, (peer.packed,)))
     change = compiler.advance()
     assert change.new_chains == change.new_sets == []
     table.apply(change)

@@ -18,8 +18,8 @@ UPLINK = "uplink"
 NODE_ADDRESSES = ("10.9.0.1", "2001:db8:9::1")
 
 _NUMBERS = {"TCP": 6, "UDP": 17, "SCTP": 132}
-_NODE_MAC, _NOBODYS_MAC = "02:00:00:00:00:01", "02:00:00:00:00:02"
-_LAST_WORD = ("10.9.9.8", "10.9.9.9")
+_NODE_MAC, _FAR_MAC = "02:00:00:00:00:01", "02:00:00:00:00:02"
+_MARKER = ("10.9.9.8", "10.9.9.9")
 _ALL_PROTOCOLS = 3
 
 
@@ -39,7 +39,7 @@ class Wire:
         ):
             Path("/proc/sys/net", name).write_text(value)
         behind = {f"pod{slot}": SLOTS[slot] for slot in LOCAL_SLOTS}
-        behind |= {UPLINK: ("10.8.0.1", "2001:db8:8::1"), "last": _LAST_WORD[1:]}
+        behind |= {UPLINK: ("10.8.0.1", "2001:db8:8::1"), "last": _MARKER[1:]}
         lines = ["link set lo up", *(f"address add {each} dev lo" for each in NODE_ADDRESSES)]
         for link, addresses in behind.items():
             lines += [
@@ -48,7 +48,7 @@ class Wire:
             ]
             for address in addresses:
                 lines.append(f"route add {address} dev {link}")
-                lines.append(f"neighbour add {address} lladdr {_NOBODYS_MAC} dev {link}")
+                lines.append(f"neighbour add {address} lladdr {_FAR_MAC} dev {link}")
         lines += [f"route add default via {gateway} dev {UPLINK}" for gateway in behind[UPLINK]]
         subprocess.run(["ip", "-batch", "-"], input="\n".join(lines), text=True, check=True)
         self._links = {a: link for link, addresses in behind.items() for a in addresses}
@@ -80,19 +80,19 @@ class Wire:
             packet = b"\x08\x00" + head + _checksum(head + ends) + ends
         else:
             packet = b"\x86\xdd" + struct.pack("!IHBB", 6 << 28, len(segment), number, 64) + ends
-        macs = bytes.fromhex((_NODE_MAC + _NOBODYS_MAC).replace(":", ""))
+        macs = bytes.fromhex((_NODE_MAC + _FAR_MAC).replace(":", ""))
         self._ends[link or self._links.get(source, UPLINK)].send(macs + packet + segment)
         return segment
 
     def _crosses(self, source, destination, protocol, ports, reply, link):
         segment = self.send(source, destination, protocol, ports, reply, link)
-        # Once a later packet that no rule concerns has crossed, this one never will.
-        later = self.send(*_LAST_WORD, "UDP", ports)
-        while not self._has_brought("last", later):
+        # Packets stay in order, so once this marker has arrived, a missing packet was dropped.
+        later = self.send(*_MARKER, "UDP", ports)
+        while not self._has_received("last", later):
             assert select.select([self._ends["last"]], [], [], 30)[0]
-        return self._has_brought(self._links.get(destination, UPLINK), segment)
+        return self._has_received(self._links.get(destination, UPLINK), segment)
 
-    def _has_brought(self, link, segment):
+    def _has_received(self, link, segment):
         end, found = self._ends[link], False
         while select.select([end], [], [], 0)[0]:
             frame, (_, _, kind, *_) = end.recvfrom(2048)

@@ -29,8 +29,8 @@ from ipamd.kube.watch import Watch
 from ipamd.model import Address, Allocation, Pod, Sandbox
 from ipamd.policy.api import DIRECTIONS, PROTOCOLS, Labels, Workload
 from ipamd.policy.compiler import Compiler
-from ipamd.policy.directory import Directory, Resident
 from ipamd.policy.explanation import Connection, explain
+from ipamd.policy.index import ClusterIndex, LocalSandbox
 from ipamd.policy.ruleset import Change
 
 log = logging.getLogger(__name__)
@@ -42,7 +42,7 @@ _MANY_ELEMENTS = 1000
 class Enforcer:
     def __init__(self, settings: Settings, client: Client, monitor: TableMonitor) -> None:
         self._settings = settings
-        self._directory = directory = Directory(settings.enforcing_mode == "strict")
+        self._directory = directory = ClusterIndex(settings.enforcing_mode == "strict")
         self._allocations: Mapping[Sandbox, Allocation] = {}
         self._by_veth: dict[str, Sandbox] = {}
         self._table = PolicyTable()
@@ -220,7 +220,9 @@ class Enforcer:
         # The veth gets its spare name, while it carries traffic, if a namesake of its pod comes.
         spare = naming.spare_name(self._settings.veth_prefix, allocation.sandbox)
         addresses = tuple(address.packed for address in allocation.addresses)
-        resident = Resident(allocation.pod, allocation.pod_uid, addresses, (allocation.veth, spare))
+        resident = LocalSandbox(
+            allocation.pod, allocation.pod_uid, addresses, (allocation.veth, spare)
+        )
         self._directory.put_sandbox(allocation.sandbox, resident)
         self._by_veth[allocation.veth] = allocation.sandbox
 
@@ -254,7 +256,7 @@ class Enforcer:
     def _hear(self) -> None:
         if self._policies.live and self._namespaces.live:
             self._early.clear()
-        if self._directory.before or self._directory.ruled_anew or not self._compiler:
+        if self._directory.before or self._directory.namespaces_to_compile or not self._compiler:
             self._changed.notify()
         self._cache_wait.wake()
 

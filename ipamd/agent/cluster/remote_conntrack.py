@@ -14,7 +14,7 @@ from ipamd.agent.wakeup import Wakeup, now
 from ipamd.datapath import conntrack
 from ipamd.errors import KernelError
 from ipamd.policy.api import Packed
-from ipamd.policy.directory import Directory, Endpoint
+from ipamd.policy.index import ClusterIndex, Endpoint
 
 log = logging.getLogger(__name__)
 
@@ -24,7 +24,7 @@ _LONGEST_REST_SECONDS = 10.0
 
 
 class RemoteConntrack:
-    def __init__(self, directory: Directory) -> None:
+    def __init__(self, directory: ClusterIndex) -> None:
         self._directory = directory
         self._left: dict[Packed, str] = {}  # with the UID of the pod that was there
         self._wakeup = Wakeup()
@@ -32,7 +32,7 @@ class RemoteConntrack:
     def note(self, before: Mapping[Packed, Endpoint | None]) -> None:
         for address, old in before.items():
             # Whoever writes an annotation must not be able to end others' connections.
-            reported = old and not old.veths and not old.pod.announced
+            reported = old and not old.veths and not old.pod.from_annotation
             if old and reported and self._uid_at(address) != old.pod.uid:
                 self._left.setdefault(address, old.pod.uid)
                 self._wakeup.notify()

@@ -1,4 +1,4 @@
-"""The sets, counters and tests of the policy table, in the terms of `nftcode`."""
+"""Encodes the policy table's sets, counters and matches as netlink messages."""
 
 from collections.abc import Iterable, Iterator, Sequence
 
@@ -40,7 +40,7 @@ def delete_set(name: str) -> bytes:
 
 
 def keys(kind: int, which: Set, found: Sequence[bytes]) -> Iterator[bytes]:
-    """A set's keys are of one length, so they differ only in their last bytes."""
+    """All keys of a set have the same length, so the element header is encoded only once."""
     head = _element(found[0])[: -len(found[0])]
     for start in range(0, len(found), _ELEMENTS_AT_ONCE):
         yield _elements(kind, which, head + head.join(found[start : start + _ELEMENTS_AT_ONCE]))
@@ -52,7 +52,7 @@ def jumps(which: Set, chains: Iterable[tuple[bytes, str]]) -> Iterator[bytes]:
 
 
 def ranges(which: Set, found: Iterable[tuple[bytes, bytes]]) -> Iterator[bytes]:
-    """A range ends at an element of its own, just past it; or with the addresses."""
+    """A second element, one past the last address, ends a range. The highest address needs none."""
     for first, last in found:
         both = _element(first)
         if last.strip(b"\xff"):
@@ -70,7 +70,7 @@ def _elements(kind: int, which: Set, encoded: bytes) -> bytes:
 
 
 def _type(field: Field, family: int) -> int:
-    """As the nft program numbers them, so that it can list the set."""
+    """The type's number in the nft program, which needs it to list the set."""
     return {"veth": 41, "port": 13}.get(field, 7 if family == 4 else 8)
 
 
@@ -111,8 +111,8 @@ def count(name: str) -> bytes:
 
 
 KNOWN_CONNECTION = nft.connection(nft.STATE) + nft.has_any(nft.ESTABLISHED | nft.RELATED)
-# It came in by no link, and the type of its source address is "local". IPVS sends on what it takes
-# in as if the node had made it, so the first alone would not do.
+# The packet has no input link, and its source address is of type "local". The first test is not
+# enough, because IPVS forwards packets as if the node had sent them.
 FROM_THE_NODE = (
     nft.packet(nft.IN_LINK)
     + nft.equals(nft.word(0))

@@ -1,7 +1,7 @@
 """The nftables table that enforces NetworkPolicy: its hooks, and changing it in one transaction.
 
-Packets are judged after routing and just before SNAT. There a Service has become its endpoint, the
-source is still the client's, and what IPVS passes on comes by too, as it does not in `forward`.
+Packets are checked after routing and just before SNAT. At that point a Service's address has become
+the endpoint's, and the source is still the client's. The `forward` hook would miss IPVS traffic.
 """
 
 from collections.abc import Iterable, Iterator
@@ -10,8 +10,7 @@ from pyroute2.netlink import NETLINK_NETFILTER
 
 from ipamd.datapath.netlink import nftcode as nft
 from ipamd.datapath.netlink.sockets import Netlink, attributes
-from ipamd.datapath.policy import messages as parts
-from ipamd.datapath.policy import presence
+from ipamd.datapath.policy import messages, presence
 from ipamd.datapath.policy.presence import POLICY
 from ipamd.errors import KernelError
 from ipamd.policy import ruleset
@@ -21,18 +20,18 @@ from ipamd.policy.ruleset import Change, Rule
 COUNTERS = ("ingress", "egress", "forged")
 
 _HOOKS = {
-    # Before reassembly and conntrack, so that a forged packet touches the state of neither.
+    # Before reassembly and conntrack, so that a forged packet cannot change their state.
     "sources": nft.Hook(nft.PREROUTING, -450),
-    # After IPVS has taken what is for a Service.
+    # After IPVS has taken the packets for Services.
     "to-node": nft.Hook(nft.INPUT, 110),
-    # Two chains, since a packet between two of our pods needs the consent of both.
+    # Two chains: a packet between two local pods must pass both egress and ingress.
     "egress": nft.Hook(nft.POSTROUTING, 90),
     "ingress": nft.Hook(nft.POSTROUTING, 91),
 }
 
 
 class PolicyTable:
-    """Its methods raise KernelError, and then have changed nothing."""
+    """A method that fails raises KernelError and leaves the table unchanged."""
 
     def __init__(self) -> None:
         self._netlink = Netlink(NETLINK_NETFILTER)
@@ -51,19 +50,19 @@ class PolicyTable:
             self._rules += _growth(change)
 
     def replace(self, whole: Change) -> None:
-        """The hooks stay if they can: a packet could slip between new ones and old ones."""
+        """Keeps the hook chains if possible: while they are replaced, a packet could miss both."""
         fixed = [
             POLICY.rule(name, "", rule) for name, rules in _fixed_rules().items() for rule in rules
         ]
         content = [
-            *(parts.counter(name) for name in COUNTERS),
+            *(messages.counter(name) for name in COUNTERS),
             *(POLICY.chain(name, hook) for name, hook in _HOOKS.items()),
-            *map(parts.new_set, ruleset.FIXED),
+            *map(messages.new_set, ruleset.FIXED),
             *fixed,
             *_encode(whole),
         ]
         try:
-            self._commit([POLICY.create(exclusively=False), *self._emptying(), *content])
+            self._commit([POLICY.create(exclusively=False), *self._delete_contents(), *content])
         except KernelError:
             if not presence.has_policy_table():
                 raise
@@ -78,11 +77,11 @@ class PolicyTable:
         found = {nft.text(each[2]): attributes(each[4]) for each in self._dump(nft.GET_OBJECT)}
         return {name: int.from_bytes(found[name][2], "big") for name in COUNTERS if name in found}
 
-    def _emptying(self) -> Iterator[bytes]:
+    def _delete_contents(self) -> Iterator[bytes]:
         yield POLICY.delete_all_rules()
         if presence.has_policy_table():
             for found in self._dump(nft.GET_SET):
-                yield parts.delete_set(nft.text(found[2]))
+                yield messages.delete_set(nft.text(found[2]))
             for found in self._dump(nft.GET_CHAIN):
                 if nft.text(found[3]) not in _HOOKS:
                     yield POLICY.delete_chain(nft.text(found[3]))
@@ -103,53 +102,58 @@ class PolicyTable:
 def _fixed_rules() -> dict[str, list[bytes]]:
     return {
         "sources": [
-            parts.within(ruleset.VETHS, negated=True) + nft.ACCEPT,
-            *(parts.within(each) + nft.ACCEPT for each in ruleset.OWN_SOURCES.values()),
-            parts.FROM_LINK_LOCAL + parts.NEIGHBOUR_DISCOVERY + nft.ACCEPT,
-            # Every pod's kernel sends a few of these unasked, so they are not counted.
-            parts.FROM_LINK_LOCAL + nft.DROP,
-            parts.FROM_UNSPECIFIED + nft.DROP,
-            parts.count("forged") + nft.DROP,
+            messages.within(ruleset.VETHS, negated=True) + nft.ACCEPT,
+            *(messages.within(each) + nft.ACCEPT for each in ruleset.OWN_SOURCES.values()),
+            messages.FROM_LINK_LOCAL + messages.NEIGHBOUR_DISCOVERY + nft.ACCEPT,
+            # Every pod's kernel sends a few such packets by itself, so they are not counted.
+            messages.FROM_LINK_LOCAL + nft.DROP,
+            messages.FROM_UNSPECIFIED + nft.DROP,
+            messages.count("forged") + nft.DROP,
         ],
-        "to-node": _judging("egress", parts.NEIGHBOUR_DISCOVERY),
-        "egress": _judging("egress"),
-        "ingress": _judging("ingress", parts.FROM_THE_NODE, parts.FROM_LINK_LOCAL),
+        "to-node": _policy_rules("egress", messages.NEIGHBOUR_DISCOVERY),
+        "egress": _policy_rules("egress"),
+        "ingress": _policy_rules("ingress", messages.FROM_THE_NODE, messages.FROM_LINK_LOCAL),
     }
 
 
-def _judging(direction: Direction, *exempt: bytes) -> list[bytes]:
-    passing = (parts.KNOWN_CONNECTION, *exempt, *map(parts.within, ruleset.HAIRPINS.values()))
-    drop = parts.count(direction) + nft.DROP
+def _policy_rules(direction: Direction, *exempt: bytes) -> list[bytes]:
+    accepted = (
+        messages.KNOWN_CONNECTION,
+        *exempt,
+        *map(messages.within, ruleset.HAIRPINS.values()),
+    )
+    drop = messages.count(direction) + nft.DROP
     return [
-        *(condition + nft.ACCEPT for condition in passing),
-        *map(parts.within, ruleset.CHAIN_OF[direction].values()),
-        *(parts.within(each) + drop for each in ruleset.ISOLATED[direction].values()),
+        *(condition + nft.ACCEPT for condition in accepted),
+        *map(messages.within, ruleset.CHAIN_OF[direction].values()),
+        *(messages.within(each) + drop for each in ruleset.ISOLATED[direction].values()),
     ]
 
 
 def _encode(change: Change) -> Iterator[bytes]:
-    yield from map(parts.new_set, change.new_sets)
+    yield from map(messages.new_set, change.new_sets)
     for chain in change.new_chains:
         yield POLICY.chain(chain.name)
         for rule in chain.rules:
             yield POLICY.rule(chain.name, rule.comment, _expressions(rule))
     for kind, keys in ((nft.DELETE_ELEMENTS, change.removed), (nft.NEW_ELEMENTS, change.added)):
         for which, found in keys.items():
-            yield from parts.keys(kind, which, found)
+            yield from messages.keys(kind, which, found)
     for which, ranges in change.ranges.items():
-        yield from parts.ranges(which, ranges)
+        yield from messages.ranges(which, ranges)
     for which, chains in change.mapped.items():
-        yield from parts.jumps(which, chains.items())
+        yield from messages.jumps(which, chains.items())
     yield from (POLICY.delete_chain(chain.name) for chain in change.old_chains)
-    yield from (parts.delete_set(which.name) for which in change.old_sets)
+    yield from (messages.delete_set(which.name) for which in change.old_sets)
 
 
 def _expressions(rule: Rule) -> bytes:
+    verdict = nft.jump(rule.jump) if rule.jump else nft.ACCEPT
     return (
-        (parts.protocol(rule.protocol) if rule.protocol else b"")
-        + (parts.ports(*rule.ports) if rule.ports else b"")
-        + (parts.within(rule.within) if rule.within else b"")
-        + (nft.jump(rule.jump) if rule.jump else nft.ACCEPT)
+        (messages.protocol(rule.protocol) if rule.protocol else b"")
+        + (messages.ports(*rule.ports) if rule.ports else b"")
+        + (messages.within(rule.within) if rule.within else b"")
+        + (messages.count(rule.drop) + nft.DROP if rule.drop else verdict)
     )
 
 

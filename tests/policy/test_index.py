@@ -1,4 +1,4 @@
-"""Who is taken to be at an address when the cluster's word is late, double or missing."""
+"""Which pod the index finds at an address when pod status is late, conflicting or missing."""
 
 from ipaddress import IPv4Address
 
@@ -12,8 +12,8 @@ from ipamd.kube.access import Access, Server, Stored
 from ipamd.kube.client import Client
 from ipamd.model import Allocation, Pod, Sandbox
 from ipamd.policy import reading
-from ipamd.policy.api import Namespace, Peer, Port, Term, Workload, selects
-from ipamd.policy.directory import Directory, Resident
+from ipamd.policy.api import Namespace, Peer, Port, Term, Tier, Workload, selects
+from ipamd.policy.index import ClusterIndex, LocalSandbox
 
 AT = IPv4Address("10.0.0.1").packed
 SANDBOX = Sandbox("c", "eth0")
@@ -31,56 +31,61 @@ def policy(**spec):
     ("loser", "winner"),
     [
         ({"created": "2026-01-01"}, {"created": "2026-01-02"}),
-        ({"created": "2026-01-02", "ending": True}, {"created": "2026-01-01"}),
-        ({"created": "2026-01-02", "announced": True}, {"created": "2026-01-01", "ending": True}),
+        ({"created": "2026-01-02", "terminating": True}, {"created": "2026-01-01"}),
+        (
+            {"created": "2026-01-02", "from_annotation": True},
+            {"created": "2026-01-01", "terminating": True},
+        ),
     ],
 )
 @pytest.mark.parametrize("order", [1, -1])
-def test_of_two_pods_that_claim_an_address_the_likelier_has_it(loser, winner, order):
-    directory = Directory()
+def test_of_two_pods_that_claim_an_address_the_more_likely_one_has_it(loser, winner, order):
+    index = ClusterIndex()
     pods = [pod("z-loser", addresses=(AT,), **loser), pod("winner", addresses=(AT,), **winner)]
     for each in pods[::order]:
-        directory.put_pod(None, each)
-    assert directory.endpoints[AT].pod.uid == "winner"
-    directory.put_pod(pods[1], None)
-    assert directory.endpoints[AT].pod.uid == "z-loser"
+        index.put_pod(None, each)
+    assert index.endpoints[AT].pod.uid == "winner"
+    index.put_pod(pods[1], None)
+    assert index.endpoints[AT].pod.uid == "z-loser"
 
 
 def test_on_this_node_only_a_sandbox_gives_a_pod_an_address():
-    directory = Directory()
-    directory.put_pod(None, pod("old", addresses=(AT,), local=True))
-    assert directory.endpoints == {}
-    directory.put_pod(None, pod("far", addresses=(AT,), created="9999"))
-    directory.put_pod(None, pod("new", local=True))
-    directory.put_sandbox(SANDBOX, Resident(Pod("x", "new"), "new", (AT,), ("veth",)))
-    assert directory.endpoints[AT].pod.uid == "new"
+    index = ClusterIndex()
+    index.put_pod(None, pod("old", addresses=(AT,), local=True))
+    assert index.endpoints == {}
+    index.put_pod(None, pod("far", addresses=(AT,), created="9999"))
+    index.put_pod(None, pod("new", local=True))
+    index.put_sandbox(SANDBOX, LocalSandbox(Pod("x", "new"), "new", (AT,), ("veth",)))
+    assert index.endpoints[AT].pod.uid == "new"
 
 
 @pytest.mark.parametrize("name", [Pod("x", "web"), None])
 @pytest.mark.parametrize("order", [1, -1])
-def test_an_adopted_sandbox_finds_its_pod_and_is_not_taken_over_by_a_namesake(name, order):
-    directory, old = Directory(), pod("old", name="web", addresses=(AT,), local=True)
+def test_an_adopted_sandbox_finds_its_pod_and_is_not_taken_over_by_another_pod_of_that_name(
+    name, order
+):
+    index, old = ClusterIndex(), pod("old", name="web", addresses=(AT,), local=True)
     for step in [
-        lambda: directory.put_sandbox(SANDBOX, Resident(name, "", (AT,), ("veth",))),
-        lambda: directory.put_pod(None, old),
+        lambda: index.put_sandbox(SANDBOX, LocalSandbox(name, "", (AT,), ("veth",))),
+        lambda: index.put_pod(None, old),
     ][::order]:
         step()
-    directory.put_pod(old, pod("new", name="web", local=True))
-    assert directory.endpoints[AT].pod is old
+    index.put_pod(old, pod("new", name="web", local=True))
+    assert index.endpoints[AT].pod is old
 
 
 def test_a_sandbox_without_a_pod_is_isolated_by_any_policy_of_its_namespace():
-    directory = Directory()
-    directory.put_sandbox(SANDBOX, Resident(Pod("x", "gone"), "uid", (AT,), ("veth",)))
-    unknown = directory.endpoints[AT].pod
-    assert directory.ruling(unknown, "ingress") is None
+    index = ClusterIndex()
+    index.put_sandbox(SANDBOX, LocalSandbox(Pod("x", "gone"), "uid", (AT,), ("veth",)))
+    unknown = index.endpoints[AT]
+    assert index.tiers(unknown, "ingress") == []
     absent = {"matchExpressions": [{"key": "k", "operator": "DoesNotExist"}]}
-    directory.put_policy(None, policy(podSelector=absent, ingress=[{}]))
-    assert directory.ruling(unknown, "ingress") == []
-    assert directory.ruling(unknown, "egress") is None
+    index.put_policy(None, policy(podSelector=absent, ingress=[{}]))
+    assert index.tiers(unknown, "ingress") == [Tier([], "deny")]
+    assert index.tiers(unknown, "egress") == []
 
 
-def test_a_namespace_that_has_not_been_seen_does_not_pass_for_one_without_labels():
+def test_a_namespace_that_has_not_been_seen_is_not_treated_as_one_without_labels():
     peer = Peer((Term("env", ("prod",), False),), ())
     assert peer.covers(Namespace("x", {}))
     assert not peer.covers(Namespace("x", None))
@@ -90,15 +95,15 @@ def test_what_cannot_be_understood_allows_nothing():
     odd = {"matchExpressions": [{"key": "k", "operator": "Like"}]}
     peers = [{"serviceSelector": {}}, {"ipBlock": {"cidr": "::/0", "except": ["?"]}}]
     rule = {"from": [*peers, {"podSelector": odd}], "ports": [{"protocol": "QUIC"}]}
-    [allowance] = policy(ingress=[rule]).ingress
-    assert (allowance.anyone, allowance.blocks, allowance.ports) == (False, (), ())
-    assert [selects(peer.pods, {"k": ""}) for peer in allowance.peers] == [False]
+    [rule] = policy(ingress=[rule]).ingress
+    assert (rule.anyone, rule.blocks, rule.ports) == (False, (), ())
+    assert [selects(peer.pods, {"k": ""}) for peer in rule.peers] == [False]
 
 
 @pytest.mark.parametrize("text", ["10.0.100.7/24", "010.000.100.00/024", "::ffff:10.0.100.0/120"])
 def test_a_cidr_is_read_as_leniently_as_the_api_server_takes_it(text):
-    [allowance] = policy(ingress=[{"from": [{"ipBlock": {"cidr": text}}]}]).ingress
-    assert [str(block.cidr) for block in allowance.blocks] == ["10.0.100.0/24"]
+    [rule] = policy(ingress=[{"from": [{"ipBlock": {"cidr": text}}]}]).ingress
+    assert [str(block.cidr) for block in rule.blocks] == ["10.0.100.0/24"]
 
 
 def test_a_sidecar_has_named_ports_and_another_init_container_has_none():

@@ -1,0 +1,168 @@
+"""An index of the cluster: the pod at each address, and the policy tiers of each pod.
+
+Addresses on this node come from its sandboxes. Other addresses come from pod status, which can be
+out of date: a pod that has gone and the new owner may both report the same address.
+"""
+
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+from ipamd.model import Pod, Sandbox
+from ipamd.policy.api import Direction, Labels, Namespace, Packed, Policy, Tier, Workload
+from ipamd.policy.network_policy import NetworkPolicies
+
+# Returns None if nothing in its tier applies to the pod.
+TierSource = Callable[[Workload, Namespace, Direction], Tier | None]
+
+_NO_POD = Pod("", "")
+
+
+class LocalSandbox(NamedTuple):
+    """A sandbox of this node."""
+
+    pod: Pod | None
+    uid: str  # empty if the runtime gave none
+    addresses: tuple[Packed, ...]
+    veths: tuple[str, ...]  # each name that its host veth may have
+
+
+class Endpoint(NamedTuple):
+    pod: Workload
+    namespace: Namespace
+    veths: tuple[str, ...] = ()  # empty for a pod on another node
+
+
+class ClusterIndex:
+    def __init__(self, strict: bool = False) -> None:
+        self.endpoints: dict[Packed, Endpoint] = {}
+        self.by_namespace: dict[str, set[Packed]] = {}
+        # For the compiler's next run: the previous endpoint of each changed address, and the
+        # namespaces whose policies changed.
+        self.before: dict[Packed, Endpoint | None] = {}
+        self.namespaces_to_compile: set[str] = set()
+        self._network_policies = NetworkPolicies()
+        # In the order of their tiers. When a source changes, add to `namespaces_to_compile`.
+        self.sources: list[TierSource] = [self._network_policies.tier]
+        self._strict = strict
+        self._namespaces: dict[str, Namespace] = {}
+        self._claims: dict[Packed, tuple[Workload, ...]] = {}
+        self._local_pods: dict[Pod, Workload] = {}
+        self._sandboxes: dict[Sandbox, tuple[LocalSandbox, Workload]] = {}
+        self._sandbox_at: dict[Packed, Sandbox] = {}
+
+    def put_policy(self, old: Policy | None, new: Policy | None) -> None:
+        self._network_policies.put(old, new)
+        self.namespaces_to_compile.update(policy.namespace for policy in (old, new) if policy)
+
+    def put_namespace(self, name: str, labels: Labels | None) -> None:
+        if labels is None:
+            self._namespaces.pop(name, None)
+        else:
+            self._namespaces[name] = Namespace(name, labels)
+        for address in list(self.by_namespace.get(name, ())):
+            self._refresh(address)
+
+    def put_pod(self, old: Workload | None, new: Workload | None) -> None:
+        if old and old.local:
+            del self._local_pods[Pod(old.namespace, old.name)]
+        elif old:
+            for address in old.addresses:
+                if others := tuple(p for p in self._claims.pop(address) if p.uid != old.uid):
+                    self._claims[address] = others
+        if new and new.local:
+            self._local_pods[Pod(new.namespace, new.name)] = new
+            for sandbox, (local, known) in list(self._sandboxes.items()):
+                if _is_sandbox_of(local, known, new):
+                    self._bind(sandbox, local, new)
+        elif new:
+            for address in new.addresses:
+                self._claims[address] = (*self._claims.get(address, ()), new)
+        for pod in filter(None, (old, new)):
+            for address in pod.addresses:
+                self._refresh(address)
+
+    def put_sandbox(self, sandbox: Sandbox, local: LocalSandbox | None) -> None:
+        """A sandbox that outlives its pod's object keeps the labels that it last had."""
+        old, known = self._sandboxes.pop(sandbox, (None, None))
+        for address in old.addresses if old else ():
+            if self._sandbox_at.get(address) == sandbox:
+                del self._sandbox_at[address]
+        if local:
+            self._sandbox_at |= dict.fromkeys(local.addresses, sandbox)
+            self._bind(sandbox, local, known or self._pod_of(local))
+        for address in old.addresses if old else ():
+            self._refresh(address)
+
+    def local_pod(self, pod: Pod, uid: str) -> Workload | None:
+        """The pod that an ADD is for, and not an earlier pod with the same name."""
+        found = self._local_pods.get(pod)
+        if found and (uid in (found.uid, found.static_uid) if uid else not found.terminating):
+            return found
+        return None
+
+    def knows_namespace(self, name: str) -> bool:
+        return name in self._namespaces
+
+    def local_addresses_in(self, namespaces: set[str]) -> Iterator[Packed]:
+        for local, pod in self._sandboxes.values() if namespaces else ():
+            if pod.namespace in namespaces:
+                yield from local.addresses
+
+    def tiers(self, endpoint: Endpoint, direction: Direction) -> list[Tier]:
+        """The pod's tiers, in order. In strict mode, a last one denies all that reaches it."""
+        found = (source(endpoint.pod, endpoint.namespace, direction) for source in self.sources)
+        return [*filter(None, found), *([Tier((), "deny")] if self._strict else [])]
+
+    def _pod_of(self, local: LocalSandbox) -> Workload:
+        name = local.pod or _NO_POD
+        unknown = Workload(name.namespace, name.name, local.uid, None, local=True)
+        pods = [self._local_pods.get(name)] if local.pod else self._local_pods.values()
+        return next((p for p in pods if p and _is_sandbox_of(local, unknown, p)), unknown)
+
+    def _bind(self, sandbox: Sandbox, local: LocalSandbox, pod: Workload) -> None:
+        self._sandboxes[sandbox] = local, pod
+        for address in local.addresses:
+            self._refresh(address)
+
+    def _refresh(self, address: Packed) -> None:
+        old, new = self.endpoints.get(address), self._find(address)
+        if old == new:
+            return
+        self.before.setdefault(address, old)
+        if old:
+            del self.endpoints[address]
+            addresses = self.by_namespace[old.namespace.name]
+            addresses.remove(address)
+            if not addresses:
+                del self.by_namespace[old.namespace.name]
+        if new:
+            self.endpoints[address] = new
+            self.by_namespace.setdefault(new.namespace.name, set()).add(address)
+
+    def _find(self, address: Packed) -> Endpoint | None:
+        if sandbox := self._sandbox_at.get(address):
+            local, pod = self._sandboxes[sandbox]
+            return Endpoint(pod, self.namespace(pod.namespace), local.veths)
+        if claims := self._claims.get(address):
+            pod = max(
+                claims, key=lambda p: (not p.from_annotation, not p.terminating, p.created, p.uid)
+            )
+            return Endpoint(pod, self.namespace(pod.namespace))
+        return None
+
+    def namespace(self, name: str) -> Namespace:
+        return self._namespaces.get(name) or Namespace(name, None)
+
+
+def _is_sandbox_of(local: LocalSandbox, known: Workload, pod: Workload) -> bool:
+    """`known` is the pod that the sandbox has been matched with so far."""
+    has_address = not pod.from_annotation and not set(pod.addresses).isdisjoint(local.addresses)
+    if local.pod and local.pod != Pod(pod.namespace, pod.name):
+        return False
+    if local.uid:
+        return local.uid in (pod.uid, pod.static_uid)
+    if known.labels is not None:
+        return known.uid == pod.uid or (has_address and not pod.terminating and bool(local.pod))
+    # No UID: the sandbox was adopted, or its runtime gives none. A matching name is enough, because
+    # the pod's status can be out of date.
+    return has_address or local.pod is not None
