@@ -105,12 +105,12 @@ def execute(
     command: Annotated[list[str], typer.Argument(metavar="-- CMD...", help="What to run.")],
 ) -> None:
     """Run a program of this machine in the lab, passing streams, signals and status through."""
-    from ipamd.lab.entry import take_over
+    from ipamd.lab.entry import enter_and_run
 
     argv = command[1:] if command[0] == "--" else command
     if not argv:
         raise typer.BadParameter("name a program after --", param_hint="CMD")
-    raise typer.Exit(take_over(running_lab().locate(target), argv))
+    raise typer.Exit(enter_and_run(running_lab().locate(target), argv))
 
 
 @app.command(

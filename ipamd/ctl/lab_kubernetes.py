@@ -26,8 +26,8 @@ def helm(arguments: _Arguments = None) -> None:
 
 
 def _run(name: str, arguments: list[str]) -> NoReturn:
-    from ipamd.lab.entry import take_over
+    from ipamd.lab.entry import enter_and_run
     from ipamd.lab.kubernetes.programs import find
 
     place = running_lab().locate(CONTROL_PLANE)
-    raise typer.Exit(take_over(place, [str(find(name)), *arguments]))
+    raise typer.Exit(enter_and_run(place, [str(find(name)), *arguments]))

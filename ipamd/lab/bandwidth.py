@@ -1,4 +1,4 @@
-"""What containerd makes of a pod's bandwidth annotations for the plugins."""
+"""Converts a pod's bandwidth annotations to plugin arguments, as containerd does."""
 
 import math
 import re

@@ -1,7 +1,7 @@
 """The cgroups of a Kubernetes lab: the one thing that the kernel does not free when a lab ends.
 
-As a program, it runs the lab's supervisor and removes them afterwards, however that ended. If it
-is killed too, the record in the state folder lets the next `down` or `up` do so.
+Run as a program, this starts the lab's supervisor and removes the cgroups when that ends. If this
+program is killed too, the next `down` or `up` removes them, from a list in the state folder.
 """
 
 import os
@@ -39,7 +39,7 @@ def delegate(path: Path) -> None:
 
 
 def recorded(record: Path) -> dict[str, Path]:
-    """The lab's cgroup in each hierarchy, by that one's controllers: none in version 2."""
+    """The lab's cgroup in each hierarchy. The key is its controllers, or "" in cgroups v2."""
     try:
         lines = record.read_text().splitlines()
     except FileNotFoundError:
@@ -65,7 +65,7 @@ def _choose() -> dict[str, Path]:
     if is_unified():
         # A cgroup that holds processes, as ours does, cannot pass controllers down.
         return {"": ROOT / name}
-    # Below our own, so that the limits which hold us hold the lab too.
+    # Below our own cgroup, so that our limits apply to the lab too.
     groups = {}
     for line in Path("/proc/self/cgroup").read_text().splitlines():
         _, controllers, own = line.split(":", 2)

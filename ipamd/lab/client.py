@@ -20,6 +20,7 @@ from ipamd.lab.spec import (
     INTERNET_ADDRESS6,
     PEER_ADDRESS,
     PEER_ADDRESS6,
+    Address,
     LabSpec,
     Node,
     PodResult,
@@ -33,6 +34,7 @@ __all__ = [
     "INTERNET_ADDRESS6",
     "PEER_ADDRESS",
     "PEER_ADDRESS6",
+    "Address",
     "Env",
     "Lab",
     "LabSpec",
@@ -44,26 +46,26 @@ __all__ = [
 class Lab(LabHandle):
     @classmethod
     def up(cls, spec: LabSpec, folder: Path | None = None, detach: bool = False) -> Self:
-        """Start a lab, or leave nothing. Unless detached, it ends when this process does."""
+        """Start a lab, and clean up if that fails. Unless detached, it ends with this process."""
         temporary = Path(tempfile.gettempdir(), f"routed-eni-lab-{secrets.token_hex(8)}")
         lab = cls(folder or (default_folder() if detach else temporary))
         if spec.kubernetes:
             from ipamd.lab.kubernetes.cluster import fetch
 
-            supplies = fetch()
+            downloads = fetch()
         launcher.start(lab._state, spec.kubernetes)
         try:
             fields = vars(spec) | {"env": dict(spec.env)}
-            lab._ask("build", spec=fields, keep=launcher.visible_folders())
+            lab._request("build", spec=fields, keep=launcher.visible_folders())
             if spec.kubernetes:
-                lab.cluster.start(spec, supplies)
+                lab.cluster.start(spec, downloads)
             starting = list(lab.nodes) if spec.start_daemons and not spec.kubernetes else []
             for node in starting:
                 lab.daemon_start(node, wait=False)
             for node in starting:
-                lab._ask("daemon_wait", node=node)
+                lab._request("daemon_wait", node=node)
             if detach:
-                lab._ask("detach")
+                lab._request("detach")
         except BaseException:
             lab.down()
             raise

@@ -1,6 +1,6 @@
-"""The control protocol: on each connection one JSON request, then one reply.
+"""How clients talk to the supervisor: one JSON request and one reply on each connection.
 
-A reply may bring a file descriptor along, which is how a client gets a socket from inside.
+A reply may carry a file descriptor. That is how a client gets a socket from inside the lab.
 """
 
 import json
@@ -24,12 +24,12 @@ class NotRunning(Problem):
 
 
 def supervisor_pid(folder: StateFolder) -> int:
-    """The supervisor's process ID as the caller sees it. It need not be able to answer."""
+    """The supervisor's process ID as the caller sees it. Works even if the supervisor hangs."""
     with _connect(folder) as connection:
         peer = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size)
     pid, uid, _ = _CREDENTIALS.unpack(peer)
     if uid != os.geteuid():
-        raise _foreign(folder)
+        raise _other_user(folder)
     if pid == 0:
         raise Problem("the lab cannot be driven from inside itself", "run this on the machine")
     return int(pid)
@@ -86,12 +86,12 @@ def _connect(folder: StateFolder) -> socket.socket:
     except OSError as error:
         connection.close()
         if isinstance(error, PermissionError):
-            raise _foreign(folder) from None
+            raise _other_user(folder) from None
         raise NotRunning(folder) from None
     return connection
 
 
-def _foreign(folder: StateFolder) -> Problem:
+def _other_user(folder: StateFolder) -> Problem:
     return Problem(
         f"{folder.path} is another user's", "be that user, or set ROUTED_ENI_LAB_DIR to your own"
     )

@@ -14,8 +14,8 @@ from ipamd.lab import environment
 from ipamd.lab.host import Host
 from ipamd.lab.mounts import CNI_CONF, DAEMON_LOG, DAEMON_SOCKET
 
-_START_SECONDS = 60 * environment.PATIENCE
-_GRACE_SECONDS = 30 * environment.PATIENCE
+_START_SECONDS = 60 * environment.TIMEOUT_FACTOR
+_GRACE_SECONDS = 30 * environment.TIMEOUT_FACTOR
 _LAST_LINES = 8
 
 
@@ -36,7 +36,7 @@ class Daemon:
                     f"stop it first with `ipamctl lab daemon stop {name}`",
                 )
             self._process = self._host.call(lambda: self._spawn(env))
-            # Its parent is outside the node, and the node cannot end until it has been reaped.
+            # The node's pid namespace cannot end until this process is reaped by its parent, us.
             threading.Thread(target=self._process.wait, daemon=True).start()
 
     def wait_until_serving(self) -> None:
@@ -51,12 +51,12 @@ class Daemon:
             if time.monotonic() > deadline:
                 raise Problem(
                     f"the daemon of {name} is not serving after {_START_SECONDS} s",
-                    f"it last said:\n{self._last_words()}",
+                    f"it last said:\n{self._log_tail()}",
                 )
-            time.sleep(0.02 * environment.PATIENCE)
+            time.sleep(0.02 * environment.TIMEOUT_FACTOR)
         raise Problem(
             f"the daemon of {name} exited with status {process.returncode}",
-            f"it said:\n{self._last_words()}",
+            f"it said:\n{self._log_tail()}",
         )
 
     def stop(self, first_signal: int = signal.SIGTERM) -> int:
@@ -79,7 +79,7 @@ class Daemon:
         try:
             status = Path(f"/proc/{process.pid}/status").read_text()
         except (FileNotFoundError, ProcessLookupError):
-            process.wait()  # just reaped, which poll() may not show yet, and `start` must see
+            process.wait()  # it has just been reaped; make sure that poll() in `start` sees that
             return None
         return int(status.partition("NSpid:")[2].splitlines()[0].split()[-1])
 
@@ -94,6 +94,6 @@ class Daemon:
                 start_new_session=True,
             )
 
-    def _last_words(self) -> str:
+    def _log_tail(self) -> str:
         said = self._host.path(DAEMON_LOG).read_bytes()[self._log_start :].decode(errors="replace")
         return "\n".join(said.splitlines()[-_LAST_LINES:]) or "nothing"

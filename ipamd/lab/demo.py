@@ -1,4 +1,4 @@
-"""The demo's script: pods on every kind of ENI, and the connections that must work among them."""
+"""The demo: starts pods on primary and secondary ENIs, and checks the connections among them."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -32,7 +32,7 @@ class Eni:
 
 @dataclass(frozen=True)
 class Check:
-    """A TCP connection, and the source address that its far end should see, and did."""
+    """A TCP connection, with the source address that its server should see and did see."""
 
     path: str
     source: str

@@ -1,6 +1,4 @@
-"""Runs a program of this machine inside the lab, as a child of the caller and not the supervisor,
-so that its streams, terminal and limits are the caller's.
-"""
+"""Runs a program inside the lab, as the caller's child, with its streams, terminal and limits."""
 
 import os
 import shutil
@@ -30,8 +28,8 @@ FORWARDED = {
 
 
 @dataclass(frozen=True)
-class Place:
-    """Where a target is: its host's init as the caller finds it in /proc, and perhaps a pod."""
+class Location:
+    """Where a target is: the /proc folder of its host's init process, and perhaps a pod."""
 
     init: Path
     pod: str | None
@@ -51,32 +49,34 @@ class Place:
         return paths
 
     def current_folder(self) -> str:
-        """The caller's, if the host has it too."""
+        """The caller's current folder if the host has it too, or else the root."""
         with suppress(FileNotFoundError):
             if os.path.isdir(self.path(os.getcwd())):
                 return os.getcwd()
         return "/"
 
     def command(self, argv: Argv) -> list[str]:
-        """What to run in the host, so that the program is in its pod and ends with its parent."""
+        """Wraps argv so that the program runs in the pod, if any, and ends with its parent."""
         pod = [environment.program("ip"), "netns", "exec", self.pod] if self.pod else []
-        tether = [environment.program("setpriv"), "--pdeathsig", "KILL", "--"]
-        return [*pod, *tether, *(os.fspath(word) for word in argv)]
+        die_with_parent = [environment.program("setpriv"), "--pdeathsig", "KILL", "--"]
+        return [*pod, *die_with_parent, *(os.fspath(word) for word in argv)]
 
 
 class Program(subprocess.Popen[Any]):
-    """A program run through nsenter, which stays as its parent and passes no signal on."""
+    """A program run through nsenter. nsenter forwards no signals, so this class sends them."""
 
-    def __init__(self, place: Place, argv: Argv, env: Mapping[str, str], **options: Any) -> None:
-        folder = os.path.join(place.current_folder(), options.pop("cwd", None) or "")
+    def __init__(
+        self, location: Location, argv: Argv, env: Mapping[str, str], **options: Any
+    ) -> None:
+        folder = os.path.join(location.current_folder(), options.pop("cwd", None) or "")
         nsenter = [
             environment.program("nsenter"),
-            *(f"--{_NSENTER_OPTIONS[kind]}={path}" for kind, path in place.namespaces().items()),
-            f"--wd={place.path(folder)}",
+            *(f"--{_NSENTER_OPTIONS[kind]}={path}" for kind, path in location.namespaces().items()),
+            f"--wd={location.path(folder)}",
             "--preserve-credentials",
         ]
-        variables = environment.inherited({**place.env, **env})
-        super().__init__([*nsenter, *place.command(argv)], env=variables, **options)
+        variables = environment.inherited({**location.env, **env})
+        super().__init__([*nsenter, *location.command(argv)], env=variables, **options)
         self.args = argv
 
     def send_signal(self, sig: int) -> None:
@@ -101,14 +101,14 @@ def _child_of(parent: int) -> int | None:
     return None
 
 
-def take_over(place: Place, argv: Sequence[str]) -> int:
-    """Move this single-threaded process in for good, run the program, and return as a shell would.
+def enter_and_run(location: Location, argv: Sequence[str]) -> int:
+    """Move this single-threaded process into the target, run the program, and return its status.
 
     Unlike nsenter, it passes signals on and survives a Ctrl-C that the program survives.
     """
-    env = environment.inherited(place.env)
-    command, folder = place.command(argv), place.current_folder()
-    kernel.join(*place.namespaces().values())
+    env = environment.inherited(location.env)
+    command, folder = location.command(argv), location.current_folder()
+    kernel.join(*location.namespaces().values())
     os.chdir(folder)
     if not os.path.exists(argv[0]) and shutil.which(argv[0], path=env["PATH"]) is None:
         print(f"{argv[0]}: command not found", file=sys.stderr)
@@ -127,5 +127,5 @@ def take_over(place: Place, argv: Sequence[str]) -> int:
                 code = os.waitstatus_to_exitcode(status)
                 return code if code >= 0 else 128 - code
         elif received.si_code <= 0:
-            # A positive code is the terminal's doing, and the program has had that signal too.
+            # A positive code means that the terminal sent the signal, to the program too.
             os.kill(child, received.si_signo)

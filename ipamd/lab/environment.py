@@ -1,4 +1,4 @@
-"""The variables that programs get in the lab, so that none of them finds the real AWS."""
+"""The programs that the lab needs, and environment variables that keep them off the real AWS."""
 
 import os
 import shutil
@@ -10,7 +10,7 @@ from ipamd.errors import Problem
 
 # Set under `lab guest`, where Python is some thirty times slower and the lab waits longer for it.
 GUEST = "ROUTED_ENI_GUEST"
-PATIENCE = 10 if GUEST in os.environ else 1
+TIMEOUT_FACTOR = 10 if GUEST in os.environ else 1
 
 _SYSTEM_PATH = ("/usr/local/sbin", "/usr/local/bin", "/usr/sbin", "/usr/bin", "/sbin", "/bin")
 _PACKAGES = {
@@ -40,7 +40,7 @@ _EMULATOR_PACKAGES = {"x86_64": "qemu-system-x86", "aarch64": "qemu-system-arm"}
 
 
 def search_path() -> str:
-    """The caller's PATH, with what an ordinary user's lacks: our own programs, and sbin."""
+    """The caller's PATH, plus our own programs and sbin, which an ordinary user's PATH lacks."""
     folders = (*os.get_exec_path(), str(Path(sys.executable).parent), *_SYSTEM_PATH)
     return os.pathsep.join(dict.fromkeys(folders))
 
@@ -99,7 +99,7 @@ def clean() -> dict[str, str]:
 
 
 def inherited(lab_variables: Mapping[str, str]) -> dict[str, str]:
-    """The caller's environment, with the lab's AWS in place of the caller's."""
+    """The caller's environment, with the lab's AWS variables in place of the caller's."""
     env = {
         name: value
         for name, value in os.environ.items()

@@ -1,8 +1,8 @@
 """The router's nftables: security groups in both families, and the source check for IPv6.
 
-No address of an ENI appears here, so assigning one costs nothing. ENIs with the same groups and
-source check share a number, which their links carry as the kernel's device group, and rules match
-sets of those numbers. The table is rewritten only for a new combination or a changed rule.
+The rules contain no ENI addresses, so assigning one changes nothing here. ENIs with the same
+security groups and source check share a number. That number is their links' device group in the
+kernel, which the rules match. The table is rewritten only for a new combination or rule.
 """
 
 import itertools
@@ -15,8 +15,8 @@ from ipamd.lab.cloud import GroupRules, Port, Rule
 
 # The device group of links that are not ENIs.
 _OUTSIDE = 0
-# Marks a packet whose source is routed to the link that it came by.
-_GENUINE = 1
+# Marks a packet whose source address is routed to the link on which it arrived.
+_VALID_SOURCE = 1
 _ICMP = {1: "icmp", 58: "icmpv6"}
 
 
@@ -42,7 +42,7 @@ class Firewall:
         self._rules = rules
         self._install(self._numbers)
 
-    def cover(self, ports: Iterable[Port]) -> None:
+    def number_ports(self, ports: Iterable[Port]) -> None:
         """Make sure that these ports have numbers. Others may lose theirs."""
         profiles = set(map(_Profile.of, ports))
         if not profiles <= self._numbers.keys():
@@ -56,7 +56,7 @@ class Firewall:
     def _install(self, numbers: dict[_Profile, int]) -> None:
         table = _table(numbers, self._rules)
         if table != self._installed:
-            # One transaction, so that no packet meets an empty table.
+            # One transaction, so that the table is never empty.
             script = f"add table inet vpc\ndelete table inet vpc\n{table}"
             done = subprocess.run(["nft", "-f", "-"], input=script, capture_output=True, text=True)
             if done.returncode != 0:
@@ -77,7 +77,7 @@ def _table(numbers: dict[_Profile, int], rules: GroupRules) -> str:
 table inet vpc {{
     chain sources {{
         type filter hook prerouting priority raw
-        fib saddr . iif oif exists meta mark set {_GENUINE} accept
+        fib saddr . iif oif exists meta mark set {_VALID_SOURCE} accept
         iif != lo iifgroup {_set(checked)} ip6 saddr != {{ ::, fe80::/10 }} drop
     }}
     chain own {{
@@ -121,8 +121,8 @@ def _far_end(rule: Rule, members: dict[str, list[int]]) -> str | None:
         return None
     if rule.egress:
         return f"oifgroup {_set(members[rule.peer])}"
-    # A group stands for its ENIs' own addresses, not for what they forward with the check off.
-    return f"iifgroup {_set(members[rule.peer])} meta mark {_GENUINE}"
+    # A group matches its ENIs' own addresses, not what they forward with the source check off.
+    return f"iifgroup {_set(members[rule.peer])} meta mark {_VALID_SOURCE}"
 
 
 def _traffic(rule: Rule) -> str:

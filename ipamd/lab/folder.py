@@ -51,7 +51,7 @@ class StateFolder:
     def claim(self) -> int | None:
         """Take the folder's lock, which lasts as long as the descriptor. None if a lab holds it.
 
-        The lock file records how many levels of the path were made for the lab, and go with it.
+        The lock file records how many folders of the path were created, so `clear` can remove them.
         """
         while True:
             made = sum(not level.exists() for level in (self.path, *self.path.parents))
@@ -64,7 +64,7 @@ class StateFolder:
                 return None
             if os.fstat(lock).st_nlink:
                 break
-            # Its last holder removed it between our opening and our locking.
+            # The previous holder deleted the file after we opened it. Try again.
             os.close(lock)
         if made:
             os.write(lock, str(made).encode())

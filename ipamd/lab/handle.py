@@ -32,18 +32,18 @@ class LabHandle:
 
     @property
     def has_kubernetes(self) -> bool:
-        return bool(self._ask("has_kubernetes"))
+        return bool(self._request("has_kubernetes"))
 
     # Nodes
 
     @property
     def nodes(self) -> dict[str, Node]:
-        return {fields["name"]: _node(fields) for fields in self._ask("nodes")}
+        return {fields["name"]: _node(fields) for fields in self._request("nodes")}
 
     def add_node(
         self, instance_type: str | None = None, env: Env | None = None, start_daemon: bool = True
     ) -> Node:
-        node = _node(self._ask("add_node", instance_type=instance_type, env=dict(env or {})))
+        node = _node(self._request("add_node", instance_type=instance_type, env=dict(env or {})))
         if start_daemon:
             try:
                 self.daemon_start(node.name)
@@ -53,14 +53,14 @@ class LabHandle:
         return node
 
     def remove_node(self, name: str) -> None:
-        self._ask("remove_node", node=name)
+        self._request("remove_node", node=name)
 
     # Programs, files and sockets inside
 
-    def locate(self, target: str) -> entry.Place:
-        found = self._ask("locate", target=target)
+    def locate(self, target: str) -> entry.Location:
+        found = self._request("locate", target=target)
         init = Path(f"/proc/{self.pid}/root/proc/{found['pid']}")
-        return entry.Place(init, found["pod"], found["env"])
+        return entry.Location(init, found["pod"], found["env"])
 
     def run(
         self,
@@ -69,7 +69,7 @@ class LabHandle:
         *,
         input: str | None = None,
         env: Env | None = None,
-        timeout: float | None = 60 * environment.PATIENCE,
+        timeout: float | None = 60 * environment.TIMEOUT_FACTOR,
     ) -> subprocess.CompletedProcess[str]:
         pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
         with self.popen(target, argv, env=env, text=True, errors="replace", **pipes) as program:
@@ -87,7 +87,7 @@ class LabHandle:
         return entry.Program(self.locate(target), argv, env or {}, **options)
 
     def path(self, node: str, path: str | Path) -> Path:
-        """A node's file, as this process can reach it."""
+        """The path by which this process can reach a node's file."""
         return self.locate(node).path(path)
 
     def socket(
@@ -97,8 +97,8 @@ class LabHandle:
         type: int = sockets.SOCK_STREAM,
         proto: int = 0,
     ) -> sockets.socket:
-        """A socket of the target's network namespace, which it keeps alive until closed."""
-        made = self._ask("socket", target=target, family=family, kind=type, proto=proto)
+        """A socket in the target's network namespace. The namespace lives until it is closed."""
+        made = self._request("socket", target=target, family=family, kind=type, proto=proto)
         return cast(sockets.socket, made)
 
     def connect(
@@ -109,11 +109,11 @@ class LabHandle:
         *,
         port: int = 0,
         via: tuple[Address | str, int] | None = None,
-        timeout: float = 2 * environment.PATIENCE,
+        timeout: float = 2 * environment.TIMEOUT_FACTOR,
     ) -> Address | None:
         """The source address that the destination sees on a TCP connection, or None if it fails.
 
-        `via` is the address and port to dial, where DNAT leads on to the destination.
+        `via` is the address and port to connect to, if DNAT forwards them to the destination.
         """
         with (
             self.socket(dest_target, traffic.family_of(dest_address)) as listener,
@@ -137,9 +137,9 @@ class LabHandle:
         namespace: str = "default",
         annotations: Mapping[str, str] | None = None,
     ) -> list[PodResult]:
-        """Start pods side by side. `host_ports` holds (host, container) pairs of TCP ports.
+        """Start pods in parallel. `host_ports` holds (host, container) pairs of TCP ports.
 
-        A name is that of one pod on the node, whatever its namespace.
+        A pod's name must be unique on its node, across all namespaces.
         """
         return self._pods(
             "pod_add",
@@ -159,16 +159,16 @@ class LabHandle:
     # Daemons
 
     def daemon_start(self, node: str, env: Env | None = None, wait: bool = True) -> None:
-        self._ask("daemon_start", node=node, env=dict(env or {}))
+        self._request("daemon_start", node=node, env=dict(env or {}))
         if wait:
-            self._ask("daemon_wait", node=node)
+            self._request("daemon_wait", node=node)
 
     def daemon_stop(self, node: str) -> int:
         """Send SIGTERM, and return the exit status: negative if a signal ended the daemon."""
-        return int(self._ask("daemon_stop", node=node))
+        return int(self._request("daemon_stop", node=node))
 
     def daemon_kill(self, node: str) -> None:
-        self._ask("daemon_kill", node=node)
+        self._request("daemon_kill", node=node)
 
     def daemon_running(self, node: str) -> bool:
         if self.has_kubernetes:
@@ -177,40 +177,40 @@ class LabHandle:
 
     def daemon_pid(self, node: str) -> int | None:
         """The daemon's process ID as the node's programs see it."""
-        return cast(int | None, self._ask("daemon_pid", node=node))
+        return cast(int | None, self._request("daemon_pid", node=node))
 
     # The cloud
 
     def ec2(self, action: str, /, **params: Any) -> dict[str, Any]:
-        """Call EC2 as the account's administrator: not delayed, faulted or counted."""
-        return dict(self._ask("ec2", action=action, params=params))
+        """Call EC2 as the account's administrator, without delays, faults or counting."""
+        return dict(self._request("ec2", action=action, params=params))
 
     def calls(self) -> dict[str, int]:
-        return dict(self._ask("calls"))
+        return dict(self._request("calls"))
 
     def call_log(self) -> list[dict[str, Any]]:
-        return list(self._ask("call_log"))
+        return list(self._request("call_log"))
 
     def reset_calls(self) -> None:
-        self._ask("reset_calls")
+        self._request("reset_calls")
 
     def fault(self, name: str, /, node: str | None = None, **args: Any) -> Any:
-        return self._ask("fault", name=name, node=node, args=args)
+        return self._request("fault", name=name, node=node, args=args)
 
     def faults(self) -> list[dict[str, Any]]:
-        return list(self._ask("faults"))
+        return list(self._request("faults"))
 
     def clear_faults(self, name: str | None = None) -> None:
-        self._ask("clear_faults", name=name)
+        self._request("clear_faults", name=name)
 
     def set_policy(self, document: Mapping[str, Any] | None) -> None:
-        self._ask("set_policy", document=document)
+        self._request("set_policy", document=document)
 
-    def _ask(self, operation: str, /, **arguments: Any) -> Any:
+    def _request(self, operation: str, /, **arguments: Any) -> Any:
         return control.request(self._state, operation, **arguments)
 
     def _pods(self, operation: str, **arguments: Any) -> list[PodResult]:
-        return [PodResult(**fields) for fields in self._ask(operation, **arguments)]
+        return [PodResult(**fields) for fields in self._request(operation, **arguments)]
 
 
 def _node(fields: dict[str, Any]) -> Node:

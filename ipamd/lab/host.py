@@ -1,4 +1,4 @@
-"""A machine of the lab, be it a node or the internet: its namespaces, and ways to work in them."""
+"""One host of the lab, such as a node or the internet: its namespaces, and running code in them."""
 
 import os
 import socket
@@ -28,7 +28,7 @@ if ctypes.CDLL(None).mount(b"proc", b"/proc", b"proc", 0, None) == 0:
 
 
 class Host:
-    """Namespaces that last as long as their init process, whose end is that of all the others."""
+    """A set of namespaces. When their init process ends, all the host's processes end."""
 
     def __init__(self, name: str, keep: Iterable[Path]) -> None:
         self.name = name
@@ -60,7 +60,7 @@ class Host:
 
 
 def run_ip(commands: Sequence[str]) -> None:
-    """Run `ip` commands in the calling thread's network namespace; all of them, come what may."""
+    """Run `ip` commands in the calling thread's network namespace. One failure stops no other."""
     done = subprocess.run(
         ["ip", "-force", "-batch", "-"], input="\n".join(commands), capture_output=True, text=True
     )
@@ -72,7 +72,7 @@ def run_ip(commands: Sequence[str]) -> None:
 
 
 def _in_new_thread(work: Callable[[], T]) -> T:
-    # Namespaces stick to the thread that joined them, so it is used once.
+    # A thread stays in the namespaces that it joined, so each thread is used only once.
     with ThreadPoolExecutor(1) as thread:
         return thread.submit(work).result()
 
@@ -83,8 +83,8 @@ def _boot(name: str, keep: Iterable[Path]) -> subprocess.Popen[bytes]:
     )
     mounts.make_private(keep)
     socket.sethostname(name)
-    kernel.raise_loopback()
-    # A new network namespace copies these from the machine's. A lab is the same everywhere.
+    kernel.set_loopback_up()
+    # A new network namespace inherits these from the machine. Reset them, so all labs are alike.
     for sysctl in ("ip_forward", "conf/all/rp_filter", "conf/default/rp_filter"):
         kernel.set_sysctl(f"ipv4/{sysctl}", 0)
     kernel.set_sysctl("ipv6/conf/all/forwarding", 0)

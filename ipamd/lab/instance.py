@@ -8,7 +8,7 @@ from ipamd.lab.daemon import Daemon
 from ipamd.lab.host import Host
 from ipamd.lab.kernel import set_sysctl
 from ipamd.lab.mounts import CNI_BIN, CNI_CONF
-from ipamd.lab.router import Router, gateway, settled_name
+from ipamd.lab.router import Router, gateway, udev_name
 from ipamd.lab.runtime import Runtime
 from ipamd.lab.spec import GATEWAY6, MTU, Node
 
@@ -24,7 +24,7 @@ class Instance:
 
 def boot(host: Host, primary: Port, router: Router, env: Mapping[str, str]) -> Instance:
     router.connect_instance(primary.instance_id, host)
-    link = settled_name(0)
+    link = udev_name(0)
     [address6] = (block.network_address for block in primary.ipv6_blocks)
     # An instance has finished duplicate address detection long before anything runs on it.
     host.call(lambda: set_sysctl(f"ipv6/conf/{link}/accept_dad", 0))

@@ -76,6 +76,6 @@ def set_sysctl(name: str, value: int) -> None:
     Path("/proc/sys/net", name).write_text(str(value))
 
 
-def raise_loopback() -> None:
+def set_loopback_up() -> None:
     with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as handle:
         fcntl.ioctl(handle, _SIOCSIFFLAGS, struct.pack("16sH22x", b"lo", _IFF_UP))

@@ -36,14 +36,14 @@ def start(folder: StateFolder, with_cgroups: bool) -> None:
         )
     try:
         process = _spawn(folder, lock, with_cgroups)
-        # A detached lab may be ended by anyone, and must not linger as our zombie.
+        # Another process may end a detached lab. Reap it then, so that it leaves no zombie.
         threading.Thread(target=process.wait, daemon=True).start()
         while process.returncode is None:
             with suppress(control.NotRunning):
                 control.supervisor_pid(folder)
                 return
-            time.sleep(0.01 * environment.PATIENCE)
-        problem = _refusal(folder)
+            time.sleep(0.01 * environment.TIMEOUT_FACTOR)
+        problem = _start_failure(folder)
         folder.clear()
         raise problem
     finally:
@@ -98,11 +98,11 @@ def _spawn(folder: StateFolder, lock: int, with_cgroups: bool) -> subprocess.Pop
     if with_cgroups:
         unshare[:0] = [sys.executable, "-m", "ipamd.lab.cgroups", str(folder.cgroups)]
     myself = os.pidfd_open(os.getpid())
-    orders = json.dumps([str(folder.path), myself, lock])
+    arguments = json.dumps([str(folder.path), myself, lock])
     try:
         with folder.log.open("xb") as log:
             return subprocess.Popen(
-                [*unshare, "--kill-child", sys.executable, "-m", "ipamd.lab.supervisor", orders],
+                [*unshare, "--kill-child", sys.executable, "-m", "ipamd.lab.supervisor", arguments],
                 env=environment.clean() | {"AWS_EC2_METADATA_DISABLED": "true"},
                 cwd="/",
                 stdin=subprocess.DEVNULL,
@@ -115,7 +115,7 @@ def _spawn(folder: StateFolder, lock: int, with_cgroups: bool) -> subprocess.Pop
         os.close(myself)
 
 
-def _refusal(folder: StateFolder) -> Problem:
+def _start_failure(folder: StateFolder) -> Problem:
     said = "it was ended"
     with suppress(FileNotFoundError, IndexError):
         said = folder.log.read_text(errors="replace").splitlines()[-1]

@@ -39,7 +39,7 @@ def make_private(keep: Iterable[Path]) -> None:
         mount("/run", "/var/run", flags=MS_BIND)
     for path in (CNI_BIN, CNI_CONF, SANDBOXES, Path("/run/lock")):
         path.mkdir()
-    # Unless it is a shared mount already, `ip netns add` makes it one and buries our sandboxes.
+    # If it is not a shared mount, `ip netns add` mounts over it and hides our sandboxes.
     _mount_empty(SANDBOXES)
     mount("", SANDBOXES, flags=MS_SHARED)
     for path, descriptor in covered.items():
@@ -67,13 +67,13 @@ def _shadow(folder: Path) -> None:
 
     An overlay would hide the mounts below the folder, and swallow writes to a checkout in it.
     """
-    # It is put together elsewhere and then moved. /sys is sure to exist, and not needed meanwhile.
-    bench = Path("/sys")
-    _mount_empty(bench)
-    (bench / _ORIGINAL).mkdir()
-    mount(folder, bench / _ORIGINAL, flags=MS_BIND | MS_REC)
+    # Build the copy elsewhere and then move it. /sys always exists, and is not needed meanwhile.
+    staging = Path("/sys")
+    _mount_empty(staging)
+    (staging / _ORIGINAL).mkdir()
+    mount(folder, staging / _ORIGINAL, flags=MS_BIND | MS_REC)
     for entry in folder.iterdir():
-        copy = bench / entry.name
+        copy = staging / entry.name
         if entry.is_symlink():
             copy.symlink_to(entry.readlink())
         elif entry.is_dir():
@@ -82,4 +82,4 @@ def _shadow(folder: Path) -> None:
         else:
             # A bind mount would go stale when the machine replaces the file by rename.
             copy.symlink_to(Path(_ORIGINAL, entry.name))
-    mount(bench, folder, flags=MS_MOVE)
+    mount(staging, folder, flags=MS_MOVE)

@@ -1,9 +1,9 @@
-"""Plays the VPC in the supervisor's network namespace, with one veth for each attached ENI.
+"""The VPC's router. It runs in the supervisor's network namespace, with a veth for each ENI.
 
-Routes deliver an address to the ENI that holds it. Strict reverse-path filtering over the same
-routes is the source check. The internet's packets use a table that has primary addresses only,
-so the reverse-path filter also drops what any other address sends there. IPv6 has no such filter,
-so the firewall makes that check, over the same routes.
+Routes deliver an address to the ENI that holds it. Strict reverse-path filtering on those routes
+acts as EC2's source check. Packets from the internet use a table that has only primary addresses,
+so the filter also drops what any other address sends to the internet. IPv6 has no such filter, so
+`firewall.py` makes that check.
 """
 
 import itertools
@@ -18,7 +18,7 @@ from ipamd.errors import Problem
 from ipamd.lab.cloud import GroupRules, Port
 from ipamd.lab.firewall import Firewall
 from ipamd.lab.host import Host, run_ip
-from ipamd.lab.kernel import raise_loopback, set_sysctl
+from ipamd.lab.kernel import set_loopback_up, set_sysctl
 from ipamd.lab.spec import GATEWAY6, INTERNET_ADDRESS, MTU, SERVICES_ADDRESS
 
 log = logging.getLogger(__name__)
@@ -29,8 +29,8 @@ _ENI_HOP6 = "fe80::2"
 _RENAME_DELAY = 0.02
 
 
-def settled_name(device: int) -> str:
-    """What a node calls an ENI's link once it has been renamed, as udev does on Nitro."""
+def udev_name(device: int) -> str:
+    """The name of an ENI's link on its node after the rename, as udev gives it on Nitro."""
     return f"ens{5 + device}"
 
 
@@ -39,7 +39,7 @@ def gateway(port: Port) -> IPv4Address:
 
 
 @dataclass(frozen=True)
-class _Cable:
+class _EniLink:
     """The router's end of an ENI's veth, and the state of the ENI that its routes reflect."""
 
     link: str
@@ -61,12 +61,12 @@ class Router:
         self._lock = threading.Lock()
         self._ports: Sequence[Port] = ()
         self._hosts: dict[str, Host] = {}
-        self._cables: dict[str, _Cable] = {}
+        self._links: dict[str, _EniLink] = {}
         self._gateways: set[IPv4Address] = set()
         self._firewall = Firewall()
         # The kernel reports carrier up to a second late if a veth's ends have the same index.
         self._indexes = itertools.count(1_000_000)
-        raise_loopback()
+        set_loopback_up()
         set_sysctl("ipv4/ip_forward", 1)
         for name, value in {
             "all/rp_filter": 0,
@@ -90,10 +90,10 @@ class Router:
             ]
         )
 
-    def connect_outsider(
+    def connect_external(
         self, host: Host, address: IPv4Interface, address6: IPv6Interface | None
     ) -> None:
-        """Link a host that is beyond the VPC."""
+        """Connect a host that is outside the VPC."""
         first = address.network[1]
         here = [
             f"link add {host.name} index {next(self._indexes)} mtu {MTU} up "
@@ -114,7 +114,7 @@ class Router:
         host.configure(there)
 
     def connect_instance(self, instance_id: str, host: Host) -> None:
-        """Plug an instance's ENIs into this host, from now on."""
+        """From now on, create the links of the instance's ENIs in this host."""
         with self._lock:
             self._hosts[instance_id] = host
             self._converge()
@@ -143,27 +143,27 @@ class Router:
         # Removals go first, since an address may be moving from one ENI to another.
         removals: list[str] = []
         additions: list[str] = []
-        self._firewall.cover([*wanted.values(), *(cable.port for cable in self._cables.values())])
+        self._firewall.number_ports([*wanted.values(), *(eni.port for eni in self._links.values())])
         # A deleted subnet's gateway may be an ordinary address of a later subnet.
         gateways = {gateway(port) for port in wanted.values()}
         removals += (f"address delete {each}/32 dev lo" for each in self._gateways - gateways)
         additions += (f"address replace {each}/32 dev lo" for each in gateways - self._gateways)
         self._gateways = gateways
-        for eni_id, cable in list(self._cables.items()):
+        for eni_id, eni in list(self._links.items()):
             port = wanted.get(eni_id)
-            if port is None or _slot(port) != _slot(cable.port):
-                removals.append(f"link delete {self._cables.pop(eni_id).link}")
-        plugged: list[_Cable] = []
-        rechecked: list[_Cable] = []
+            if port is None or _slot(port) != _slot(eni.port):
+                removals.append(f"link delete {self._links.pop(eni_id).link}")
+        created: list[_EniLink] = []
+        rechecked: list[_EniLink] = []
         for eni_id, port in wanted.items():
-            old = self._cables.get(eni_id)
+            old = self._links.get(eni_id)
             if old is None:
                 index = next(self._indexes)
-                new, had = _Cable(f"port{index}", port), set[str]()
-                additions += self._plug_commands(new, index)
-                plugged.append(new)
+                new, had = _EniLink(f"port{index}", port), set[str]()
+                additions += self._create_commands(new, index)
+                created.append(new)
             elif old.port != port:
-                new, had = _Cable(old.link, port), old.routes()
+                new, had = _EniLink(old.link, port), old.routes()
                 if (number := self._firewall.number(port)) != self._firewall.number(old.port):
                     additions.append(f"link set {new.link} group {number}")
             else:
@@ -173,35 +173,35 @@ class Router:
             has = new.routes()
             removals += (f"route delete {route}" for route in had - has)
             additions += (f"route replace {route}" for route in has - had)
-            self._cables[eni_id] = new
+            self._links[eni_id] = new
         try:
             if removals or additions:
                 run_ip(removals + additions)
         finally:
-            for cable in plugged:
-                self._finish_plugging(cable)
-            for cable in rechecked:
-                set_sysctl(f"ipv4/conf/{cable.link}/rp_filter", int(cable.port.source_dest_check))
+            for eni in created:
+                self._finish_link(eni)
+            for eni in rechecked:
+                set_sysctl(f"ipv4/conf/{eni.link}/rp_filter", int(eni.port.source_dest_check))
 
-    def _plug_commands(self, cable: _Cable, index: int) -> list[str]:
-        port = cable.port
-        name = f"eth{port.device}" if port.device else settled_name(0)
+    def _create_commands(self, eni: _EniLink, index: int) -> list[str]:
+        port = eni.port
+        name = f"eth{port.device}" if port.device else udev_name(0)
         return [
-            f"link add {cable.link} index {index} group {self._firewall.number(port)} "
+            f"link add {eni.link} index {index} group {self._firewall.number(port)} "
             f"mtu {MTU} up type veth "
             f"peer name {name} address {port.mac} netns {self._hosts[port.instance_id].pid}",
-            f"neighbour add {port.primary_address} lladdr {port.mac} dev {cable.link}",
-            f"address add {GATEWAY6}/64 dev {cable.link} nodad",
-            f"neighbour add {_ENI_HOP6} lladdr {port.mac} dev {cable.link}",
+            f"neighbour add {port.primary_address} lladdr {port.mac} dev {eni.link}",
+            f"address add {GATEWAY6}/64 dev {eni.link} nodad",
+            f"neighbour add {_ENI_HOP6} lladdr {port.mac} dev {eni.link}",
         ]
 
-    def _finish_plugging(self, cable: _Cable) -> None:
-        set_sysctl(f"ipv4/neigh/{cable.link}/proxy_delay", 0)
-        set_sysctl(f"ipv4/conf/{cable.link}/proxy_arp", 1)
-        set_sysctl(f"ipv4/conf/{cable.link}/proxy_arp_pvlan", 1)
-        if cable.port.device:
-            host = self._hosts[cable.port.instance_id]
-            threading.Timer(_RENAME_DELAY, _rename, (host, cable.port.device)).start()
+    def _finish_link(self, eni: _EniLink) -> None:
+        set_sysctl(f"ipv4/neigh/{eni.link}/proxy_delay", 0)
+        set_sysctl(f"ipv4/conf/{eni.link}/proxy_arp", 1)
+        set_sysctl(f"ipv4/conf/{eni.link}/proxy_arp_pvlan", 1)
+        if eni.port.device:
+            host = self._hosts[eni.port.instance_id]
+            threading.Timer(_RENAME_DELAY, _rename, (host, eni.port.device)).start()
 
 
 def _slot(port: Port) -> tuple[str, int]:
@@ -209,6 +209,6 @@ def _slot(port: Port) -> tuple[str, int]:
 
 
 def _rename(host: Host, device: int) -> None:
-    # Like udev, give up if the link is gone, or is already up on a kernel that minds.
+    # Like udev, give up if the link is gone, or if the kernel will not rename a link that is up.
     with suppress(Problem, OSError):
-        host.configure([f"link set eth{device} name {settled_name(device)}"])
+        host.configure([f"link set eth{device} name {udev_name(device)}"])

@@ -1,4 +1,4 @@
-"""Plays a node's container runtime: makes sandboxes, and calls CNI plugins as containerd does."""
+"""A node's container runtime: makes sandboxes, and calls CNI plugins as containerd does."""
 
 import json
 import os
@@ -21,7 +21,7 @@ from ipamd.lab.spec import PodResult, check_namespace
 
 Json = dict[str, Any]
 
-_KUBELET_PATIENCE = 120
+_KUBELET_TIMEOUT = 120
 # The first code that the specification leaves free.
 _RUNTIME_ERROR = 100
 
@@ -37,7 +37,7 @@ def _failure(message: str, details: str) -> _CniError:
 
 @dataclass(frozen=True)
 class PodConfig:
-    """What the kubelet says of a pod, with the plugins' arguments by capability."""
+    """What the kubelet passes for a pod. `capabilities` holds the plugins' arguments."""
 
     namespace: str
     capabilities: Json
@@ -73,39 +73,39 @@ class Runtime:
         self._host = host
         self._sandboxes: dict[str, _Sandbox] = {}
         self._busy: set[str] = set()
-        self._turns = threading.Condition()
+        self._busy_changed = threading.Condition()
 
     def pods(self) -> list[PodResult]:
         return [PodResult(s.name, s.container_id, s.result) for s in list(self._sandboxes.values())]
 
     def add(self, name: str, pod: PodConfig) -> PodResult:
-        # The node's /proc does not show the supervisor's threads, and the lab's is out of reach
-        # once inside.
+        # Open the lab's /proc before entering the node, whose own /proc does not show the
+        # supervisor's threads.
         proc = os.open("/proc", os.O_PATH)
         try:
-            with self._turn(name):
+            with self._exclusive(name):
                 return self._host.call(lambda: self._add(name, pod, proc))
         finally:
             os.close(proc)
 
     def delete(self, name: str) -> PodResult:
-        with self._turn(name):
+        with self._exclusive(name):
             if name not in self._sandboxes:
                 return PodResult(name)
             return self._host.call(lambda: self._delete(self._sandboxes[name]))
 
     @contextmanager
-    def _turn(self, name: str) -> Iterator[None]:
+    def _exclusive(self, name: str) -> Iterator[None]:
         """Keep operations on one pod from overlapping, as the specification asks of a runtime."""
-        with self._turns:
-            self._turns.wait_for(lambda: name not in self._busy)
+        with self._busy_changed:
+            self._busy_changed.wait_for(lambda: name not in self._busy)
             self._busy.add(name)
         try:
             yield
         finally:
-            with self._turns:
+            with self._busy_changed:
                 self._busy.remove(name)
-                self._turns.notify_all()
+                self._busy_changed.notify_all()
 
     def _add(self, name: str, pod: PodConfig, proc: int) -> PodResult:
         try:
@@ -160,7 +160,7 @@ def _make_namespace(path: Path, proc: int) -> None:
     node = os.open("thread-self/ns/net", os.O_RDONLY)
     try:
         kernel.unshare(kernel.CLONE_NEWNET)
-        kernel.raise_loopback()
+        kernel.set_loopback_up()
         path.touch()
         kernel.mount("thread-self/ns/net", path, flags=kernel.MS_BIND)
         kernel.join(Path(f"self/fd/{node}"))
@@ -189,7 +189,7 @@ def _execute(command: str, plugin: Json, sandbox: _Sandbox, previous: Json | Non
             input=json.dumps(_configuration(plugin, sandbox, previous)).encode(),
             env=_variables(command, sandbox),
             capture_output=True,
-            timeout=_KUBELET_PATIENCE,
+            timeout=_KUBELET_TIMEOUT,
         )
     except (OSError, subprocess.TimeoutExpired) as error:
         raise _failure(f"{program} did not run to its end", str(error)) from None

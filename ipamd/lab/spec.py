@@ -112,7 +112,7 @@ def check_namespace(name: str) -> None:
 
 
 def check_pod_name(name: str) -> None:
-    """Hold a name to Kubernetes' rule, which also makes it safe in a path and in CNI_ARGS."""
+    """Check a name by Kubernetes' rule, which also makes it safe in a path and in CNI_ARGS."""
     if len(name) > 253 or not _POD_NAME.fullmatch(name):
         raise Problem(
             f"{name!r} is not a pod name",

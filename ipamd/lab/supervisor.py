@@ -1,5 +1,6 @@
-"""The one process that a lab hangs on. It is init of the lab's pid namespace, so when it ends,
-for whatever reason, the kernel ends every other process and frees every link and mount.
+"""The lab's main process, which is init of the lab's pid namespace.
+
+When it ends, for any reason, the kernel ends every other process and frees every link and mount.
 """
 
 import json
@@ -15,9 +16,9 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from ipamd.lab import control, mounts
+from ipamd.lab.assembly import RunningLab
 from ipamd.lab.folder import StateFolder
 from ipamd.lab.spec import LabSpec
-from ipamd.lab.world import World
 
 
 class Supervisor:
@@ -36,7 +37,7 @@ class Supervisor:
             os._exit(0)
 
     def watch(self, parent: int, lock: int) -> None:
-        """End with the process behind the pidfd `parent`, unless it has let go of the lab."""
+        """End when the process of the pidfd `parent` ends, unless the lab has been detached."""
         poll = select.poll()
         poll.register(parent, select.POLLIN)
         while os.fstat(lock).st_nlink:
@@ -58,7 +59,7 @@ class Supervisor:
             threading.Thread(target=control.answer, args=(connection, self._operations)).start()
 
     def _build(self, spec: Mapping[str, Any], keep: list[str]) -> None:
-        self._operations.update(World(LabSpec(**spec), list(map(Path, keep))).operations())
+        self._operations.update(RunningLab(LabSpec(**spec), list(map(Path, keep))).operations())
 
     def _detach(self) -> None:
         self._detached = True

@@ -84,7 +84,7 @@ class Blocks(Group):
 
 
 def can_be_peer(endpoint: Endpoint, direction: Direction) -> bool:
-    """An address that is only from_annotation may call in, as its pod could on its behalf.
+    """An address from an annotation counts as a source: its pod could relay that traffic anyway.
 
     It never counts as a destination, or an annotation could open egress to any address.
     """

@@ -25,12 +25,12 @@ def run(options: Options) -> list[Figure]:
         for _ in range(1 if options.short else 5):
             cold.append(_burst(lab, {}))
             warm.append(_burst(lab, {"MINIMUM_IP_TARGET": str(_PODS)}))
-            progress(f"fresh {cold[-1].seconds:.2f} s, stocked {warm[-1].seconds:.2f} s")
-    fresh, stocked = (median([burst.seconds for burst in bursts]) for bursts in (cold, warm))
+            progress(f"fresh {cold[-1].seconds:.2f} s, warm {warm[-1].seconds:.2f} s")
+    fresh, prefilled = (median([burst.seconds for burst in bursts]) for bursts in (cold, warm))
     return [
         Figure("on a fresh node, median", fresh, "s"),
-        Figure("on a node that holds enough, median", stocked, "s"),
-        Figure("against the floor", fresh / (stocked + _ENI_SECONDS), "x", 1.25),
+        Figure("on a node that holds enough, median", prefilled, "s"),
+        Figure("against the floor", fresh / (prefilled + _ENI_SECONDS), "x", 1.25),
         Figure("changing EC2 calls, most in a run", max(burst.changes for burst in cold), "", 16),
         Figure("failed ADDs", sum(burst.failed for burst in cold + warm), "", 0),
     ]

@@ -1,4 +1,4 @@
-"""Pods come and go on several nodes while daemons are killed and every fault of the lab strikes.
+"""Adds and deletes pods on several nodes, while it kills daemons and injects every lab fault.
 
 The seed fixes the operations, the kills and the faults; the machine decides how they interleave.
 """
@@ -13,12 +13,12 @@ from concurrent.futures import ThreadPoolExecutor
 
 from ipamd.lab.client import Lab, LabSpec, Node
 from ipamd.lab.cloud.faults import FAULTS
-from scripts.benchmarks import chaos_cluster, chaos_site
+from scripts.benchmarks import chaos_cluster, chaos_setup
 from scripts.benchmarks.chaos_audit import Audit
 from scripts.benchmarks.chaos_connections import LongConnections
-from scripts.benchmarks.chaos_faults import Saboteur
+from scripts.benchmarks.chaos_faults import FaultInjector
 from scripts.benchmarks.chaos_refusals import Refusals
-from scripts.benchmarks.chaos_site import Terms
+from scripts.benchmarks.chaos_setup import Expected
 from scripts.benchmarks.figures import Figure, Options, progress
 from scripts.benchmarks.nodes import report
 
@@ -34,10 +34,10 @@ _SHORT = 450, 9, 1
 _WORKERS_PER_NODE = 2
 # Together more than the smallest node has room for, so that a node is full now and then.
 _MOST_PODS_PER_WORKER = 11
-_PODS_THROUGH_A_LULL = 2
-# A pool gives nothing back until it has been quiet for a while, so the load stops now and then.
-_LULL_SECONDS = 25
-# A node that refuses everything must end in a missed target, not in a run without end.
+_PODS_DURING_PAUSE = 2
+# A pool releases addresses only after a quiet period, so the load pauses between rounds.
+_PAUSE_SECONDS = 25
+# If a node refuses every ADD, the run must miss its target and not go on for ever.
 _MOST_TRIES_PER_OPERATION = 3
 _REPORT_SECONDS = 15
 
@@ -46,23 +46,23 @@ def run(options: Options) -> list[Figure]:
     operations, kills, rounds = _SHORT if options.short else _FULL
     spec = LabSpec(nodes=0, env=_COMMON, ec2_latency="realistic", seed=options.seed)
     with Lab.up(spec) as lab, chaos_cluster.running(lab) as cluster:
-        terms = chaos_site.build(lab, cluster)
-        nodes = list(terms)
-        audit = Audit(lab, terms)
+        expected = chaos_setup.build(lab, cluster)
+        nodes = list(expected)
+        audit = Audit(lab, expected)
         by_backend = {report(lab, node.name)["nat"]["backend"]: node for node in nodes[:2]}
         with LongConnections(lab, audit, by_backend) as connections:
-            saboteur = Saboteur(lab, terms, audit, random.Random(options.seed))
-            load = _Load(lab, terms, audit, options.seed)
+            injector = FaultInjector(lab, expected, audit, random.Random(options.seed))
+            load = _Load(lab, expected, audit, options.seed)
             for number in range(rounds):
-                load.run(operations // rounds, kills // rounds, saboteur)
-                progress(f"{load.done.total()} operations and kills; {dict(saboteur.struck)}")
+                load.run(operations // rounds, kills // rounds, injector)
+                progress(f"{load.done.total()} operations and kills; {dict(injector.injected)}")
                 progress(f"pods that stay: { {n.name: len(lab.pods(n.name)) for n in nodes} }")
-                for line in load.refusals.lately():
+                for line in load.refusals.recent():
                     progress(line)
                 if number < rounds - 1:
-                    time.sleep(_LULL_SECONDS)
+                    time.sleep(_PAUSE_SECONDS)
             progress("ageing the ENIs of terminated nodes")
-            saboteur.finish()
+            injector.finish()
             absent = _await("the daemons", audit.absent_daemons, 120)
             unassigned = _await("every pod's addresses to be assigned", audit.unassigned, 120)
             unreachable = _await("every pod to be reachable", audit.unreachable, 60)
@@ -78,16 +78,16 @@ def run(options: Options) -> list[Figure]:
         )
         leaks = audit.leaks()
         crashes = sum(lab.daemon_log(node.name).count("Traceback") for node in nodes)
-    for complaint in (*audit.complaints, *absent, *unassigned, *unreachable):
-        progress(complaint)
+    for problem in (*audit.problems, *absent, *unassigned, *unreachable):
+        progress(problem)
     done = load.done
     refused = 100 * done["refused"] / max(done["ADD"] + done["refused"], 1)
     return [
         Figure("ADDs and DELs that succeeded", done["ADD"] + done["DEL"], at_least=operations),
         Figure("ADDs in named pools", audit.in_named_pools, at_least=operations // 50),
         Figure("SIGKILLs", done["kill"], at_least=kills),
-        Figure("kinds of fault", len(saboteur.struck), at_least=len(FAULTS)),
-        Figure("faults", saboteur.struck.total()),
+        Figure("kinds of fault", len(injector.injected), at_least=len(FAULTS)),
+        Figure("faults", injector.injected.total()),
         Figure("ADDs told to try again later", done["refused"]),
         Figure("their share of the ADDs", refused, "%", at_most=20),
         *load.refusals.figures(),
@@ -107,7 +107,7 @@ def run(options: Options) -> list[Figure]:
 
 
 def _await(what: str, pending: Callable[[], Sequence[str]], seconds: float) -> Sequence[str]:
-    """Returns what is still pending at the end, and tells of it meanwhile."""
+    """Waits until nothing is pending, and reports progress. Returns what is left at the end."""
     progress(f"waiting up to {seconds} s for {what}")
     began = told = time.monotonic()
     while (left := pending()) and (now := time.monotonic()) < began + seconds:
@@ -119,63 +119,65 @@ def _await(what: str, pending: Callable[[], Sequence[str]], seconds: float) -> S
 
 
 class _Load:
-    def __init__(self, lab: Lab, terms: Mapping[Node, Terms], audit: Audit, seed: int) -> None:
+    def __init__(
+        self, lab: Lab, expected: Mapping[Node, Expected], audit: Audit, seed: int
+    ) -> None:
         self.done: Counter[str] = Counter()
         self.refusals = Refusals()
-        self._lab, self._terms, self._audit = lab, terms, audit
+        self._lab, self._expected, self._audit = lab, expected, audit
         self._random = random.Random(seed)
-        # Each worker's node and pods. Those that outlast a round still count as its own.
-        self._places: list[tuple[Node, list[str]]] = [
-            (node, []) for node in terms for _ in range(_WORKERS_PER_NODE)
+        # Each worker's node and pods. A worker keeps its remaining pods for the next round.
+        self._workers: list[tuple[Node, list[str]]] = [
+            (node, []) for node in expected for _ in range(_WORKERS_PER_NODE)
         ]
         self._names = itertools.count()
         self._lock = threading.Lock()
         self._restarting = threading.Lock()
 
-    def run(self, operations: int, kills: int, saboteur: Saboteur) -> None:
-        places = self._places
-        share = -(-operations // len(places))
-        fatal = set(self._random.sample(range(share * len(places)), kills))
-        with saboteur.at_work(), ThreadPoolExecutor(len(places)) as threads:
+    def run(self, operations: int, kills: int, injector: FaultInjector) -> None:
+        slots = self._workers
+        share = -(-operations // len(slots))
+        kill_at = set(self._random.sample(range(share * len(slots)), kills))
+        with injector.running(), ThreadPoolExecutor(len(slots)) as threads:
             workers = [
                 threads.submit(
                     self._work,
                     node,
                     pods,
-                    [step in fatal for step in range(number * share, (number + 1) * share)],
+                    [step in kill_at for step in range(number * share, (number + 1) * share)],
                     random.Random(self._random.random()),
                 )
-                for number, (node, pods) in enumerate(places)
+                for number, (node, pods) in enumerate(slots)
             ]
             for worker in workers:
                 worker.result()
 
     def _work(
-        self, node: Node, pods: list[str], fatal_steps: Sequence[bool], chance: random.Random
+        self, node: Node, pods: list[str], kill_steps: Sequence[bool], rng: random.Random
     ) -> None:
         """Goes on until as many operations have succeeded as there are steps."""
-        namespaces = list(self._terms[node].pools)
+        namespaces = list(self._expected[node].pools)
         target, succeeded = len(pods), 0
-        for step in range(len(fatal_steps) * _MOST_TRIES_PER_OPERATION):
-            if succeeded == len(fatal_steps):
+        for step in range(len(kill_steps) * _MOST_TRIES_PER_OPERATION):
+            if succeeded == len(kill_steps):
                 break
-            fatal = step < len(fatal_steps) and fatal_steps[step]
+            kill_at = step < len(kill_steps) and kill_steps[step]
             while target == len(pods):
-                target = chance.randint(0, _MOST_PODS_PER_WORKER)
+                target = rng.randint(0, _MOST_PODS_PER_WORKER)
             # The kill lands somewhere in this operation, or in the other worker's.
-            killer = threading.Timer(chance.uniform(0, 0.05), self._kill, [node])
-            if fatal:
+            killer = threading.Timer(rng.uniform(0, 0.05), self._kill, [node])
+            if kill_at:
                 killer.start()
             if len(pods) > target:
-                succeeded += self.delete(node, pods.pop(chance.randrange(len(pods))))
-            elif self._add(node, name := f"pod-{next(self._names)}", chance.choice(namespaces)):
+                succeeded += self.delete(node, pods.pop(rng.randrange(len(pods))))
+            elif self._add(node, name := f"pod-{next(self._names)}", rng.choice(namespaces)):
                 pods.append(name)
                 succeeded += 1
             else:
                 target = len(pods)
-            if fatal:
+            if kill_at:
                 killer.join()
-        while len(pods) > _PODS_THROUGH_A_LULL:
+        while len(pods) > _PODS_DURING_PAUSE:
             self.delete(node, pods.pop())
 
     def _add(self, node: Node, name: str, namespace: str) -> bool:
@@ -207,6 +209,6 @@ class _Load:
                 self.refusals.note(node.name, str(error["msg"]))
                 what = "refused"
             elif error:
-                self._audit.complaints.append(f"{what} failed on {node.name}: {error}")
+                self._audit.problems.append(f"{what} failed on {node.name}: {error}")
                 what = "failed"
             self.done[what] += 1

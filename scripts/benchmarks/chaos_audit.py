@@ -1,4 +1,4 @@
-"""The judge of the chaos run. It asks the kernel and the lab's EC2, never a daemon."""
+"""Checks the invariants of the chaos run. It asks the kernel and the lab's EC2, never a daemon."""
 
 import json
 import threading
@@ -13,39 +13,39 @@ from ipamd.lab.mounts import DAEMON_SOCKET
 from ipamd.lab.spec import Address
 from ipamd.model import INSTANCE_TAG
 from scripts.benchmarks import nodes
-from scripts.benchmarks.chaos_site import Pool, Terms
+from scripts.benchmarks.chaos_setup import Expected, Pool
 
 # How long a daemon has to learn that an address was taken away, and to get it back.
 _GRACE_SECONDS = 90
 
 
 class Audit:
-    def __init__(self, lab: Lab, terms: Mapping[Node, Terms]) -> None:
+    def __init__(self, lab: Lab, expected: Mapping[Node, Expected]) -> None:
         self.held_twice = self.unconfirmed = self.misplaced = self.in_named_pools = 0
-        self.complaints: list[str] = []
-        self.spared: set[Address] = set()
+        self.problems: list[str] = []
+        self.protected: set[Address] = set()
         self.lock = threading.RLock()
         self._lab = lab
-        self._terms = terms
+        self._expected = expected
         self._pods: dict[tuple[Node, str], list[Address]] = {}
-        # What a fault took off a node, and when, until the node holds it again.
-        self._taken: dict[Node, dict[nodes.Block, float]] = {node: {} for node in terms}
+        # The blocks that a fault took from a node, and when. Cleared once the node has them again.
+        self._taken: dict[Node, dict[nodes.Block, float]] = {node: {} for node in expected}
 
     def note_taken(self, node: Node, blocks: Sequence[nodes.Block]) -> None:
         with self.lock:
             self._taken[node].update(dict.fromkeys(blocks, time.monotonic()))
 
     def added(self, node: Node, name: str, namespace: str, promised: Sequence[Address]) -> None:
-        pool = self._terms[node].pools[namespace]
+        pool = self._expected[node].pools[namespace]
         [link] = self._ip(node, "-n", name, "address", "show", "eth0")
         found = [ip_address(a["local"]) for a in link["addr_info"] if a["scope"] == "global"]
         with self.lock:
             if set(found) != set(promised):
                 self.unconfirmed += 1
-                self.complaints.append(f"{node.name}/{name} has {found}, and was told {promised}")
-            if tuple(sorted(address.version for address in found)) != self._terms[node].families:
+                self.problems.append(f"{node.name}/{name} has {found}, and was told {promised}")
+            if tuple(sorted(address.version for address in found)) != self._expected[node].families:
                 self.misplaced += 1
-                self.complaints.append(f"{node.name}/{name} has the wrong families: {found}")
+                self.problems.append(f"{node.name}/{name} has the wrong families: {found}")
             enis = self._attached(node)
             for address in found:
                 self._check_unique(node, name, address)
@@ -61,48 +61,48 @@ class Audit:
                 if not (
                     nodes.holder(enis, address)
                     or self._just_taken(node, address)
-                    or self._beyond_reach(node, address)
+                    or self._owned_by_another(node, address)
                 ):
                     self.unconfirmed += 1
-                    self.complaints.append(f"{address} was released under {node.name}/{name}")
+                    self.problems.append(f"{address} was released under {node.name}/{name}")
 
     def unassigned(self) -> list[str]:
-        """Pods whose address their node lacks, though it could have it: nobody else has."""
+        """Pods whose address is not assigned to their node, although nobody else has taken it."""
         return [
             f"{node.name}/{name} still lacks {address}"
-            for node, name, address, eni in self._holdings()
-            if not eni and not self._beyond_reach(node, address)
+            for node, name, address, eni in self._pod_addresses()
+            if not eni and not self._owned_by_another(node, address)
         ]
 
     def unreachable(self) -> list[str]:
         """Pods that the peer cannot reach, at an address that their node holds."""
         return [
             f"{node.name}/{name} is not reachable at {address}"
-            for node, name, address, eni in self._holdings()
+            for node, name, address, eni in self._pod_addresses()
             if eni and not self._lab.connect("peer", f"{node.name}/{name}", address)
         ]
 
     def leaks(self) -> dict[str, int]:
-        """With no pod left, what should not be there."""
+        """Counts the resources that should be gone once no pod is left."""
         tagged = nodes.enis(self._lab, "tag-key", INSTANCE_TAG)
-        loose = sum(not eni.get("Attachment", {}).get("DeleteOnTermination") for eni in tagged)
+        orphaned = sum(not eni.get("Attachment", {}).get("DeleteOnTermination") for eni in tagged)
         found = {
-            "ENIs": loose,
+            "ENIs": orphaned,
             "ENIs of named pools": 0,
             "addresses": 0,
             "IPv6 prefixes": 0,
             "links": 0,
             "routes and rules": 0,
         }
-        for node, terms in self._terms.items():
+        for node, expected in self._expected.items():
             enis = nodes.attached(self._lab, node)
             prefixes = sum(len(nodes.prefixes6(eni)) for eni in enis)
-            found["ENIs"] += max(len(enis) - terms.idle_enis, 0)
+            found["ENIs"] += max(len(enis) - expected.idle_enis, 0)
             # By subnet alone, so that one with the wrong groups counts too.
-            named = {s for pool in terms.pools.values() if pool.named for s in pool.subnets}
+            named = {s for pool in expected.pools.values() if pool.named for s in pool.subnets}
             found["ENIs of named pools"] += sum(eni["SubnetId"] in named for eni in enis)
-            found["addresses"] += max(len(nodes.held(self._lab, node)) - terms.idle_addresses, 0)
-            found["IPv6 prefixes"] += max(prefixes - (6 in terms.families), 0)
+            found["addresses"] += max(len(nodes.held(self._lab, node)) - expected.idle_addresses, 0)
+            found["IPv6 prefixes"] += max(prefixes - (6 in expected.families), 0)
             found["links"] += len(self._ip(node, "link")) - 1 - len(enis)
             found["routes and rules"] += sum(
                 self._stray_routing(node, family, enis) for family in ("-4", "-6")
@@ -123,19 +123,19 @@ class Audit:
         ]
         return len(routes) + len(rules)
 
-    def _holdings(self) -> Iterator[tuple[Node, str, Address, dict[str, Any] | None]]:
+    def _pod_addresses(self) -> Iterator[tuple[Node, str, Address, dict[str, Any] | None]]:
         """Each address of each pod, with the ENI of its node that holds it."""
-        enis = {node: self._attached(node) for node in self._terms}
+        enis = {node: self._attached(node) for node in self._expected}
         for (node, name), addresses in self._pods.items():
             for address in addresses:
                 yield node, name, address, nodes.holder(enis[node], address)
 
     def _attached(self, node: Node) -> list[dict[str, Any]]:
-        """The node's ENIs. What they hold again is no longer excused."""
+        """The node's ENIs. Blocks that they hold again are removed from `_taken`."""
         with self.lock:
             enis = nodes.attached(self._lab, node)
             for eni in enis:
-                # An ENI that is on its way out still shows what the node has lost.
+                # A detaching ENI still lists the addresses that the node has lost.
                 if eni["Attachment"]["Status"] == "attached":
                     for block in nodes.pod_blocks(eni):
                         self._taken[node].pop(block, None)
@@ -148,23 +148,23 @@ class Audit:
         since = time.monotonic() - _GRACE_SECONDS
         return any(address in block and when > since for block, when in self._taken[node].items())
 
-    def _beyond_reach(self, node: Node, address: Address) -> bool:
+    def _owned_by_another(self, node: Node, address: Address) -> bool:
         """Taken off the node, and now somebody else's."""
         if not self._was_taken(node, address):
             return False
-        everyones = nodes.enis(self._lab, "vpc-id", "*")
-        primaries = {ip_address(eni["PrivateIpAddress"]) for eni in everyones}
-        return address in primaries or nodes.holder(everyones, address) is not None
+        all_enis = nodes.enis(self._lab, "vpc-id", "*")
+        primaries = {ip_address(eni["PrivateIpAddress"]) for eni in all_enis}
+        return address in primaries or nodes.holder(all_enis, address) is not None
 
     def _check_unique(self, node: Node, name: str, address: Address) -> None:
-        rivals = [owner for (owner, _), held in self._pods.items() if address in held]
-        # A rival's pod keeps an address that was taken off its node, however long ago.
-        if node in rivals or any(
-            not self._just_taken(node, address) and not self._was_taken(rival, address)
-            for rival in rivals
+        holders = [owner for (owner, _), held in self._pods.items() if address in held]
+        # A pod keeps its address even after a fault took that from its node, however long ago.
+        if node in holders or any(
+            not self._just_taken(node, address) and not self._was_taken(holder, address)
+            for holder in holders
         ):
             self.held_twice += 1
-            self.complaints.append(f"{address} of {node.name}/{name} is held twice")
+            self.problems.append(f"{address} of {node.name}/{name} is held twice")
 
     def _check_source(
         self, node: Node, name: str, address: Address, pool: Pool, eni: dict[str, Any] | None
@@ -172,15 +172,15 @@ class Audit:
         if eni is None:
             if not self._just_taken(node, address):
                 self.unconfirmed += 1
-                self.complaints.append(f"EC2 has not assigned {address} of {node.name}/{name}")
+                self.problems.append(f"EC2 has not assigned {address} of {node.name}/{name}")
         elif not pool.has(eni):
             self.misplaced += 1
-            self.complaints.append(f"{address} of {node.name}/{name} is of another pool")
+            self.problems.append(f"{address} of {node.name}/{name} is of another pool")
 
     def absent_daemons(self) -> list[str]:
         return [
             f"the daemon of {node.name} has not come back"
-            for node in self._terms
+            for node in self._expected
             if not grpc.is_serving(str(self._lab.path(node.name, DAEMON_SOCKET)))
         ]
 

@@ -31,7 +31,7 @@ class LongConnections:
             lab.pod_del(node.name, *fillers)
             assert pod.address
             audit.added(node, "steady", "default", pod.addresses)
-            audit.spared.add(pod.address)
+            audit.protected.add(pod.address)
             pods.append((f"{node.name}/steady", pod.address))
             self._open(f"through SNAT in {backend}", pods[-1][0], "internet", INTERNET_ADDRESS)
         self._open("between pods", pods[0][0], *pods[1])
@@ -57,9 +57,9 @@ class LongConnections:
         server = self._stack.enter_context(listener.accept()[0])
         server.settimeout(2)
         self.breaks[name] = 0
-        self._threads.append(threading.Thread(target=self._talk, args=(name, client, server)))
+        self._threads.append(threading.Thread(target=self._exchange, args=(name, client, server)))
 
-    def _talk(self, name: str, client: socket.socket, server: socket.socket) -> None:
+    def _exchange(self, name: str, client: socket.socket, server: socket.socket) -> None:
         while not self._over.wait(0.02):
             try:
                 client.sendall(b"x")

@@ -1,4 +1,4 @@
-"""Strikes a lab with each of its faults in turn, in a seeded order, for as long as a load runs."""
+"""Injects each of the lab's faults in turn, in a seeded order, for as long as the load runs."""
 
 import contextlib
 import random
@@ -15,38 +15,38 @@ from ipamd.lab.cloud.faults import FAULTS
 from ipamd.model import CREATED_TAG, INSTANCE_TAG
 from scripts.benchmarks import nodes
 from scripts.benchmarks.chaos_audit import Audit
-from scripts.benchmarks.chaos_site import Terms
+from scripts.benchmarks.chaos_setup import Expected
 from scripts.benchmarks.figures import progress, wait_for
 
-# A VPC may have five, and this one starts with two.
+# A VPC may have five CIDR blocks, and this one starts with two.
 _MOST_CIDRS = 3
-# These reach past the 10 s for which a daemon trusts its own changes over any Describe.
+# Longer than the 10 s for which a daemon trusts its own changes more than a Describe.
 _MOST_SECONDS = {"stale-describe": 20, "hide-new-enis": 20}
 
 
-class Saboteur:
+class FaultInjector:
     def __init__(
-        self, lab: Lab, terms: Mapping[Node, Terms], audit: Audit, chance: random.Random
+        self, lab: Lab, expected: Mapping[Node, Expected], audit: Audit, rng: random.Random
     ) -> None:
-        self.struck: Counter[str] = Counter()
-        self._lab, self._targets, self._audit, self._chance = lab, list(terms), audit, chance
-        self._terms = terms
+        self.injected: Counter[str] = Counter()
+        self._lab, self._targets, self._audit, self._rng = lab, list(expected), audit, rng
+        self._expected = expected
 
     @contextlib.contextmanager
-    def at_work(self) -> Iterator[None]:
-        """Ends once the load has, and every kind of fault has had its turn."""
+    def running(self) -> Iterator[None]:
+        """Injects faults until the load is over and every kind has been injected."""
         over = threading.Event()
         with ThreadPoolExecutor(1) as thread:
-            striking = thread.submit(self._strike_until, over)
+            injecting = thread.submit(self._inject_until, over)
             try:
                 yield
             finally:
                 over.set()
             progress("the load is over; waiting for the last fault to end")
-            striking.result()
+            injecting.result()
 
     def finish(self) -> None:
-        """The sweep spares an ENI for ten minutes, so those of terminated nodes are made older."""
+        """Backdates the ENIs of terminated nodes: the leak sweep skips those under 10 minutes."""
         living = {node.instance_id for node in self._targets}
         for eni in nodes.enis(self._lab, "tag-key", INSTANCE_TAG):
             if not any(tag["Value"] in living for tag in eni["TagSet"]):
@@ -54,35 +54,35 @@ class Saboteur:
                 with contextlib.suppress(Problem):  # the sweep may have just taken it
                     self._lab.ec2("CreateTags", Resources=[eni["NetworkInterfaceId"]], Tags=old)
 
-    def _strike_until(self, over: threading.Event) -> None:
-        while not (over.is_set() and len(self.struck) == len(FAULTS)):
-            for name in self._chance.sample(sorted(FAULTS), len(FAULTS)):
-                if over.is_set() and name in self.struck:
+    def _inject_until(self, over: threading.Event) -> None:
+        while not (over.is_set() and len(self.injected) == len(FAULTS)):
+            for name in self._rng.sample(sorted(FAULTS), len(FAULTS)):
+                if over.is_set() and name in self.injected:
                     continue
                 if over.is_set():
-                    progress(f"trying {name}, which has yet to strike")
-                if self._strike(name, self._chance.choice(self._targets)):
-                    self.struck[name] += 1
-                over.wait(self._chance.uniform(0.5, 3))
+                    progress(f"trying {name}, which has not been injected yet")
+                if self._inject(name, self._rng.choice(self._targets)):
+                    self.injected[name] += 1
+                over.wait(self._rng.uniform(0.5, 3))
                 self._lab.clear_faults()
-                over.wait(self._chance.uniform(0, 1))
+                over.wait(self._rng.uniform(0, 1))
 
-    def _strike(self, name: str, node: Node) -> bool:
-        chance = self._chance
+    def _inject(self, name: str, node: Node) -> bool:
+        rng = self._rng
         if name in ("take-address", "take-eni"):
             return self._take(name, node, family=4) | self._take_ipv6(name)
         if name == "terminate":
-            return self._terminate_a_newcomer()
-        if name == "add-cidr" and self.struck[name] == _MOST_CIDRS:
+            return self._terminate_new_node()
+        if name == "add-cidr" and self.injected[name] == _MOST_CIDRS:
             return False
         choices: dict[str, Any] = {
-            "action": chance.choice([None, None, *ACTIONS]),
-            "seconds": chance.uniform(1, _MOST_SECONDS.get(name, 4)),
-            "eni": chance.choice(nodes.attached(self._lab, node))["NetworkInterfaceId"],
+            "action": rng.choice([None, None, *ACTIONS]),
+            "seconds": rng.uniform(1, _MOST_SECONDS.get(name, 4)),
+            "eni": rng.choice(nodes.attached(self._lab, node))["NetworkInterfaceId"],
             "enis": 10,
-            "subnet": chance.choice(self._terms[node].subnets),
-            "leave": chance.randint(0, 5),
-            "cidr": f"100.{64 + self.struck[name]}.0.0/16",
+            "subnet": rng.choice(self._expected[node].subnets),
+            "leave": rng.randint(0, 5),
+            "cidr": f"100.{64 + self.injected[name]}.0.0/16",
         }
         wanted = {parameter.name for parameter in FAULTS[name].parameters}
         try:
@@ -95,40 +95,40 @@ class Saboteur:
 
     def _take_ipv6(self, name: str) -> bool:
         """Few nodes have a /80, so a short run would seldom hit one by chance."""
-        owners = [node for node, terms in self._terms.items() if 6 in terms.families]
-        return name == "take-address" and self._take(name, self._chance.choice(owners), family=6)
+        owners = [node for node, expected in self._expected.items() if 6 in expected.families]
+        return name == "take-address" and self._take(name, self._rng.choice(owners), family=6)
 
     def _take(self, name: str, node: Node, family: int) -> bool:
-        audit, chance = self._audit, self._chance
+        audit, rng = self._audit, self._rng
 
-        def loot(eni: dict[str, Any]) -> list[nodes.Block]:
+        def candidates(eni: dict[str, Any]) -> list[nodes.Block]:
             return [b for b in nodes.pod_blocks(eni) if name == "take-eni" or b.version == family]
 
         with audit.lock:
             enis = [
                 eni
                 for eni in nodes.attached(self._lab, node)
-                if loot(eni)
-                and not any(nodes.holder([eni], address) for address in audit.spared)
+                if candidates(eni)
+                and not any(nodes.holder([eni], address) for address in audit.protected)
                 and (name == "take-address" or eni["Attachment"]["DeviceIndex"])
             ]
             if not enis:
                 return False
-            eni = chance.choice(enis)
-            blocks = loot(eni) if name == "take-eni" else [chance.choice(loot(eni))]
-            for_good = chance.random() < 0.5
+            eni = rng.choice(enis)
+            blocks = candidates(eni) if name == "take-eni" else [rng.choice(candidates(eni))]
+            permanent = rng.random() < 0.5
             try:
                 if name == "take-eni":
-                    self._lab.fault(name, eni=eni["NetworkInterfaceId"], delete=for_good)
+                    self._lab.fault(name, eni=eni["NetworkInterfaceId"], delete=permanent)
                 else:
-                    self._lab.fault(name, address=str(blocks[0]), keep=for_good)
+                    self._lab.fault(name, address=str(blocks[0]), keep=permanent)
             except Problem:
                 return False  # the daemon has just released it
             audit.note_taken(node, blocks)
         return True
 
-    def _terminate_a_newcomer(self) -> bool:
-        """In the middle of its first growth, when its ENIs are likeliest to be left behind."""
+    def _terminate_new_node(self) -> bool:
+        """Terminates it while it creates its first ENIs, when a leak is most likely."""
         node = self._lab.add_node(env={"WARM_ENI_TARGET": "3"}, start_daemon=False)
         self._lab.daemon_start(node.name, wait=False)
         wait_for(lambda: nodes.enis(self._lab, f"tag:{INSTANCE_TAG}", node.instance_id), 30)

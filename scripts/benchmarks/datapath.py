@@ -17,7 +17,7 @@ from scripts.benchmarks.figures import Figure, Options, median, progress
 
 _REFERENCE = "/usr/lib/cni"
 _WRITE_BYTES = 128 * 1024
-# Many short rounds, so that whatever else the machine does falls on all paths alike.
+# Many short rounds, so that other load on the machine affects all paths equally.
 _SECONDS = 0.05
 _HOST, _PTP, _MASQUERADING = "two nodes, host", "one node, ptp", "one node, ptp with NAT"
 
@@ -86,7 +86,7 @@ def _by_pods(lab: Lab, datapath: str, here: Node, there: Node) -> dict[str, Path
 
 
 def _by_ptp(lab: Lab, node: Node, masquerade: bool) -> Path:
-    """It gets our pods' MTU and a host of its own, which has conntrack only if it masquerades."""
+    """Two pods wired by ptp, with our MTU. Their own host has conntrack only if it masquerades."""
     ipam = {"type": "host-local", "subnet": "10.99.0.0/16", "dataDir": "/run/host-local"}
     config = {"cniVersion": "1.0.0", "name": "ptp", "type": "ptp", "mtu": 9001, "ipam": ipam}
     names = ("ptp-host", "ptp-client", "ptp-server")

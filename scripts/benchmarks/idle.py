@@ -14,7 +14,7 @@ def run(options: Options) -> list[Figure]:
     quiet_seconds = 10 if options.short else 120
     spec = LabSpec(nodes=0, instance_type="m5.4xlarge", ec2_latency="realistic", seed=options.seed)
     with Lab.up(spec) as lab:
-        # The sweep comes about once an hour, and not in a node's first six minutes.
+        # The leak sweep runs about once an hour, and not in a node's first six minutes.
         both = lab.add_node(), lab.add_node(env={"WARM_ENI_TARGET": "1"})
         failed = sum(
             bool(pod.error)

@@ -1,4 +1,4 @@
-"""NetworkPolicy in a large cluster: how soon a label counts, and what memory and traffic pay.
+"""NetworkPolicy in a large cluster: time to enforce a label change, memory and throughput.
 
 The API server and the daemons are real. Two nodes hold the same pods, and one of them enforces.
 """
@@ -15,8 +15,8 @@ from typing import Any
 from ipamd.lab.client import PEER_ADDRESS, Lab, LabSpec
 from scripts.benchmarks import nodes, policy_cluster, policy_traffic
 from scripts.benchmarks.figures import Figure, Options, median, percentile, progress
-from scripts.benchmarks.policy_cluster import PODS_PER_NAMESPACE, TEAMS, Member, relabel
-from scripts.benchmarks.policy_traffic import End, Probe
+from scripts.benchmarks.policy_cluster import PODS_PER_NAMESPACE, TEAMS, PodId, relabel
+from scripts.benchmarks.policy_traffic import Endpoint, Probe
 
 # The tests are not typed, and an import statement would bring them under mypy's strict rules.
 _apiserver = importlib.import_module("tests.kube.apiserver")
@@ -25,18 +25,18 @@ _nodes = importlib.import_module("tests.nodes")
 
 _ON = {"IPAMD_NETWORK_POLICY": "true"}
 # The server admits the front pods of team 1. The client is one, on the host in the peered VPC.
-_SERVER, _NEIGHBOUR, _CLIENT = Member(0, 1), Member(0, 2), Member(1, 0)
+_SERVER, _NEIGHBOUR, _CLIENT = PodId(0, 1), PodId(0, 2), PodId(1, 0)
 
 
 class _Node:
-    def __init__(self, lab: Lab, api: Any, settings: dict[str, str], pods: list[Member]) -> None:
+    def __init__(self, lab: Lab, api: Any, settings: dict[str, str], pods: list[PodId]) -> None:
         self.lab_node = _nodes.LabNode(lab, "m5.4xlarge", settings)
         self.member = _member.Member(api, self.lab_node, _member.rights(settings))
         self.pods = pods
-        self.ends: list[End] = []
+        self.ends: list[Endpoint] = []
         self.add_seconds: list[float] = []
 
-    def add(self, pod: Member) -> None:
+    def add(self, pod: PodId) -> None:
         api, sandbox = self.member.api, _nodes.Sandbox(self.lab_node)
         uid = api.call("GET", pod.path)["metadata"]["uid"]
         names = f"K8S_POD_NAMESPACE=ns-{pod.namespace};K8S_POD_NAME={pod.name};K8S_POD_UID={uid}"
@@ -44,13 +44,13 @@ class _Node:
         address = str(sandbox.call("ADD", CNI_ARGS=names).address)
         self.add_seconds.append(time.perf_counter() - began)
         api.call("PATCH", f"{pod.path}/status", {"status": {"phase": "Running", "podIP": address}})
-        self.ends.append(End(sandbox.target, address))
+        self.ends.append(Endpoint(sandbox.target, address))
 
 
 def run(options: Options) -> list[Figure]:
     namespaces, local, rounds = (10, 12, 4) if options.short else (100, 110, 100)
     # Spread so that nearly each has a policy of its own to compile.
-    spread = [Member(1 + n % (namespaces - 1), 10 + (n + n // 99) % 40) for n in range(local - 2)]
+    spread = [PodId(1 + n % (namespaces - 1), 10 + (n + n // 99) % 40) for n in range(local - 2)]
     pods = [_SERVER, _NEIGHBOUR, *spread]
     with Lab.up(LabSpec(nodes=0, seed=options.seed)) as lab, ExitStack() as stack:
         api = _apiserver.ApiServer(lab, Path(stack.enter_context(tempfile.TemporaryDirectory())))
@@ -93,23 +93,23 @@ def run(options: Options) -> list[Figure]:
     ]
 
 
-def _populate(api: Any, namespaces: int, local: dict[Member, str]) -> None:
+def _populate(api: Any, namespaces: int, local: dict[PodId, str]) -> None:
     def pods() -> Iterator[Iterator[policy_cluster.Request]]:
         for namespace in range(namespaces):
             for number in range(PODS_PER_NAMESPACE):
-                pod = Member(namespace, number)
+                pod = PodId(namespace, number)
                 if pod in local:
                     yield policy_cluster.pod(pod, local[pod], None)
                 else:
                     address = PEER_ADDRESS if pod == _CLIENT else pod.remote_address
                     yield policy_cluster.pod(pod, f"far-{number}", address)
 
-    policy_cluster.carry_out(api, map(policy_cluster.namespace, range(namespaces)))
-    policy_cluster.carry_out(api, pods())
+    policy_cluster.send_all(api, map(policy_cluster.namespace, range(namespaces)))
+    policy_cluster.send_all(api, pods())
 
 
-def _delays(lab: Lab, api: Any, server: End, rounds: int) -> dict[str, list[float]]:
-    """In ms. Each kind of change closes the client's way to the server, and opens it again."""
+def _delays(lab: Lab, api: Any, server: Endpoint, rounds: int) -> dict[str, list[float]]:
+    """In ms. Each kind of change first blocks the client's traffic, and then allows it again."""
     home = policy_cluster.namespace_path(_CLIENT.namespace)
     kinds = {
         "a peer on another node": [relabel(_CLIENT.path, tier=t) for t in ("back", "front")],
@@ -129,9 +129,13 @@ def _delays(lab: Lab, api: Any, server: End, rounds: int) -> dict[str, list[floa
 
 
 def _ratio(
-    lab: Lab, on: _Node, off: _Node, rounds: int, rate: Callable[[Lab, End, End, float], float]
+    lab: Lab,
+    on: _Node,
+    off: _Node,
+    rounds: int,
+    rate: Callable[[Lab, Endpoint, Endpoint, float], float],
 ) -> tuple[float, float]:
-    """The median rate with policy against that without, taken in turns; and the latter."""
+    """The ratio of the median rates with and without policy, and the rate without."""
     samples: dict[_Node, list[float]] = {on: [], off: []}
     for turn in range(rounds):
         for node in (on, off) if turn % 2 else (off, on):

@@ -24,7 +24,7 @@ class Request(NamedTuple):
     body: Json
 
 
-class Member(NamedTuple):
+class PodId(NamedTuple):
     """A pod, by its place in the cluster."""
 
     namespace: int
@@ -51,10 +51,6 @@ def namespace_path(number: int) -> str:
     return f"/api/v1/namespaces/ns-{number}"
 
 
-def team_admitted(namespace: int, app: int) -> int:
-    return (namespace + app) % TEAMS
-
-
 def relabel(path: str, **labels: str) -> Request:
     return Request("PATCH", path, {"metadata": {"labels": labels}})
 
@@ -68,14 +64,14 @@ def namespace(number: int) -> Iterator[Request]:
         yield Request("POST", path, policy)
 
 
-def pod(member: Member, node: str, address: IPv4Address | None) -> Iterator[Request]:
+def pod(pod_id: PodId, node: str, address: IPv4Address | None) -> Iterator[Request]:
     """As a StatefulSet makes it, so no two in a namespace have the same labels."""
     labels = {
-        "app": f"app-{member.app}",
-        "tier": ("front", "back", "data")[member.number // APPS % 3],
+        "app": f"app-{pod_id.app}",
+        "tier": ("front", "back", "data")[pod_id.number // APPS % 3],
         "app.kubernetes.io/managed-by": "Helm",
-        "controller-revision-hash": f"app-{member.app}-{member.namespace:08x}",
-        "statefulset.kubernetes.io/pod-name": member.name,
+        "controller-revision-hash": f"app-{pod_id.app}-{pod_id.namespace:08x}",
+        "statefulset.kubernetes.io/pod-name": pod_id.name,
     }
     container = {
         "name": "main",
@@ -88,16 +84,16 @@ def pod(member: Member, node: str, address: IPv4Address | None) -> Iterator[Requ
         "resources": {"requests": {"cpu": "100m", "memory": "128Mi"}},
     }
     body = {
-        "metadata": {"name": member.name, "labels": labels},
+        "metadata": {"name": pod_id.name, "labels": labels},
         "spec": {"nodeName": node, "containers": [container]},
     }
-    yield Request("POST", f"{namespace_path(member.namespace)}/pods", body)
+    yield Request("POST", f"{namespace_path(pod_id.namespace)}/pods", body)
     if address:
         status = {"phase": "Running", "podIP": str(address)}
-        yield Request("PATCH", f"{member.path}/status", {"status": status})
+        yield Request("PATCH", f"{pod_id.path}/status", {"status": status})
 
 
-def carry_out(api: Any, sequences: Iterable[Iterable[Request]]) -> None:
+def send_all(api: Any, sequences: Iterable[Iterable[Request]]) -> None:
     """Each sequence in its own order, and several at once."""
 
     def write(share: list[Iterable[Request]]) -> None:
@@ -119,10 +115,11 @@ def check(connection: Any) -> None:
 
 
 def _policy(namespace: int, app: int) -> Json:
-    team = {"namespaceSelector": {"matchLabels": {"team": f"team-{team_admitted(namespace, app)}"}}}
+    team = {"namespaceSelector": {"matchLabels": {"team": f"team-{(namespace + app) % TEAMS}"}}}
     fronts = team | {"podSelector": {"matchLabels": {"tier": "front"}}}
+    echo = {"protocol": "UDP", "port": UDP_PORT + 1}
     ingress: list[Json] = [
-        {"from": [{"podSelector": {}}], "ports": [{"port": "http"}]},
+        {"from": [{"podSelector": {}}], "ports": [{"port": "http"}, echo]},
         {"from": [fronts], "ports": [{"protocol": "UDP", "port": UDP_PORT}]},
     ]
     if app == 0:  # nearly every pod of the cluster, in a set that no other policy shares
@@ -132,9 +129,8 @@ def _policy(namespace: int, app: int) -> Json:
     outside = {"ipBlock": {"cidr": "0.0.0.0/0", "except": ["10.0.0.0/8", "192.168.0.0/16"]}}
     egress = [
         {"to": [{"podSelector": {}}, team], "ports": [{"port": "http"}]},
-        {"to": [{"podSelector": {}}], "ports": [{"protocol": "UDP", "port": UDP_PORT + 1}]},
+        {"to": [{"podSelector": {}}], "ports": [echo]},
         {"to": [outside], "ports": [{"port": 443}, {"port": 8000, "endPort": 8999}]},
     ]
-    ingress[0]["ports"].append({"protocol": "UDP", "port": UDP_PORT + 1})
     own = {"matchLabels": {"app": f"app-{app}"}}
     return {"podSelector": own, "ingress": ingress, "egress": egress}

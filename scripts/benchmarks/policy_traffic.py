@@ -1,4 +1,4 @@
-"""Real packets for the policy benchmark: when a way opens or closes, and how much it carries."""
+"""Traffic for the policy benchmark: when a connection is allowed or denied, and throughput."""
 
 import select
 import socket
@@ -11,19 +11,19 @@ from ipamd.lab.client import Lab
 from scripts.benchmarks.policy_cluster import TCP_PORT, UDP_PORT
 
 _PROBE_SECONDS = 0.001
-_RUN = 10
-_PATIENCE_SECONDS = 30
+_PROBES_IN_A_ROW = 10
+_TIMEOUT_SECONDS = 30
 
 
-class End(NamedTuple):
+class Endpoint(NamedTuple):
     target: str
     address: str
 
 
 class Probe:
-    """Datagrams that are never answered, so that each is judged as a connection's first."""
+    """Datagrams that are never answered, so that policy checks each as a new connection."""
 
-    def __init__(self, lab: Lab, client: str, server: End) -> None:
+    def __init__(self, lab: Lab, client: str, server: Endpoint) -> None:
         self._client = lab.socket(client, type=socket.SOCK_DGRAM)
         self._server = lab.socket(server.target, type=socket.SOCK_DGRAM)
         self._server.bind((server.address, UDP_PORT))
@@ -41,20 +41,20 @@ class Probe:
         return arrived
 
     def seconds_until(self, opened: bool, act: Callable[[], object]) -> float:
-        """From before the act, to the first of a run of probes that all fare as they should."""
+        """The time from calling `act` to the first of several probes in a row with that result."""
         if self.arrives() == opened:
-            raise Problem("a way was as it should be before its label changed", "report it")
+            raise Problem("the probe had its final result before the label changed", "report it")
         began, run = time.perf_counter(), list[float]()
         act()
-        while len(run) < _RUN:
+        while len(run) < _PROBES_IN_A_ROW:
             run = [*run, time.perf_counter() - began] if self.arrives() == opened else []
-            if time.perf_counter() - began > _PATIENCE_SECONDS:
+            if time.perf_counter() - began > _TIMEOUT_SECONDS:
                 raise Problem("a change of labels was not enforced", "read the daemon's log")
         return run[0] + _PROBE_SECONDS
 
 
-def bits_per_second(lab: Lab, client: End, server: End, seconds: float) -> float:
-    """Of one TCP stream. One thread plays both ends, so no idle core can hide the kernel's work."""
+def bits_per_second(lab: Lab, client: Endpoint, server: Endpoint, seconds: float) -> float:
+    """Of one TCP stream. One thread runs both ends, so no idle core can hide the kernel's work."""
     with lab.socket(server.target) as listener, lab.socket(client.target) as sender:
         listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         listener.bind((server.address, TCP_PORT))
@@ -71,7 +71,7 @@ def bits_per_second(lab: Lab, client: End, server: End, seconds: float) -> float
         return 8 * received / (time.perf_counter() - began)
 
 
-def exchanges_per_second(lab: Lab, client: End, server: End, seconds: float) -> float:
+def exchanges_per_second(lab: Lab, client: Endpoint, server: Endpoint, seconds: float) -> float:
     """Of one small datagram each way, where a packet's cost shows most."""
     udp = socket.SOCK_DGRAM
     with lab.socket(server.target, type=udp) as echo, lab.socket(client.target, type=udp) as asker:

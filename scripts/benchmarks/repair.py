@@ -28,7 +28,7 @@ def run(options: Options) -> list[Figure]:
 
         rounds = 1 if options.short else 3
         routing = max(outage(damage) for damage in _ROUTING * rounds)
-        # Each but the first comes just after a check, and so waits longest for the next.
+        # Every flush but the first comes just after a periodic check, which is the worst case.
         iptables = max(outage("iptables -t nat -F") for _ in range(rounds))
         lab.daemon_stop(node)
         lab.daemon_start(node, {"IPAMD_NAT_BACKEND": "nftables"})

@@ -26,7 +26,7 @@ with Lab.up(LabSpec(nodes=1, start_daemons=False)) as lab:
 
 USE_A_LAB = """
 from ipamd.lab.client import Lab, LabSpec, INTERNET_ADDRESS
-from ipamd.lab.entry import take_over
+from ipamd.lab.entry import enter_and_run
 import os
 with Lab.up(LabSpec(nodes=1)) as lab:
     [pod] = lab.pod_add("node-1", "web")
@@ -34,7 +34,7 @@ with Lab.up(LabSpec(nodes=1)) as lab:
     assert lab.connect("node-1/web", "internet", INTERNET_ADDRESS) == lab.nodes["node-1"].address
     assert str(pod.address) in lab.run("node-1/web", ["ip", "address"]).stdout
     if os.fork() == 0:
-        os._exit(take_over(lab.locate("node-1"), ["uname", "-n"]))
+        os._exit(enter_and_run(lab.locate("node-1"), ["uname", "-n"]))
     os.wait()
 """
 

@@ -26,7 +26,7 @@ PODS = {
 }
 API = "the API server"
 _FAMILIES = {4: socket.AF_INET, 6: socket.AF_INET6}
-_SECONDS = 3 * environment.PATIENCE
+_SECONDS = 3 * environment.TIMEOUT_FACTOR
 _ENOUGH_FAILURES = 12
 _ODD_MSS = 1111  # tells our connection from the API server's others
 

@@ -1,7 +1,7 @@
 """The lab's EC2 and instance metadata service: state and HTTP only, no kernel work.
 
-Whoever plays the network gives `Cloud` callbacks, and is told which `Port`s should exist and
-what each security group allows.
+`Cloud` tells the router, through callbacks, which attached ENIs (`Port`) need a link and what each
+security group allows.
 """
 
 from typing import TYPE_CHECKING
@@ -15,7 +15,7 @@ __all__ = ["Cloud", "GroupRules", "Port", "Rule"]
 
 
 def __getattr__(name: str) -> object:
-    # Every ipamctl command reads the table of faults, and should not pay for botocore to do so.
+    # Imported late: every ipamctl command reads the table of faults, and botocore loads slowly.
     if name == "Cloud":
         from ipamd.lab.cloud.facade import Cloud
 

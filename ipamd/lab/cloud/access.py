@@ -1,4 +1,4 @@
-"""What EC2 asks IAM about a call: each resource apart, with the condition keys that it offers.
+"""The IAM checks of an EC2 call: one for each resource, with that resource's condition keys.
 
 A key is offered only where EC2 is known to offer it. An instance has no `ec2:Vpc`, nor has an ENI
 that is still to be created, and the request's tags belong only to the resource being tagged.
@@ -24,7 +24,7 @@ _NAMING_ONE = ("NetworkInterfaceId", "InstanceId", "SubnetId", "GroupId", "VpcId
 _NAMING_MANY = ("Resources", "InstanceIds", "Groups")
 
 # An action, the ARN of a resource, and that resource's condition keys.
-Question = tuple[str, str, Context]
+Check = tuple[str, str, Context]
 
 
 def refusal(action: str, arn: str = "*") -> ApiError:
@@ -40,14 +40,14 @@ def authorize(policy: Policy, inventory: Inventory, call: Call, caller: Instance
     if caller:
         common["ec2:sourceinstancearn"] = [_arn(inventory, caller.id)]
         common["aws:ec2instancesourcevpc"] = [caller.subnet.vpc_id]
-    for action, arn, context in _questions(inventory, call):
+    for action, arn, context in _checks(inventory, call):
         if not policy.allows(f"ec2:{action}", arn, {**common, **context}):
             raise refusal(action, arn)
 
 
-def _questions(inventory: Inventory, call: Call) -> Iterator[Question]:
+def _checks(inventory: Inventory, call: Call) -> Iterator[Check]:
     if call.action == "CreateNetworkInterface":
-        yield from _creation_questions(inventory, call)
+        yield from _creation_checks(inventory, call)
         return
     ids = [] if only_reads(call.action) else _resources(inventory, call)
     requested = _request_tags(call.params.get("Tags", []))
@@ -57,7 +57,7 @@ def _questions(inventory: Inventory, call: Call) -> Iterator[Question]:
         yield call.action, "*", {}
 
 
-def _creation_questions(inventory: Inventory, call: Call) -> Iterator[Question]:
+def _creation_checks(inventory: Inventory, call: Call) -> Iterator[Check]:
     subnet = inventory.account.subnet(call.params["SubnetId"])
     new = _arn(inventory, "*", kind="network-interface")
     requested = _request_tags(tags_at_creation(call.params))

@@ -1,6 +1,6 @@
 """The part of EC2 that moto serves: VPCs, subnets, groups, instances and instance types.
 
-moto goes no further than this module, and is imported only when an account is opened.
+Only this module imports moto, and only when an account is opened.
 """
 
 import gc
@@ -22,20 +22,21 @@ from ipamd.lab.cloud.model import (
     InstanceType,
     Subnet,
     VpcBlocks,
+    invalid_value,
     only_reads,
 )
 
-# moto's state is global to the process, and an account is what keeps two clouds apart.
+# moto's state is global to the process, so each cloud gets its own account.
 _account_ids = itertools.count(123456789012)
-_REMEMBERED_READS = 512
+_CACHED_READS = 512
 
 
 @cache
 def _load_moto() -> Any:
     # Nothing boots in the lab, and making moto's 1,365 stock images delays every account.
     os.environ.setdefault("MOTO_EC2_LOAD_DEFAULT_AMIS", "false")
-    # moto's tables are a million objects that live for ever. Left to the collector they slow the
-    # import down, and later stall some unlucky request for a tenth of a second.
+    # moto's tables are a million permanent objects. Garbage collection of them would slow the
+    # import, and later stall a request for a tenth of a second.
     gc.disable()
     try:
         import moto.core.parse
@@ -72,7 +73,7 @@ def subnet_of(found: Document) -> Subnet:
 
 
 class Account:
-    """One AWS account in moto, spoken to with boto3's parameters. Not thread-safe."""
+    """One AWS account in moto, called with boto3's parameters. Not thread-safe."""
 
     def __init__(self) -> None:
         self._moto = _load_moto()
@@ -93,7 +94,7 @@ class Account:
         try:
             return dict(parser.parse({"values": query}))
         except ValueError as error:
-            raise ApiError("InvalidParameterValue", str(error)) from error
+            raise invalid_value(str(error)) from error
 
     def call(self, action: str, params: Document) -> Document:
         """moto's answer. Answers to reads are shared between callers: do not change them."""
@@ -102,7 +103,7 @@ class Account:
             return self._dispatch(action, params)
         key = json.dumps([action, params], default=str)
         if key not in self._reads:
-            if len(self._reads) >= _REMEMBERED_READS:
+            if len(self._reads) >= _CACHED_READS:
                 self._reads.clear()
             self._reads[key] = self._dispatch(action, params)
         return self._reads[key]
@@ -173,7 +174,7 @@ class Account:
 
     def instance_type(self, name: str) -> InstanceType:
         if name not in self.instance_types:
-            raise ApiError("InvalidParameterValue", f"Invalid value '{name}' for InstanceType.")
+            raise invalid_value(f"Invalid value '{name}' for InstanceType.")
         found = self.instance_types[name]
         network = found["NetworkInfo"]
         return InstanceType(

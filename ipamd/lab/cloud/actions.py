@@ -1,4 +1,4 @@
-"""Who carries out each EC2 action: the lab, moto, or moto with the lab's ENIs written in."""
+"""Dispatches each EC2 action to the lab's code, to moto, or to moto with the lab's ENIs added."""
 
 import time
 from collections.abc import Callable
@@ -8,7 +8,15 @@ from ipaddress import IPv4Network, IPv6Network
 from ipamd.lab.cloud import assignments, describe, groups, interfaces, peerings, tags
 from ipamd.lab.cloud.account import subnet_of
 from ipamd.lab.cloud.inventory import Inventory
-from ipamd.lab.cloud.model import ZONE, ApiError, Attachment, Call, Document, Instance
+from ipamd.lab.cloud.model import (
+    ZONE,
+    ApiError,
+    Attachment,
+    Call,
+    Document,
+    Instance,
+    invalid_value,
+)
 
 _OF_THE_PRIMARY_ENI = ("PrivateIpAddress", "Ipv6AddressCount", "Ipv6Addresses")
 _NOT_IN_AN_INSTANCE = ("AvailabilityZone", "RequesterManaged", "TagSet")
@@ -29,10 +37,10 @@ def perform(inventory: Inventory, call: Call) -> Document:
         return _ACTIONS[call.action](inventory, call)
     if "NetworkInterface" in call.action:
         raise ApiError("UnsupportedOperation", f"The lab does not model {call.action}.")
-    return _ask_moto(inventory, call)
+    return _call_moto(inventory, call)
 
 
-def _ask_moto(inventory: Inventory, call: Call) -> Document:
+def _call_moto(inventory: Inventory, call: Call) -> Document:
     return inventory.account.call(call.action, call.params)
 
 
@@ -43,7 +51,7 @@ def _run_instances(inventory: Inventory, call: Call) -> Document:
             "UnsupportedOperation", "The lab starts one instance, with one new ENI, in each call."
         )
     limits = inventory.account.instance_type(params.get("InstanceType", "m1.small"))
-    eni = interfaces.draft(
+    eni = interfaces.build_eni(
         inventory,
         {
             "SubnetId": params.get("SubnetId", inventory.node_subnet.id),
@@ -64,7 +72,7 @@ def _run_instances(inventory: Inventory, call: Call) -> Document:
 
 
 def _terminate_instances(inventory: Inventory, call: Call) -> Document:
-    result = _ask_moto(inventory, call)
+    result = _call_moto(inventory, call)
     for instance_id in call.params["InstanceIds"]:
         inventory.instances.pop(instance_id, None)
         for eni in inventory.attached_to(instance_id):
@@ -76,7 +84,7 @@ def _terminate_instances(inventory: Inventory, call: Call) -> Document:
 
 
 def _describe_instances(inventory: Inventory, call: Call) -> Document:
-    result = _ask_moto(inventory, call)
+    result = _call_moto(inventory, call)
     return result | {"Reservations": [_with_enis(inventory, r) for r in result["Reservations"]]}
 
 
@@ -100,7 +108,7 @@ def _describe_subnets(inventory: Inventory, call: Call) -> Document:
         free = inventory.space(subnet_of(subnet)).free
         return subnet | {"AvailableIpAddressCount": free}
 
-    result = _ask_moto(inventory, call)
+    result = _call_moto(inventory, call)
     return result | {"Subnets": [counted(subnet) for subnet in result["Subnets"]]}
 
 
@@ -109,7 +117,7 @@ def _create_subnet(inventory: Inventory, call: Call) -> Document:
         _check_ipv4_block(inventory, call.params["VpcId"], call.params["CidrBlock"])
     if "Ipv6CidrBlock" in call.params:
         _check_ipv6_block(inventory, call.params["VpcId"], call.params["Ipv6CidrBlock"])
-    # Left to itself moto draws a zone at random, where no node could use the subnet.
+    # By default moto picks a random zone, where no node could use the subnet.
     zone = {} if "AvailabilityZoneId" in call.params else {"AvailabilityZone": ZONE}
     return inventory.account.call(call.action, zone | call.params)
 
@@ -118,7 +126,7 @@ def _check_ipv4_block(inventory: Inventory, vpc_id: str, text: str) -> None:
     try:
         block = IPv4Network(text, strict=False)
     except ValueError as error:
-        raise ApiError("InvalidParameterValue", f"Invalid CidrBlock: {error}") from error
+        raise invalid_value(f"Invalid CidrBlock: {error}") from error
     # moto would accept any size, and a block that has been disassociated.
     if not 16 <= block.prefixlen <= 28 or not any(
         map(block.subnet_of, inventory.account.vpc_blocks(vpc_id).ipv4)
@@ -130,7 +138,7 @@ def _check_ipv6_block(inventory: Inventory, vpc_id: str, text: str) -> None:
     try:
         block = IPv6Network(text, strict=False)
     except ValueError as error:
-        raise ApiError("InvalidParameterValue", f"Invalid Ipv6CidrBlock: {error}") from error
+        raise invalid_value(f"Invalid Ipv6CidrBlock: {error}") from error
     if block.prefixlen not in range(44, 65, 4) or not any(
         map(block.subnet_of, inventory.account.vpc_blocks(vpc_id).ipv6)
     ):
@@ -145,14 +153,14 @@ def _check_ipv6_block(inventory: Inventory, vpc_id: str, text: str) -> None:
 
 
 def _delete_subnet(inventory: Inventory, call: Call) -> Document:
-    doomed = call.params["SubnetId"]
-    if any(doomed == eni.subnet.id for eni in inventory.enis.values()):
-        raise ApiError("DependencyViolation", f"resource {doomed} has a dependent object")
-    return _ask_moto(inventory, call)
+    deleted = call.params["SubnetId"]
+    if any(deleted == eni.subnet.id for eni in inventory.enis.values()):
+        raise ApiError("DependencyViolation", f"resource {deleted} has a dependent object")
+    return _call_moto(inventory, call)
 
 
 def _change_vpc_blocks(inventory: Inventory, call: Call) -> Document:
-    result = _ask_moto(inventory, call)
+    result = _call_moto(inventory, call)
     inventory.note_vpc_blocks()
     return result
 

@@ -1,6 +1,6 @@
 """Which addresses of a subnet are free, and which ones EC2 would choose next.
 
-Choosing marks nothing, so a call that is refused half way has nothing to undo.
+Choosing marks nothing, so a call that is refused half option has nothing to undo.
 """
 
 from collections.abc import Iterable
@@ -61,7 +61,7 @@ class AddressSpace:
         if free - count < len(taken) // 4:
             offsets = self._random.sample([at for at, bit in enumerate(taken) if not bit], count)
         else:
-            # Guessing is far cheaper than listing a /16, as long as guesses often hit.
+            # While many addresses are free, random tries are far cheaper than listing a /16.
             offsets = []
             while len(offsets) < count:
                 at = self._random.randrange(len(taken))

@@ -12,35 +12,35 @@ from ipamd.lab.cloud.addresses import (
     is_usable_ipv6,
 )
 from ipamd.lab.cloud.inventory import Inventory
-from ipamd.lab.cloud.model import ApiError, Call, Document, InstanceType, Subnet
+from ipamd.lab.cloud.model import ApiError, Call, Document, InstanceType, Subnet, invalid_value
 
-IPV4_WAYS = (
+IPV4_OPTIONS = (
     "PrivateIpAddresses",
     "SecondaryPrivateIpAddressCount",
     "Ipv4Prefixes",
     "Ipv4PrefixCount",
 )
-IPV6_WAYS = ("Ipv6Addresses", "Ipv6AddressCount", "Ipv6Prefixes", "Ipv6PrefixCount")
+IPV6_OPTIONS = ("Ipv6Addresses", "Ipv6AddressCount", "Ipv6Prefixes", "Ipv6PrefixCount")
 
 Block = TypeVar("Block", IPv4Network, IPv6Network)
 
 
 def assign_ipv4(inventory: Inventory, call: Call) -> Document:
     eni = inventory.eni(call.params["NetworkInterfaceId"])
-    way = _required_way(call.params, IPV4_WAYS)
-    wanted = call.params[way]
-    named = [] if isinstance(wanted, int) else named_ipv4(inventory, eni.subnet, way, wanted)
+    option = _required_option(call.params, IPV4_OPTIONS)
+    wanted = call.params[option]
+    named = [] if isinstance(wanted, int) else named_ipv4(inventory, eni.subnet, option, wanted)
     added = [block for block in named if block not in eni.blocks]
     if eni.instance_id:
         count = wanted if isinstance(wanted, int) else len(added)
         limits = inventory.instance(eni.instance_id).type
-        check_limits(limits, ipv4=1 + len(eni.blocks) + count, prefixes="Prefix" in way)
+        check_limits(limits, ipv4=1 + len(eni.blocks) + count, prefixes="Prefix" in option)
     if isinstance(wanted, int):
         space = inventory.space(eni.subnet)
-        choose = space.choose_prefixes if "Prefix" in way else space.choose_addresses
+        choose = space.choose_prefixes if "Prefix" in option else space.choose_addresses
         named = added = choose(wanted)
     else:
-        _vacate(inventory, eni.subnet, added, call.params.get("AllowReassignment", False))
+        _reassign(inventory, eni.subnet, added, call.params.get("AllowReassignment", False))
     inventory.put(replace(eni, blocks=(*eni.blocks, *added)))
     addresses, prefixes = _split(named)
     return {
@@ -52,24 +52,20 @@ def assign_ipv4(inventory: Inventory, call: Call) -> Document:
 
 def unassign_ipv4(inventory: Inventory, call: Call) -> Document:
     eni = inventory.eni(call.params["NetworkInterfaceId"])
-    named = [
-        block
-        for way in ("PrivateIpAddresses", "Ipv4Prefixes")
-        for block in _parse(IPv4Network, way, call.params.get(way, []))
-    ]
+    named = _named(IPv4Network, call.params, "PrivateIpAddresses", "Ipv4Prefixes")
     inventory.put(replace(eni, blocks=_without(eni.blocks, named, eni.id)))
     return {}
 
 
 def assign_ipv6(inventory: Inventory, call: Call) -> Document:
     eni = inventory.eni(call.params["NetworkInterfaceId"])
-    way = _required_way(call.params, IPV6_WAYS)
-    wanted = call.params[way]
+    option = _required_option(call.params, IPV6_OPTIONS)
+    wanted = call.params[option]
     if eni.instance_id:
         count = wanted if isinstance(wanted, int) else len(wanted)
         limits = inventory.instance(eni.instance_id).type
-        check_limits(limits, ipv6=len(eni.ipv6_blocks) + count, prefixes="Prefix" in way)
-    added = new_ipv6(inventory, eni.subnet.id, way, wanted)
+        check_limits(limits, ipv6=len(eni.ipv6_blocks) + count, prefixes="Prefix" in option)
+    added = new_ipv6(inventory, eni.subnet.id, option, wanted)
     inventory.put(replace(eni, ipv6_blocks=(*eni.ipv6_blocks, *added)))
     addresses, prefixes = _split(added)
     return {
@@ -81,11 +77,7 @@ def assign_ipv6(inventory: Inventory, call: Call) -> Document:
 
 def unassign_ipv6(inventory: Inventory, call: Call) -> Document:
     eni = inventory.eni(call.params["NetworkInterfaceId"])
-    named = [
-        block
-        for way in ("Ipv6Addresses", "Ipv6Prefixes")
-        for block in _parse(IPv6Network, way, call.params.get(way, []))
-    ]
+    named = _named(IPv6Network, call.params, "Ipv6Addresses", "Ipv6Prefixes")
     inventory.put(replace(eni, ipv6_blocks=_without(eni.ipv6_blocks, named, eni.id)))
     addresses, prefixes = _split(named)
     return {
@@ -109,22 +101,22 @@ def check_limits(limits: InstanceType, *, ipv4: int = 0, ipv6: int = 0, prefixes
         )
 
 
-def chosen_way(params: Document, ways: Sequence[str]) -> str | None:
-    """Which one of the ways of asking for addresses the call uses."""
-    used = [way for way in ways if params.get(way, []) != []]
+def chosen_option(params: Document, options: Sequence[str]) -> str | None:
+    """Which of these mutually exclusive parameters the call uses, if any."""
+    used = [option for option in options if params.get(option, []) != []]
     if len(used) > 1:
         raise ApiError("InvalidParameterCombination", f"Specify only one of {', '.join(used)}.")
-    for way in used:
-        if isinstance(params[way], int) and params[way] < 1:
-            raise ApiError("InvalidParameterValue", f"{way} must be a positive number.")
+    for option in used:
+        if isinstance(params[option], int) and params[option] < 1:
+            raise invalid_value(f"{option} must be a positive number.")
     return used[0] if used else None
 
 
 def named_ipv4(
-    inventory: Inventory, subnet: Subnet, way: str, texts: Iterable[str]
+    inventory: Inventory, subnet: Subnet, option: str, texts: Iterable[str]
 ) -> list[IPv4Network]:
     """The blocks that a call names, which may or may not be free."""
-    blocks = _parse(IPv4Network, way, texts)
+    blocks = _parse(IPv4Network, option, texts)
     for block in blocks:
         if not inventory.space(subnet).is_usable(block):
             raise _unusable(block, subnet.cidr)
@@ -132,32 +124,32 @@ def named_ipv4(
 
 
 def new_ipv6(
-    inventory: Inventory, subnet_id: str, way: str, wanted: int | list[str]
+    inventory: Inventory, subnet_id: str, option: str, wanted: int | list[str]
 ) -> list[IPv6Network]:
-    # Read afresh, since a subnet can get its IPv6 block after its ENIs.
+    # Read the subnet again: it can get its IPv6 block after its ENIs were made.
     cidr = inventory.account.subnet(subnet_id).ipv6_cidr
     if not cidr:
-        raise ApiError("InvalidParameterValue", f"The subnet {subnet_id} has no IPv6 CIDR block.")
+        raise invalid_value(f"The subnet {subnet_id} has no IPv6 CIDR block.")
     held = [block for eni in inventory.enis.values() for block in eni.ipv6_blocks]
     if isinstance(wanted, int):
-        length = IPV6_PREFIX_LENGTH if "Prefix" in way else 128
+        length = IPV6_PREFIX_LENGTH if "Prefix" in option else 128
         return choose_ipv6(cidr, held, length, wanted, inventory.random)
-    blocks = _parse(IPv6Network, way, wanted)
+    blocks = _parse(IPv6Network, option, wanted)
     for block in blocks:
         if not is_usable_ipv6(block, cidr):
             raise _unusable(block, cidr)
         if any(map(block.overlaps, held)):
-            raise ApiError("InvalidParameterValue", f"{block} is already assigned.")
+            raise invalid_value(f"{block} is already assigned.")
     return blocks
 
 
-def _required_way(params: Document, ways: Sequence[str]) -> str:
-    if way := chosen_way(params, ways):
-        return way
-    raise ApiError("MissingParameter", f"The request must contain one of {', '.join(ways)}.")
+def _required_option(params: Document, options: Sequence[str]) -> str:
+    if option := chosen_option(params, options):
+        return option
+    raise ApiError("MissingParameter", f"The request must contain one of {', '.join(options)}.")
 
 
-def _vacate(
+def _reassign(
     inventory: Inventory, subnet: Subnet, blocks: list[IPv4Network], may_move: bool
 ) -> None:
     """Takes the blocks from the ENIs that hold them. Only secondary addresses can move."""
@@ -172,9 +164,8 @@ def _vacate(
     movable = {block for eni in holders for block in eni.blocks if block.prefixlen == 32}
     if stuck := held - movable:
         addresses, prefixes = _split(sorted(stuck))
-        raise ApiError(
-            "InvalidParameterValue",
-            f"[{', '.join(addresses + prefixes)}] assigned, but move is not allowed.",
+        raise invalid_value(
+            f"[{', '.join(addresses + prefixes)}] assigned, but move is not allowed."
         )
     for eni in holders:
         inventory.put(replace(eni, blocks=tuple(b for b in eni.blocks if b not in held)))
@@ -184,27 +175,30 @@ def _without(held: tuple[Block, ...], named: list[Block], eni_id: str) -> tuple[
     if not named:
         raise ApiError("MissingParameter", "The request must name addresses or prefixes.")
     if not set(named) <= set(held):
-        raise ApiError(
-            "InvalidParameterValue",
-            f"Some of the specified addresses are not assigned to interface {eni_id}",
+        raise invalid_value(
+            f"Some of the specified addresses are not assigned to interface {eni_id}"
         )
     return tuple(block for block in held if block not in named)
 
 
-def _parse(family: type[Block], way: str, texts: Iterable[str]) -> list[Block]:
+def _named(family: type[Block], params: Document, *options: str) -> list[Block]:
+    return [block for each in options for block in _parse(family, each, params.get(each, []))]
+
+
+def _parse(family: type[Block], option: str, texts: Iterable[str]) -> list[Block]:
     address, prefix_length = (
         (IPv4Address, PREFIX_LENGTH) if family is IPv4Network else (IPv6Address, IPV6_PREFIX_LENGTH)
     )
     blocks: list[Block] = []
     for text in texts:
         try:
-            block = family(text if "Prefix" in way else address(text))
+            block = family(text if "Prefix" in option else address(text))
         except ValueError as error:
-            raise ApiError("InvalidParameterValue", f"Invalid value for {way}: {error}") from error
-        if "Prefix" in way and block.prefixlen != prefix_length:
-            raise ApiError("InvalidParameterValue", f"{text} is not a /{prefix_length} prefix.")
+            raise invalid_value(f"Invalid value for {option}: {error}") from error
+        if "Prefix" in option and block.prefixlen != prefix_length:
+            raise invalid_value(f"{text} is not a /{prefix_length} prefix.")
         if block in blocks:
-            raise ApiError("InvalidParameterValue", f"{text} is specified more than once.")
+            raise invalid_value(f"{text} is specified more than once.")
         blocks.append(block)
     return blocks
 
@@ -218,6 +212,4 @@ def _split(blocks: Sequence[Block]) -> tuple[list[str], list[str]]:
 
 
 def _unusable(block: Block, cidr: Block) -> ApiError:
-    return ApiError(
-        "InvalidParameterValue", f"{block} is reserved, or does not fall within the subnet {cidr}."
-    )
+    return invalid_value(f"{block} is reserved, or does not fall within the subnet {cidr}.")

@@ -1,4 +1,4 @@
-"""`Cloud`: puts the parts together, and is all that the rest of the lab sees of them."""
+"""`Cloud` assembles EC2 and metadata, and is their interface to the rest of the lab."""
 
 import difflib
 import json
@@ -12,9 +12,10 @@ from typing import Any, Literal
 from botocore.validate import ParamValidator
 
 from ipamd.errors import Problem
-from ipamd.lab.cloud import actions, faults, groups, outsiders
+from ipamd.lab.cloud import actions, external_changes, faults, groups
 from ipamd.lab.cloud.account import Account
-from ipamd.lab.cloud.gateway import Gateway
+from ipamd.lab.cloud.active_faults import ActiveFault, ActiveFaults
+from ipamd.lab.cloud.endpoint import Ec2Endpoint
 from ipamd.lab.cloud.inventory import Inventory
 from ipamd.lab.cloud.metadata import Metadata
 from ipamd.lab.cloud.model import (
@@ -30,18 +31,17 @@ from ipamd.lab.cloud.model import (
     Port,
     Subnet,
 )
-from ipamd.lab.cloud.pace import DELAYS
 from ipamd.lab.cloud.policy import Policy
 from ipamd.lab.cloud.servers import Server, answer_ec2, answer_metadata
-from ipamd.lab.cloud.switchboard import ActiveFault, Switchboard
+from ipamd.lab.cloud.timing import DELAYS
 
 
 class Cloud:
     """One account with a VPC for nodes, and a peered VPC. Any thread may call any method.
 
-    `on_change` gets all the ports whenever they differ, before the reply to the call that changed
-    them, and `on_rules` likewise the rules of all security groups. The cloud is locked meanwhile,
-    so they must not wait for a thread that uses the cloud.
+    When a call changes a port, `on_change` gets all the ports before the reply is sent. `on_rules`
+    gets the rules of all security groups in the same way. Both run under the cloud's lock, so they
+    must not wait for a thread that uses the cloud.
     """
 
     def __init__(
@@ -57,12 +57,12 @@ class Cloud:
         if latency not in DELAYS:
             raise Problem(f"there is no latency called {latency!r}", f"use {' or '.join(DELAYS)}")
         self._account = Account()
-        subnet, self._node_group = _lay_out(self._account, subnet_size)
+        subnet, self._node_group = _create_vpcs(self._account, subnet_size)
         self._inventory = Inventory(self._account, subnet, on_change, on_rules, seed)
         on_rules(groups.rules_by_group(self._account))
-        self._switchboard = Switchboard()
-        self._gateway = Gateway(self._inventory, self._switchboard, DELAYS[latency])
-        self._metadata = Metadata(self._inventory, self._switchboard, DELAYS[latency].metadata)
+        self._faults = ActiveFaults()
+        self._ec2 = Ec2Endpoint(self._inventory, self._faults, DELAYS[latency])
+        self._metadata = Metadata(self._inventory, self._faults, DELAYS[latency].metadata)
         self._servers: list[Server] = []
 
     def launch(self, instance_type: str) -> Port:
@@ -85,15 +85,15 @@ class Cloud:
 
     def serve(self, host: str, ec2_port: int = 0, metadata_port: int = 0) -> tuple[str, str]:
         """Listens in the calling thread's network namespace. Returns EC2's URL and metadata's."""
-        self._servers.append(Server(host, ec2_port, partial(answer_ec2, self._gateway)))
+        self._servers.append(Server(host, ec2_port, partial(answer_ec2, self._ec2)))
         self._servers.append(Server(host, metadata_port, partial(answer_metadata, self._metadata)))
         return self._servers[-2].url, self._servers[-1].url
 
     def stand_in(self, source: str, instance_id: str) -> None:
-        """Takes clients at this address, such as 127.0.0.1, to be on that instance."""
+        """Treats requests from this address, such as 127.0.0.1, as coming from that instance."""
         with self._as_administrator("stand-in"):
             instance = self._inventory.instance(instance_id)
-            self._inventory.stand_ins[IPv4Address(source)] = instance.id
+            self._inventory.client_instances[IPv4Address(source)] = instance.id
 
     def close(self) -> None:
         """Stops serving. `on_change` is not called after this returns."""
@@ -117,50 +117,50 @@ class Cloud:
         return _copied(result)
 
     def calls(self) -> dict[str, int]:
-        """The nodes' calls by action, whatever came of them."""
+        """The nodes' calls by action, failed ones included."""
         with self._inventory.lock:
-            return dict(self._gateway.calls)
+            return dict(self._ec2.calls)
 
     def log(self) -> list[Document]:
         """The nodes' latest calls: `start` (monotonic), `action`, `instance` and `error`."""
         with self._inventory.lock:
-            return [dict(entry) for entry in self._gateway.log]
+            return [dict(entry) for entry in self._ec2.log]
 
     def reset_calls(self) -> None:
         with self._inventory.lock:
-            self._gateway.calls.clear()
-            self._gateway.log.clear()
+            self._ec2.calls.clear()
+            self._ec2.log.clear()
 
     def set_policy(self, document: Document | None) -> None:
-        """Holds the nodes' calls to an IAM policy, or with None allows them all."""
-        self._gateway.policy = None if document is None else Policy(document)
+        """Checks the nodes' calls against an IAM policy, or with None allows them all."""
+        self._ec2.policy = None if document is None else Policy(document)
 
     def fault(self, name: str, /, **args: Any) -> Document:
-        """Turns a fault on, in place of one with the same name and target, or makes it happen."""
+        """Turns a fault on, replacing one of the same name and target. A one-off runs at once."""
         kind = faults.named(name)
         arguments = faults.checked_arguments(kind, args)
         with self._as_administrator(name):
             self._check_targets(arguments)
             if kind.one_off:
-                outsiders.EVENTS[name](self._inventory, **arguments)
+                external_changes.EVENTS[name](self._inventory, **arguments)
             else:
-                self._end(self._switchboard.turn_off(name, aim=arguments))
-                self._switchboard.turn_on(self._begin(name, arguments))
+                self._end(self._faults.turn_off(name, target=arguments))
+                self._faults.turn_on(self._begin(name, arguments))
         return {"name": name, **arguments}
 
     def clear_faults(self, name: str | None = None) -> None:
         if name is not None:
             faults.named(name)
         with self._inventory.changing():
-            self._end(self._switchboard.turn_off(name))
+            self._end(self._faults.turn_off(name))
 
     def faults(self) -> list[Document]:
-        """The faults that are on. `count` is how many more times one will strike."""
+        """The faults that are on. `count` is how many more requests one will affect."""
         with self._inventory.lock:
-            return self._switchboard.listing()
+            return self._faults.listing()
 
     def _check_targets(self, arguments: dict[str, Any]) -> None:
-        """A fault aimed at a misspelt target would never strike, and a test would pass by it."""
+        """A fault with a misspelt target would have no effect, and a test would wrongly pass."""
         if "action" in arguments and arguments["action"] not in self._account.actions:
             raise _unknown("EC2 action", arguments["action"], self._account.actions)
         if "instance" in arguments:
@@ -176,15 +176,17 @@ class Cloud:
                 return begun(frozen=self._inventory.as_of(time.monotonic()))
             case "subnet-full":
                 leave = arguments["leave"]
-                return begun(strangers=outsiders.fill_subnet(self._inventory, subnet, leave))
+                return begun(
+                    filler_enis=external_changes.fill_subnet(self._inventory, subnet, leave)
+                )
             case "subnet-fragmented":
-                return begun(strangers=outsiders.fragment_subnet(self._inventory, subnet))
+                return begun(filler_enis=external_changes.fragment_subnet(self._inventory, subnet))
             case _:
                 return begun()
 
     def _end(self, ended: list[ActiveFault]) -> None:
         for fault in ended:
-            for eni_id in self._inventory.enis.keys() & fault.strangers:
+            for eni_id in self._inventory.enis.keys() & fault.filler_enis:
                 self._inventory.drop(eni_id)
 
     @contextmanager
@@ -199,7 +201,7 @@ class Cloud:
             ) from error
 
 
-def _lay_out(account: Account, subnet_size: int) -> tuple[Subnet, str]:
+def _create_vpcs(account: Account, subnet_size: int) -> tuple[Subnet, str]:
     """Makes the two VPCs, and returns the nodes' subnet and security group."""
     vpc_id = account.create_vpc(VPC_CIDR)
     peer_id = account.create_vpc(PEER_CIDR, PEER_CIDR6)
@@ -217,7 +219,7 @@ def _lay_out(account: Account, subnet_size: int) -> tuple[Subnet, str]:
     # On AWS a default group admits its own members. moto's admits nobody.
     [default] = account.groups(vpc_id)
     _admit(account, default, {"UserIdGroupPairs": [{"GroupId": default}]})
-    # Not the default group, so that an ENI created without the node's groups stands out.
+    # Not the default group, so that tests notice an ENI created without the node's groups.
     group = {"VpcId": vpc_id, "GroupName": "nodes", "Description": "The lab's nodes"}
     group_id = account.call("CreateSecurityGroup", group)["GroupId"]
     anyone = {"IpRanges": [{"CidrIp": "0.0.0.0/0"}], "Ipv6Ranges": [{"CidrIpv6": "::/0"}]}

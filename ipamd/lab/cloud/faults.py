@@ -1,4 +1,4 @@
-"""The faults that the lab's cloud can suffer, as data that a command line can be built from."""
+"""The faults that can be injected into the lab's cloud. The command line is built from these."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -6,7 +6,7 @@ from typing import Any
 
 from ipamd.errors import Problem
 
-# Seconds. It is also how much of its past the cloud remembers.
+# In seconds. The cloud also keeps this much history, for stale replies.
 LONGEST_DELAY = 600
 
 

@@ -7,7 +7,16 @@ from ipaddress import IPv4Network, IPv6Network
 from ipamd.lab.cloud import assignments
 from ipamd.lab.cloud.describe import eni_document
 from ipamd.lab.cloud.inventory import Inventory
-from ipamd.lab.cloud.model import ApiError, Attachment, Call, Document, Eni, Instance, Subnet
+from ipamd.lab.cloud.model import (
+    ApiError,
+    Attachment,
+    Call,
+    Document,
+    Eni,
+    Instance,
+    Subnet,
+    invalid_value,
+)
 from ipamd.lab.cloud.tags import tags_at_creation, with_tags
 
 _INTERFACE_TYPES = ("interface", "efa", "trunk")
@@ -17,7 +26,7 @@ _ATTRIBUTES = ("Attachment", "Description", "Groups", "SourceDestCheck")
 def create(inventory: Inventory, call: Call) -> Document:
     token = call.params.get("ClientToken", "")
     if len(token) > 64:
-        raise ApiError("InvalidParameterValue", "A client token has at most 64 characters.")
+        raise invalid_value("A client token has at most 64 characters.")
     if token in inventory.client_tokens:
         params, eni = inventory.client_tokens[token]
         if params != call.params:
@@ -27,7 +36,7 @@ def create(inventory: Inventory, call: Call) -> Document:
             )
         document = eni_document(inventory, inventory.enis.get(eni.id, eni))
     else:
-        eni = draft(inventory, call.params)
+        eni = build_eni(inventory, call.params)
         inventory.put(eni)
         document = eni_document(inventory, eni) | {"Status": "pending"}
     if not token:
@@ -36,14 +45,12 @@ def create(inventory: Inventory, call: Call) -> Document:
     return {"NetworkInterface": document, "ClientToken": token}
 
 
-def draft(inventory: Inventory, params: Document) -> Eni:
+def build_eni(inventory: Inventory, params: Document) -> Eni:
     """The ENI that these parameters of CreateNetworkInterface ask for, not stored yet."""
     subnet = inventory.account.subnet(params["SubnetId"])
     interface_type = params.get("InterfaceType", "interface")
     if interface_type not in _INTERFACE_TYPES:
-        raise ApiError(
-            "InvalidParameterValue", f"InterfaceType must be one of {', '.join(_INTERFACE_TYPES)}."
-        )
+        raise invalid_value(f"InterfaceType must be one of {', '.join(_INTERFACE_TYPES)}.")
     groups = security_groups(inventory, subnet, params.get("Groups", []))
     tags = with_tags({}, tags_at_creation(params))
     primary, *blocks = _initial_ipv4(inventory, subnet, params)
@@ -74,16 +81,16 @@ def attach(inventory: Inventory, call: Call) -> Document:
         device=call.params["DeviceIndex"],
         card=call.params.get("NetworkCardIndex", 0),
         status="attaching",
-        plugged=False,
+        has_link=False,
     )
     _check_attachable(inventory, eni, instance, attachment)
     inventory.put(replace(eni, attachment=attachment))
 
-    def settle(now: Attachment) -> Attachment:
+    def finish(now: Attachment) -> Attachment:
         return replace(now, status="attached") if now.status == "attaching" else now
 
-    _advance(inventory, eni.id, call.attaching_for, settle)
-    _advance(inventory, eni.id, call.link_after, lambda now: replace(now, plugged=True))
+    _advance(inventory, eni.id, call.attaching_for, finish)
+    _advance(inventory, eni.id, call.link_after, lambda now: replace(now, has_link=True))
     return {"AttachmentId": attachment.id, "NetworkCardIndex": attachment.card}
 
 
@@ -141,16 +148,16 @@ def _initial_ipv4(inventory: Inventory, subnet: Subnet, params: Document) -> lis
     secondaries = [each.get("PrivateIpAddress", "") for each in listed if not each.get("Primary")]
     prefixes = [each.get("Ipv4Prefix", "") for each in params.get("Ipv4Prefixes", [])]
     params = {**params, "PrivateIpAddresses": secondaries, "Ipv4Prefixes": prefixes}
-    way = assignments.chosen_way(params, assignments.IPV4_WAYS)
+    option = assignments.chosen_option(params, assignments.IPV4_OPTIONS)
 
     space = inventory.space(subnet)
     primary = assignments.named_ipv4(inventory, subnet, "PrivateIpAddress", primaries)
-    if way == "SecondaryPrivateIpAddressCount":
-        blocks = space.choose_addresses(params[way], besides=primary)
-    elif way == "Ipv4PrefixCount":
-        blocks = space.choose_prefixes(params[way], besides=primary)
+    if option == "SecondaryPrivateIpAddressCount":
+        blocks = space.choose_addresses(params[option], besides=primary)
+    elif option == "Ipv4PrefixCount":
+        blocks = space.choose_prefixes(params[option], besides=primary)
     else:
-        blocks = assignments.named_ipv4(inventory, subnet, way, params[way]) if way else []
+        blocks = assignments.named_ipv4(inventory, subnet, option, params[option]) if option else []
     if not all(map(space.is_free, primary + blocks)) or any(
         block.overlaps(address) for block in blocks for address in primary
     ):
@@ -166,8 +173,8 @@ def _initial_ipv6(inventory: Inventory, subnet: Subnet, params: Document) -> lis
     if params.get("Ipv6AddressCount") == 0:
         # The documented way to decline the address that a subnet may give by default.
         del params["Ipv6AddressCount"]
-    way = assignments.chosen_way(params, assignments.IPV6_WAYS)
-    return assignments.new_ipv6(inventory, subnet.id, way, params[way]) if way else []
+    option = assignments.chosen_option(params, assignments.IPV6_OPTIONS)
+    return assignments.new_ipv6(inventory, subnet.id, option, params[option]) if option else []
 
 
 def _check_attachable(inventory: Inventory, eni: Eni, instance: Instance, new: Attachment) -> None:
@@ -179,9 +186,8 @@ def _check_attachable(inventory: Inventory, eni: Eni, instance: Instance, new: A
             "The network interface and the instance must be in one availability zone and VPC.",
         )
     if new.device < 0 or new.card not in instance.type.enis_by_card:
-        raise ApiError(
-            "InvalidParameterValue",
-            f"A {instance.type.name} has no device {new.device} on network card {new.card}.",
+        raise invalid_value(
+            f"A {instance.type.name} has no device {new.device} on network card {new.card}."
         )
     devices = [
         other.attachment.device
@@ -189,10 +195,9 @@ def _check_attachable(inventory: Inventory, eni: Eni, instance: Instance, new: A
         if other.attachment and other.attachment.card == new.card
     ]
     if new.device in devices:
-        raise ApiError(
-            "InvalidParameterValue",
+        raise invalid_value(
             f"Instance '{instance.id}' already has an interface attached"
-            f" at device index '{new.device}'.",
+            f" at device index '{new.device}'."
         )
     if len(devices) >= instance.type.enis_by_card[new.card]:
         raise ApiError(
@@ -213,7 +218,7 @@ def _advance(
     seconds: float,
     step: Callable[[Attachment], Attachment | None],
 ) -> None:
-    """Moves the ENI's attachment on after a delay, unless it has ended by then."""
+    """Changes the ENI's attachment after a delay, unless it has been detached by then."""
     began = inventory.enis[eni_id].attachment
 
     def change() -> None:
@@ -237,7 +242,7 @@ def _modified_attachment(eni: Eni, changes: Document) -> Attachment:
 
 def _description(text: str) -> str:
     if len(text) > 255:
-        raise ApiError("InvalidParameterValue", "A description has at most 255 characters.")
+        raise invalid_value("A description has at most 255 characters.")
     return text
 
 

@@ -1,4 +1,4 @@
-"""The ENIs and instances that exist, their recent past, and who must hear of a change.
+"""The ENIs and instances that exist, their recent history, and the callbacks for changes.
 
 It checks nothing: the actions decide what is allowed. One lock covers it all, and is held while
 the listener runs, so no caller learns of an address before the network delivers to it.
@@ -44,7 +44,7 @@ class Inventory:
         self.closed = threading.Event()
         self.enis: dict[str, Eni] = {}
         self.instances: dict[str, Instance] = {}
-        self.stand_ins: dict[IPv4Address, str] = {}
+        self.client_instances: dict[IPv4Address, str] = {}
         self.client_tokens: dict[str, tuple[Document, Eni]] = {}
         self._on_change = on_change
         self._on_rules = on_rules
@@ -109,8 +109,8 @@ class Inventory:
 
     def instance_at(self, source: IPv4Address) -> Instance | None:
         """The running instance that a client with this address is on."""
-        if source in self.stand_ins:
-            return self.instances.get(self.stand_ins[source])
+        if source in self.client_instances:
+            return self.instances.get(self.client_instances[source])
         for port in self._ports:
             if source == port.primary_address:
                 return self.instances.get(port.instance_id)
@@ -125,17 +125,17 @@ class Inventory:
         return self._spaces[subnet.id]
 
     def put(self, eni: Eni) -> None:
-        self._supersede(eni.id)
+        self._record_change(eni.id)
         self.enis[eni.id] = eni
         space = self.space(eni.subnet)
         for block in _held_by(eni):
             space.take(block)
 
     def drop(self, eni_id: str) -> None:
-        self._supersede(eni_id)
+        self._record_change(eni_id)
         del self.enis[eni_id]
 
-    def _supersede(self, eni_id: str) -> None:
+    def _record_change(self, eni_id: str) -> None:
         now = time.monotonic()
         while self._past and self._past[0][0] < now - LONGEST_DELAY:
             self._past.popleft()

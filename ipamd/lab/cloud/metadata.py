@@ -1,4 +1,4 @@
-"""Instance metadata, version 2 only: what an instance is told about itself, somewhat late."""
+"""The instance metadata service (IMDSv2 only). Like the real one, it lags behind EC2."""
 
 import json
 import secrets
@@ -9,9 +9,9 @@ from functools import partial
 from ipaddress import IPv4Address
 from typing import TypeAlias
 
+from ipamd.lab.cloud.active_faults import ActiveFaults
 from ipamd.lab.cloud.inventory import Inventory
-from ipamd.lab.cloud.model import IMAGE, REGION, Eni, Hangup, Instance, VpcBlocks
-from ipamd.lab.cloud.switchboard import Switchboard
+from ipamd.lab.cloud.model import IMAGE, REGION, DropConnection, Eni, Instance, VpcBlocks
 
 TOKEN_HEADER = "x-aws-ec2-metadata-token"
 TTL_HEADER = "x-aws-ec2-metadata-token-ttl-seconds"
@@ -23,9 +23,9 @@ Node: TypeAlias = "str | Mapping[str, Node] | Callable[[], Mapping[str, Node]]"
 
 
 class Metadata:
-    def __init__(self, inventory: Inventory, switchboard: Switchboard, lag: float) -> None:
+    def __init__(self, inventory: Inventory, faults: ActiveFaults, lag: float) -> None:
         self._inventory = inventory
-        self._faults = switchboard
+        self._faults = faults
         self._lag = lag
         # When each (instance, token) expires.
         self._tokens: dict[tuple[str, str], float] = {}
@@ -33,13 +33,13 @@ class Metadata:
     def answer(
         self, source: IPv4Address, method: str, path: str, headers: Mapping[str, str]
     ) -> tuple[int, str]:
-        """The HTTP status and the text, given headers in lower case. May raise Hangup."""
+        """The HTTP status and the text, given headers in lower case. May raise DropConnection."""
         with self._inventory.lock:
             instance = self._inventory.instance_at(source)
             if not instance:
                 return 403, f"{source} is not an address of a running instance"
-            if self._faults.strike("metadata-down", instance.id):
-                raise Hangup
+            if self._faults.trigger("metadata-down", instance.id):
+                raise DropConnection
             steps = [step for step in path.split("/") if step]
             wants_token = steps == ["latest", "api", "token"]
             if method != ("PUT" if wants_token else "GET"):
@@ -64,11 +64,11 @@ class Metadata:
         return 200, token
 
     def _tree(self, instance: Instance) -> Node:
-        stale = self._faults.strike("metadata-stale", instance.id)
+        stale = self._faults.trigger("metadata-stale", instance.id)
         if stale and stale.frozen and stale.since > instance.launched:
             state = stale.frozen
         else:
-            # However late metadata is, an instance never runs without its primary ENI in it.
+            # Even stale metadata always shows the instance's primary ENI.
             state = self._inventory.as_of(max(time.monotonic() - self._lag, instance.launched))
         enis = [eni for eni in state.enis.values() if eni.instance_id == instance.id]
         primary = next(eni for eni in enis if eni.attachment and eni.attachment.is_primary)

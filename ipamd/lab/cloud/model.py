@@ -42,8 +42,12 @@ class ApiError(Exception):
         self.status = _STATUS.get(code, 400)
 
 
-class Hangup(Exception):
+class DropConnection(Exception):
     """The client gets no answer: its connection is closed."""
+
+
+def invalid_value(message: str) -> ApiError:
+    return ApiError("InvalidParameterValue", message)
 
 
 def only_reads(action: str) -> bool:
@@ -132,7 +136,7 @@ class Attachment:
     device: int
     card: int = 0
     status: Literal["attaching", "attached", "detaching"] = "attached"
-    plugged: bool = True
+    has_link: bool = True
     delete_on_termination: bool = False
     time: datetime = field(default_factory=lambda: datetime.now(UTC))
 
@@ -185,7 +189,7 @@ class Eni:
 
     @cached_property
     def port(self) -> Port | None:
-        if not self.attachment or not self.attachment.plugged:
+        if not self.attachment or not self.attachment.has_link:
             return None
         return Port(
             eni_id=self.id,

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from ipamd.lab.cloud.inventory import Inventory
-from ipamd.lab.cloud.model import ApiError, Call, Document
+from ipamd.lab.cloud.model import Call, Document, invalid_value
 from ipamd.lab.cloud.wildcards import is_like
 
 _FILTERS: dict[str, Callable[[Document], str]] = {
@@ -20,7 +20,7 @@ def describe(inventory: Inventory, call: Call) -> Document:
     found = inventory.account.call(call.action, params)["VpcPeeringConnections"]
     for each in filters:
         if (name := each.get("Name")) not in _FILTERS:
-            raise ApiError("InvalidParameterValue", f"The filter '{name}' is invalid")
+            raise invalid_value(f"The filter '{name}' is invalid")
         found = [
             peering
             for peering in found

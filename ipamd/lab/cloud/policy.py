@@ -1,6 +1,6 @@
 """IAM's policy language: whether a document allows one action on one resource.
 
-What it cannot judge it refuses to load, so that no policy passes in the lab by being ignored.
+A document with an unsupported element is refused, so that no part of a policy is ignored.
 """
 
 import re
@@ -25,17 +25,17 @@ def _is_like_arn(arn: str, pattern: str) -> bool:
     )
 
 
-def _equal_but_for_case(one: str, other: str) -> bool:
+def _equal_ignoring_case(one: str, other: str) -> bool:
     return one.lower() == other.lower()
 
 
 _COMPARISONS: dict[str, Callable[[str, str], bool]] = {
     "StringEquals": eq,
-    "StringEqualsIgnoreCase": _equal_but_for_case,
+    "StringEqualsIgnoreCase": _equal_ignoring_case,
     "StringLike": is_like,
     "ArnEquals": _is_like_arn,
     "ArnLike": _is_like_arn,
-    "Bool": _equal_but_for_case,
+    "Bool": _equal_ignoring_case,
 }
 _OPERATOR = re.compile(
     r"(?:(ForAllValues|ForAnyValue):)?(?:(String|Arn)(Not)?(\w+?)|(Bool))(IfExists)?"
@@ -72,16 +72,16 @@ class _Condition:
 class _Statement:
     allows: bool
     actions: tuple[str, ...]
-    but_actions: bool
+    not_action: bool
     resources: tuple[str, ...]
-    but_resources: bool
+    not_resource: bool
     conditions: tuple[_Condition, ...]
 
     def covers(self, action: str, arn: str, context: Context, variables: Context | None) -> bool:
         resources = _filled_in(self.resources, variables)
         return (
-            any(is_like(action.lower(), each.lower()) for each in self.actions) != self.but_actions
-            and any(_is_like_arn(arn, each) for each in resources) != self.but_resources
+            any(is_like(action.lower(), each.lower()) for each in self.actions) != self.not_action
+            and any(_is_like_arn(arn, each) for each in resources) != self.not_resource
             and all(condition.holds(context, variables) for condition in self.conditions)
         )
 
@@ -125,9 +125,9 @@ def _statement(given: Any) -> _Statement:
     return _Statement(
         allows=given["Effect"] == "Allow",
         actions=_texts(given.get("Action", given.get("NotAction"))),
-        but_actions="NotAction" in given,
+        not_action="NotAction" in given,
         resources=_texts(given.get("Resource", given.get("NotResource"))),
-        but_resources="NotResource" in given,
+        not_resource="NotResource" in given,
         conditions=tuple(
             _condition(operator, key.lower(), _texts(values))
             for operator, block in blocks.items()

@@ -15,9 +15,9 @@ from typing import Any
 from urllib.parse import parse_qsl
 
 from ipamd.errors import Problem
-from ipamd.lab.cloud.gateway import Gateway
+from ipamd.lab.cloud.endpoint import Ec2Endpoint
 from ipamd.lab.cloud.metadata import TTL_HEADER, Metadata
-from ipamd.lab.cloud.model import Hangup
+from ipamd.lab.cloud.model import DropConnection
 
 log = logging.getLogger(__name__)
 
@@ -42,9 +42,9 @@ class Reply:
     headers: dict[str, str] = field(default_factory=dict)
 
 
-def answer_ec2(gateway: Gateway, request: Request) -> Reply:
+def answer_ec2(endpoint: Ec2Endpoint, request: Request) -> Reply:
     form = request.body.decode(errors="replace") or request.query
-    status, xml = gateway.answer(request.source, dict(parse_qsl(form, keep_blank_values=True)))
+    status, xml = endpoint.answer(request.source, dict(parse_qsl(form, keep_blank_values=True)))
     return Reply(status, xml, "text/xml;charset=UTF-8")
 
 
@@ -115,13 +115,13 @@ class _Handler(BaseHTTPRequestHandler):
         body = self.rfile.read(int(length))
         source = IPv4Address(self.client_address[0])
         try:
-            # Half a form can be a valid call, and not the one that the dying client meant.
+            # A truncated form can be a valid call, but not the one that the client meant.
             if len(body) < int(length):
-                raise Hangup
+                raise DropConnection
             self._send(
                 self.server.answer(Request(source, self.command, path, query, headers, body))
             )
-        except Hangup:
+        except DropConnection:
             self.close_connection = True
 
     do_POST = do_PUT = do_GET

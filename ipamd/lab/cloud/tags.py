@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import replace
 
 from ipamd.lab.cloud.inventory import Inventory
-from ipamd.lab.cloud.model import ApiError, Call, Document
+from ipamd.lab.cloud.model import ApiError, Call, Document, invalid_value
 
 Tags = Mapping[str, str]
 
@@ -14,21 +14,22 @@ def create_tags(inventory: Inventory, call: Call) -> Document:
 
 
 def delete_tags(inventory: Inventory, call: Call) -> Document:
-    def doomed(key: str, value: str) -> bool:
+    def is_deleted(key: str, value: str) -> bool:
         named = call.params.get("Tags")
         return not named or any(
             tag.get("Key") == key and tag.get("Value", value) == value for tag in named
         )
 
-    return _retag(inventory, call, lambda tags: {k: v for k, v in tags.items() if not doomed(k, v)})
+    return _retag(
+        inventory, call, lambda tags: {k: v for k, v in tags.items() if not is_deleted(k, v)}
+    )
 
 
 def tags_at_creation(params: Document) -> list[Document]:
     for specification in params.get("TagSpecifications", []):
         if (kind := specification.get("ResourceType")) != "network-interface":
-            raise ApiError(
-                "InvalidParameterValue",
-                f"'{kind}' is not a valid taggable resource type for this operation.",
+            raise invalid_value(
+                f"'{kind}' is not a valid taggable resource type for this operation."
             )
     return [tag for each in params.get("TagSpecifications", []) for tag in each.get("Tags", [])]
 
@@ -36,14 +37,13 @@ def tags_at_creation(params: Document) -> list[Document]:
 def with_tags(tags: Tags, added: list[Document]) -> Tags:
     new = {tag.get("Key", ""): tag.get("Value", "") for tag in added}
     if len(new) < len(added):
-        raise ApiError("InvalidParameterValue", "Duplicate tag key specified.")
+        raise invalid_value("Duplicate tag key specified.")
     for key, value in new.items():
         if key.lower().startswith("aws:"):
-            raise ApiError("InvalidParameterValue", "Tag keys starting with 'aws:' are reserved.")
+            raise invalid_value("Tag keys starting with 'aws:' are reserved.")
         if not 0 < len(key) <= 128 or len(value) > 256:
-            raise ApiError(
-                "InvalidParameterValue",
-                f"Tag '{key}': a key has 1 to 128 characters, and a value at most 256.",
+            raise invalid_value(
+                f"Tag '{key}': a key has 1 to 128 characters, and a value at most 256."
             )
     merged = {**tags, **new}
     if len(merged) > 50:

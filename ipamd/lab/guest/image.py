@@ -34,11 +34,11 @@ class Image(NamedTuple):
 
     @property
     def modules(self) -> Path:
-        """Its name is the kernel's release."""
+        """The folder of modules. Its name is the kernel's release."""
         return next((self.root / "lib/modules").iterdir())
 
     def files_to_load(self, *modules: str) -> list[Path]:
-        """With those that they need, in order."""
+        """The files of these modules and of their dependencies, in load order."""
         place = ["--dirname", str(self.root), "--set-version", self.modules.name]
         listed = _run("modprobe", *place, "--config=/dev/null", "--show-depends", "-a", *modules)
         return list(map(Path, dict.fromkeys(re.findall(r"^insmod (.*?) *$", listed, re.M))))
@@ -77,7 +77,7 @@ def _install(root: Path) -> None:
 
 
 def _download(architecture: str, work: Path) -> Path:
-    # With package lists of its own: the machine's may name a kernel that has left the archive.
+    # Use new package lists: the machine's may name a kernel that is no longer in the archive.
     (work / "lists/partial").mkdir(parents=True)
     own = [f"-oDir::State::Lists={work}/lists", f"-oDir::Cache={work}", "-oAPT::Sandbox::User=root"]
     _run("apt-get", *own, "-qq", "update")
@@ -107,7 +107,7 @@ def _pick(package: Path, image: Path) -> None:
 
 
 def _unpacked(kernel: bytes) -> bytes:
-    """Left to unpack itself, an emulated kernel takes seconds over it at every boot."""
+    """Decompress the kernel once here. Under emulation it would take seconds at every boot."""
     try:
         inner = lzma.LZMADecompressor().decompress(kernel[kernel.index(_XZ_MAGIC) :])
     except (ValueError, lzma.LZMAError):

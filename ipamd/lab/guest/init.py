@@ -16,8 +16,8 @@ from contextlib import suppress
 from io import BufferedIOBase
 
 CONTROL_PORT, INPUT_PORT = "control", "input"
-# A frame is a kind and some bytes. Those of a stream have its descriptor for a kind.
-STDIN, STDOUT, STDERR, READY, ORDERS, SIGNAL, CLOSE, EXIT = range(8)
+# A frame is a kind and some bytes. For stream data, the kind is the stream's descriptor number.
+STDIN, STDOUT, STDERR, READY, ARGUMENTS, SIGNAL, CLOSE, EXIT = range(8)
 CHUNK = 32768
 
 _HEADER = struct.Struct("!BI")
@@ -92,7 +92,7 @@ def _drain(pipe: int, kind: int, port: _Port, unread: set[int]) -> None:
     os.close(pipe)
 
 
-def _obey(port: _Port, pid: int, unread: set[int]) -> None:
+def _handle_control(port: _Port, pid: int, unread: set[int]) -> None:
     for kind, content in port.frames:
         if kind == CLOSE:
             unread.add(content[0])
@@ -103,7 +103,7 @@ def _obey(port: _Port, pid: int, unread: set[int]) -> None:
 
 
 def main() -> None:
-    control, given = _Port(CONTROL_PORT), _Port(INPUT_PORT)
+    control, input_port = _Port(CONTROL_PORT), _Port(INPUT_PORT)
     for name, target in {"fd": "", "stdin": "/0", "stdout": "/1", "stderr": "/2"}.items():
         os.symlink(f"/proc/self/fd{target}", f"/dev/{name}")
     control.send(READY)
@@ -117,12 +117,16 @@ def main() -> None:
         threading.Thread(target=_drain, args=(pipe, kind, control, unread))
         for pipe, kind in ((out, STDOUT), (err, STDERR))
     ]
-    feeder = threading.Thread(target=_feed, args=(given, feed))
-    for thread in (*drains, feeder, threading.Thread(target=_obey, args=(control, pid, unread))):
+    feeder = threading.Thread(target=_feed, args=(input_port, feed))
+    for thread in (
+        *drains,
+        feeder,
+        threading.Thread(target=_handle_control, args=(control, pid, unread)),
+    ):
         thread.start()
     while (ended := os.wait())[0] != pid:
         pass
-    # What it left running may hold the pipes open.
+    # Kill the processes that the program left behind, which may hold the pipes open.
     with suppress(ProcessLookupError):
         os.kill(-1, signal.SIGKILL)
     for thread in drains:

@@ -30,17 +30,17 @@ _KERNEL_OPTIONS = "quiet panic=-1 mitigations=off init_on_alloc=0 cryptomgr.note
 
 
 def run(argv: Sequence[str]) -> int:
-    """Pass this process's streams and signals to the program, and return as a shell would."""
+    """Pass this process's streams and signals to the program, and return its exit status."""
     emulator = environment.check_guest(platform.machine())
     # Otherwise a socket would take the number of a stream that the caller has closed.
     while (spare := os.open(os.devnull, os.O_RDWR)) <= init.STDERR:
         pass
     os.close(spare)
-    control, given = socket.socketpair(), socket.socketpair()
+    control, input_port = socket.socketpair(), socket.socketpair()
     log = os.memfd_create("console")
-    qemu = _boot(emulator, image.fetch(), control[1], given[1], log)
+    qemu = _boot(emulator, image.fetch(), control[1], input_port[1], log)
     try:
-        status = _attend(argv, control[0], given[0])
+        status = _relay(argv, control[0], input_port[0])
     finally:
         qemu.kill()
         qemu.wait()
@@ -57,7 +57,7 @@ def run(argv: Sequence[str]) -> int:
 
 
 def _boot(
-    emulator: str, kernel: image.Image, control: socket.socket, given: socket.socket, log: int
+    emulator: str, kernel: image.Image, control: socket.socket, input_port: socket.socket, log: int
 ) -> subprocess.Popen[bytes]:
     board, cpu, console = _BOARDS[platform.machine()]
     first = os.memfd_create("initramfs")
@@ -81,22 +81,22 @@ def _boot(
         ("-device", f"virtio-9p-pci,fsdev=root,mount_tag={initramfs.SHARE}"),
         ("-device", "virtio-serial-pci,max_ports=3"),
     ]
-    for name, end in ((init.CONTROL_PORT, control), (init.INPUT_PORT, given)):
+    for name, end in ((init.CONTROL_PORT, control), (init.INPUT_PORT, input_port)):
         options.append(("-chardev", f"socket,id={name},fd={end.fileno()}"))
         options.append(("-device", f"virtserialport,chardev={name},name={name}"))
-    tether = [environment.program("setpriv"), "--pdeathsig", "KILL", "--"]
-    with control, given, open(first, "rb"):
+    die_with_parent = [environment.program("setpriv"), "--pdeathsig", "KILL", "--"]
+    with control, input_port, open(first, "rb"):
         return subprocess.Popen(
-            [*tether, emulator, *(word for option in options for word in option)],
+            [*die_with_parent, emulator, *(word for option in options for word in option)],
             stdin=subprocess.DEVNULL,
             stdout=log,
             stderr=log,
-            pass_fds=(first, control.fileno(), given.fileno()),
+            pass_fds=(first, control.fileno(), input_port.fileno()),
             start_new_session=True,  # Ctrl-C is for the program
         )
 
 
-def _attend(argv: Sequence[str], control: socket.socket, given: socket.socket) -> int | None:
+def _relay(argv: Sequence[str], control: socket.socket, input_port: socket.socket) -> int | None:
     """The program's exit status, or None if the guest stops first."""
 
     def tell(kind: int, content: bytes) -> None:
@@ -108,11 +108,11 @@ def _attend(argv: Sequence[str], control: socket.socket, given: socket.socket) -
     with suppress(ConnectionError):
         for kind, content in init.frames(control.makefile("rb")):
             if kind == init.READY:
-                tell(init.ORDERS, _orders(argv))
+                tell(init.ARGUMENTS, _arguments(argv))
                 for number in FORWARDED:
                     if signal.getsignal(number) != signal.SIG_IGN:
                         signal.signal(number, lambda which, _: tell(init.SIGNAL, bytes([which])))
-                threading.Thread(target=_pass_input, args=(given,), daemon=True).start()
+                threading.Thread(target=_pass_input, args=(input_port,), daemon=True).start()
             elif kind == init.EXIT:
                 return content[0]
             elif not _show(kind, content):
@@ -120,7 +120,7 @@ def _attend(argv: Sequence[str], control: socket.socket, given: socket.socket) -
     return None
 
 
-def _orders(argv: Sequence[str]) -> bytes:
+def _arguments(argv: Sequence[str]) -> bytes:
     env = os.environ | {"PATH": environment.search_path(), environment.GUEST: "1"}
     variables = {os.fsencode(name): os.fsencode(value) for name, value in env.items()}
     return marshal.dumps((list(map(os.fsencode, argv)), variables, os.getcwdb()))
@@ -137,9 +137,9 @@ def _show(stream: int, content: bytes) -> bool:
     return True
 
 
-def _pass_input(given: socket.socket) -> None:
+def _pass_input(input_port: socket.socket) -> None:
     with suppress(OSError):
         while select.select([init.STDIN], [], []) and (content := os.read(init.STDIN, init.CHUNK)):
-            given.sendall(init.frame(init.STDIN, content))
+            input_port.sendall(init.frame(init.STDIN, content))
     with suppress(OSError):
-        given.sendall(init.frame(init.STDIN))
+        input_port.sendall(init.frame(init.STDIN))

@@ -29,7 +29,7 @@ class Authority:
         )
 
     def issue(self, user: str, group: str = "", *addresses: IPv4Address) -> Identity:
-        """For a client, and with addresses for a server too."""
+        """A client certificate. With addresses, it is a server certificate too."""
         key = ec.generate_private_key(ec.SECP256R1())
         parts = {NameOID.COMMON_NAME: user, NameOID.ORGANIZATION_NAME: group}
         name = x509.Name([x509.NameAttribute(oid, text) for oid, text in parts.items() if text])

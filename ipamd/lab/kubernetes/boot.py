@@ -1,6 +1,6 @@
 """Runs inside a node: gives it cgroups of its own, then starts containerd and the kubelet.
 
-It is a program because a cgroup takes whole processes.
+It is a separate program because only a whole process can join a cgroup.
 """
 
 import json
@@ -11,7 +11,7 @@ from pathlib import Path
 
 from ipamd.lab import cgroups, kernel
 
-# The kubelet insists on these, which are machine-wide. It is shown copies instead.
+# The kubelet requires these values, but they are machine-wide. So files are mounted over them.
 _SYSCTLS = {
     "vm/overcommit_memory": 1,
     "vm/panic_on_oom": 0,

@@ -22,21 +22,21 @@ VALUES = FILES / "values.json"
 """On the control plane's host: what the chart needs in this lab."""
 
 _UNINITIALIZED = "node.cloudprovider.kubernetes.io/uninitialized"
-_PATIENCE_SECONDS = 240
+_WAIT_SECONDS = 240
 _KUBELETS_MAX_PODS = 110
 
 L = TypeVar("L", bound=LabHandle)
 
 
-class Supplies(NamedTuple):
+class Downloads(NamedTuple):
     programs: str
     archives: list[str]
 
 
-def fetch() -> Supplies:
-    """All that needs the machine's network."""
+def fetch() -> Downloads:
+    """Get all that needs the machine's network, which the lab cannot reach."""
     environment.check_kubernetes()
-    return Supplies(str(programs.folder()), [str(images.busybox()), str(images.ours())])
+    return Downloads(str(programs.folder()), [str(images.busybox()), str(images.ours())])
 
 
 class Cluster(Generic[L]):
@@ -46,14 +46,14 @@ class Cluster(Generic[L]):
         self.lab = lab
         self._state = StateFolder(lab.folder)
 
-    def start(self, spec: LabSpec, supplies: Supplies) -> None:
+    def start(self, spec: LabSpec, downloads: Downloads) -> None:
         groups = cgroups.recorded(self._state.cgroups)
         control.request(
             self._state,
             "kubernetes_start",
             groups=groups,
             max_pods=self._max_pods(spec),
-            **supplies._asdict(),
+            **downloads._asdict(),
         )
         self.set_proxy(spec.kube_proxy)
         env = {**self.lab.locate("internet").env, **spec.env}
@@ -61,15 +61,15 @@ class Cluster(Generic[L]):
         self._tag_nodes(env["CLUSTER_NAME"])
         values = {"image": {"pullPolicy": "Never"}, "env": env}
         self.lab.path(CONTROL_PLANE, VALUES).write_text(json.dumps(values))
-        self._hold_to_policy({})
+        self._set_iam_policy({})
         if spec.start_daemons:
             self.install()
             self.wait_for_daemons()
         self.wait("every node has joined", lambda: len(self.items("nodes")) == spec.nodes)
-        # The cloud controller's part, played last: the daemon must start without it.
+        # Act as the cloud controller. This comes last, since the daemon must start without it.
         self.kubectl("taint", "nodes", "--all", f"{_UNINITIALIZED}-")
         if spec.start_daemons:
-            self.wait("every node takes pods", self._takes_pods)
+            self.wait("every node takes pods", self._accepts_pods)
         self.wait("the default namespace takes pods", lambda: self.items("serviceaccounts"))
 
     def kubectl(self, *arguments: str, input: str | None = None) -> str:
@@ -84,7 +84,7 @@ class Cluster(Generic[L]):
 
     def install(self, *options: str, env: Mapping[str, str] | None = None) -> None:
         """Install or upgrade the chart. `env` adds to the lab's settings until the next time."""
-        self._hold_to_policy(env or {})
+        self._set_iam_policy(env or {})
         command = ("upgrade", "--install", RELEASE, str(CHART), f"--values={VALUES}", "--values=-")
         self.helm(*command, *options, input=json.dumps({"env": dict(env or {})}))
 
@@ -96,7 +96,7 @@ class Cluster(Generic[L]):
         control.request(self._state, "kube_proxy", mode=mode, on_all_addresses=on_all_addresses)
 
     def daemon_log(self, node: str) -> str:
-        """Of the node's pod, over the starts that the kubelet has kept."""
+        """The log of the node's aws-node pod, over the starts that the kubelet has kept."""
         logs = self.lab.path(node, "/var/log/pods").glob("kube-system_aws-node-*/aws-node/*.log")
         return "".join(
             # containerd puts a time, a stream and a flag before each line.
@@ -106,24 +106,24 @@ class Cluster(Generic[L]):
         )
 
     def wait_for_daemons(self) -> None:
-        """Until every node has a ready pod of the DaemonSet's latest template."""
+        """Wait until every node has a ready pod of the DaemonSet's latest template."""
         self.wait("every daemon is ready", self._is_rolled_out)
 
     def wait(self, goal: str, condition: Callable[[], object]) -> None:
-        deadline = time.monotonic() + _PATIENCE_SECONDS
+        deadline = time.monotonic() + _WAIT_SECONDS
         while not condition():
             control.request(self._state, "kubernetes_check")
             if time.monotonic() > deadline:
                 events = self.kubectl("events", "--all-namespaces", "--types=Warning")
                 raise Problem(
-                    f"after {_PATIENCE_SECONDS} s it is still not true that {goal}",
+                    f"after {_WAIT_SECONDS} s it is still not true that {goal}",
                     "the cluster's last warnings:\n" + "\n".join(events.splitlines()[-8:]),
                 )
             time.sleep(0.5)
 
     def _max_pods(self, spec: LabSpec) -> int:
         """As a node image sets it: an address for each pod but aws-node and kube-proxy."""
-        with suppress(SettingsError):  # the daemon is the one to report those
+        with suppress(SettingsError):  # the daemon will report bad settings
             if config.load(spec.env).prefix_delegation:
                 return _KUBELETS_MAX_PODS
         described = self.lab.ec2("DescribeInstanceTypes", InstanceTypes=[spec.instance_type])
@@ -141,13 +141,13 @@ class Cluster(Generic[L]):
                 Tags=[{"Key": key, "Value": value} for key, value in tags.items()],
             )
 
-    def _hold_to_policy(self, more: Mapping[str, str]) -> None:
-        """The least that the lab's settings need, with these added."""
+    def _set_iam_policy(self, more: Mapping[str, str]) -> None:
+        """Limit the nodes to the smallest IAM policy that the lab's settings, plus `more`, need."""
         env = json.loads(self.lab.path(CONTROL_PLANE, VALUES).read_text())["env"] | dict(more)
         try:
             settings = config.load(env)
         except SettingsError:
-            settings = config.load({})  # it is for the daemon to refuse them
+            settings = config.load({})  # the daemon will report bad settings
         chosen = bool(settings.subnet_tags or settings.security_groups)
         features = iam.Features(
             settings.families,
@@ -171,10 +171,10 @@ class Cluster(Generic[L]):
         seen = daemonset["status"].get("observedGeneration") == daemonset["metadata"]["generation"]
         return seen and ready == len(self.lab.nodes)
 
-    def _takes_pods(self) -> bool:
+    def _accepts_pods(self) -> bool:
         return all(
             _is_ready(node)
-            # The daemon may have tainted a node that is full, which is for the user to see.
+            # Ignore the taint that the daemon puts on a full node: the user should see it.
             and not any("kubernetes.io/" in each["key"] for each in node["spec"].get("taints", ()))
             for node in self.items("nodes")
         )

@@ -53,7 +53,7 @@ class ControlPlane:
         )
 
     def finish_starting(self) -> None:
-        """Clients that find the API server down back off for many seconds, so they come after."""
+        """Wait for the API server before starting its clients, which would back off for long."""
         deadline = time.monotonic() + _START_SECONDS
         while not self.services.host.call(self._is_ready):
             self.services.check()

@@ -38,7 +38,7 @@ class Services:
                 return subprocess.Popen(command, env=env, stdout=log, stderr=log, pass_fds=fds)
 
         process = self._running[name] = self.host.call(spawn)
-        # Its parent is outside the host, and the host cannot end until it has been reaped.
+        # The host's pid namespace cannot end until this process is reaped by its parent, us.
         threading.Thread(target=process.wait, daemon=True).start()
 
     def run(self, name: str, command: Sequence[str | Path]) -> None:

@@ -42,15 +42,15 @@ class Worker:
             for controllers, group in groups.items():
                 cgroups.make(own := group / self._node.name)
                 memberships[controllers] = os.open(own / "cgroup.procs", os.O_WRONLY)
-            orders = [memberships, runtime, [[*load, path] for path in archives], kubelet]
-            command = [sys.executable, "-m", "ipamd.lab.kubernetes.boot", json.dumps(orders)]
+            arguments = [memberships, runtime, [[*load, path] for path in archives], kubelet]
+            command = [sys.executable, "-m", "ipamd.lab.kubernetes.boot", json.dumps(arguments)]
             self.services.start("kubelet", command, list(memberships.values()))
         finally:
             for descriptor in memberships.values():
                 os.close(descriptor)
 
     def set_proxy(self, mode: str | None, on_all_addresses: bool) -> None:
-        """Start kube-proxy afresh in this mode. With None, leave the node without its rules."""
+        """Restart kube-proxy in this mode. With None, stop it and remove its rules."""
         program = self._programs / "kube-proxy"
         kubeconfig = self._authority.kubeconfig("system:kube-proxy")
         settings = {

@@ -8,7 +8,7 @@ import time
 from collections import Counter
 from concurrent.futures import ProcessPoolExecutor
 
-from ipamd.lab.cloud.pace import CHANGES
+from ipamd.lab.cloud.timing import CHANGES
 from scripts.benchmarks.figures import Figure, Options, median, percentile, progress
 from scripts.benchmarks.fleet import crosscheck
 from scripts.benchmarks.fleet.account import LIMITS

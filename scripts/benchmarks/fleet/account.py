@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from ipaddress import IPv4Address, IPv4Network
 from typing import Any
 
-from ipamd.lab.cloud.pace import DELAYS, RateLimits
+from ipamd.lab.cloud.timing import DELAYS, RateLimits
 from ipamd.model import Limits, Subnet
 from ipamd.pool.subnets import DISCOVERY_TAG
 from scripts.benchmarks.fleet.clock import VirtualLoop

@@ -14,7 +14,7 @@ from ipamd.lab.cloud import Cloud
 
 
 class Site:
-    """A cloud with one instance, for which 127.0.0.1 stands."""
+    """A cloud with one instance. Requests from 127.0.0.1 count as that instance's."""
 
     def __init__(self, session, instance_type, subnet_size, latency, seed):
         self.ports = {}

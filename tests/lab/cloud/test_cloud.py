@@ -49,7 +49,7 @@ def test_a_full_subnet_takes_an_instance_only_when_another_has_gone(new_site):
     assert site.ports == {port.eni_id: port}
 
 
-def test_the_administrator_is_spared_faults_policy_and_counting(site):
+def test_the_administrator_is_exempt_from_faults_policy_and_counting(site):
     site.cloud.fault("outage")
     site.cloud.set_policy({"Statement": {"Effect": "Deny", "Action": "*", "Resource": "*"}})
     assert site.instance in json.dumps(site.cloud.admin("DescribeInstances", {}))
@@ -68,7 +68,7 @@ def test_the_administrators_mistakes_are_named(site):
             site.cloud.admin(action, params)
 
 
-def test_calls_are_counted_and_logged_whatever_comes_of_them(site, refused):
+def test_calls_are_counted_and_logged_whatever_their_result(site, refused):
     start = time.monotonic()
     site.assign(1)
     with refused("PrivateIpAddressLimitExceeded"):

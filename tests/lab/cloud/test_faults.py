@@ -31,7 +31,7 @@ def test_a_refusal_hits_its_action_until_cleared(site, refused, name, arguments,
     assert site.assign(1)
 
 
-def test_a_counted_fault_wears_off(site, refused):
+def test_a_fault_ends_after_its_count(site, refused):
     site.cloud.fault("throttle", count=2)
     with refused("RequestLimitExceeded"):
         site.find()
@@ -42,7 +42,7 @@ def test_a_counted_fault_wears_off(site, refused):
     assert site.assign(1)
 
 
-def test_a_fault_for_one_instance_spares_the_others(site, refused):
+def test_a_fault_for_one_instance_does_not_affect_the_others(site, refused):
     other = site.cloud.launch("t3.small").instance_id
     site.cloud.fault("error", instance=other)
     assert site.assign(1)
@@ -138,7 +138,7 @@ def test_a_late_link_never_shows_if_its_eni_was_detached_meanwhile(site, time_wh
     assert gone not in site.ports
 
 
-def test_strangers_fill_the_subnet_and_leave_again(site, refused):
+def test_other_enis_fill_the_subnet_until_the_fault_is_cleared(site, refused):
     site.cloud.fault("subnet-full")
     site.cloud.fault("subnet-full", leave=2)
     assert site.free() == 2

@@ -1,4 +1,4 @@
-"""What the chaos run is played on: five subnets, and nodes with every kind of pool."""
+"""Sets up the chaos run: five subnets, and nodes with every kind of pool."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -12,7 +12,7 @@ from scripts.benchmarks.chaos_cluster import Cluster
 
 _DISCOVERED = IPv4Network("10.0.16.0/20")
 _SECONDARY = IPv4Network("100.127.0.0/16")
-_APART = IPv4Network("100.127.0.0/20")
+_SEPARATE = IPv4Network("100.127.0.0/20")
 _NAMED = {"pay": IPv4Network("100.127.16.0/20"), "web": IPv4Network("100.127.32.0/20")}
 # Four ENIs of 14 addresses: one for each of three pools, and one for them to contend for.
 _SHARED_TYPE = "m5.xlarge"
@@ -32,7 +32,7 @@ class Pool:
 
 
 @dataclass(frozen=True)
-class Terms:
+class Expected:
     """Where a node's pods must get their addresses, and the most that it may hold with no pods."""
 
     pools: Mapping[str, Pool]  # by namespace
@@ -45,14 +45,14 @@ class Terms:
         return sorted(subnet for pool in self.pools.values() for subnet in pool.subnets)
 
 
-def build(lab: Lab, cluster: Cluster) -> dict[Node, Terms]:
-    """Starts the nodes. The first two suit the long connections: IPv4, and one of each back end."""
+def build(lab: Lab, cluster: Cluster) -> dict[Node, Expected]:
+    """Starts the nodes. The first two are for the long connections: one for each NAT back end."""
     first = lab.add_node(start_daemon=False)
     [primary] = nodes.attached(lab, first)
     vpc = primary["VpcId"]
     lab.ec2("AssociateVpcCidrBlock", VpcId=vpc, CidrBlock=str(_SECONDARY))
     discovered = _subnet(lab, vpc, _DISCOVERED, 1, "kubernetes.io/role/cni", "1")
-    apart = _subnet(lab, vpc, _APART, 2, "pods", "apart")
+    apart = _subnet(lab, vpc, _SEPARATE, 2, "pods", "apart")
     group = _group(lab, vpc, "apart")
 
     subnets = frozenset([primary["SubnetId"], discovered])
@@ -60,19 +60,19 @@ def build(lab: Lab, cluster: Cluster) -> dict[Node, Terms]:
     own = Pool(subnets, groups)
     plain = {"default": own}
     others = (
-        ({"WARM_ENI_TARGET": "1"} | _NFTABLES, Terms(plain, 9)),
-        ({"ENABLE_PREFIX_DELEGATION": "true", "WARM_PREFIX_TARGET": "1"}, Terms(plain, 16)),
-        ({"ENABLE_IPv6": "true"} | _NFTABLES, Terms(plain, 5, families=(4, 6))),
+        ({"WARM_ENI_TARGET": "1"} | _NFTABLES, Expected(plain, 9)),
+        ({"ENABLE_PREFIX_DELEGATION": "true", "WARM_PREFIX_TARGET": "1"}, Expected(plain, 16)),
+        ({"ENABLE_IPv6": "true"} | _NFTABLES, Expected(plain, 5, families=(4, 6))),
         (
             {"IPAMD_SUBNET_TAGS": "pods=apart", "IPAMD_SECURITY_GROUPS": group},
-            Terms({"default": Pool(frozenset([apart]), frozenset([group]))}, 5, idle_enis=2),
+            Expected({"default": Pool(frozenset([apart]), frozenset([group]))}, 5, idle_enis=2),
         ),
     )
     lab.daemon_start(first.name)
-    terms = {first: Terms(plain, 5)} | {lab.add_node(env=env): its for env, its in others}
+    expected = {first: Expected(plain, 5)} | {lab.add_node(env=env): its for env, its in others}
     pools = {cluster.plain_namespace(): own} | _named_pools(lab, vpc, cluster)
-    return terms | {
-        cluster.join(_SHARED_TYPE, {"WARM_IP_TARGET": "2"} | _NFTABLES): Terms(pools, 2)
+    return expected | {
+        cluster.join(_SHARED_TYPE, {"WARM_IP_TARGET": "2"} | _NFTABLES): Expected(pools, 2)
     }
 
 

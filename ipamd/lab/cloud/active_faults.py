@@ -1,11 +1,11 @@
-"""Which faults are on now, and whether one strikes a given request. Used under the cloud's lock."""
+"""The faults that are on, and which requests they affect. Used under the cloud's lock."""
 
 from dataclasses import dataclass
 from typing import Any
 
 from ipamd.lab.cloud.model import Document, Snapshot
 
-_AIM = ("action", "instance", "eni", "subnet")
+_TARGET_KEYS = ("action", "instance", "eni", "subnet")
 
 
 @dataclass(frozen=True, eq=False)
@@ -16,24 +16,27 @@ class ActiveFault:
     # What metadata shows while it is stale.
     frozen: Snapshot | None = None
     # The ENIs that fill a subnet for as long as the fault is on.
-    strangers: tuple[str, ...] = ()
+    filler_enis: tuple[str, ...] = ()
 
 
-class Switchboard:
+class ActiveFaults:
     def __init__(self) -> None:
-        # Each with the number of times that it may still strike, or None for no limit.
+        # Each with the number of requests that it may still affect, or None for no limit.
         self._on: dict[ActiveFault, int | None] = {}
 
     def turn_on(self, fault: ActiveFault) -> None:
         self._on[fault] = fault.arguments.get("count")
 
-    def turn_off(self, name: str | None, aim: dict[str, Any] | None = None) -> list[ActiveFault]:
-        """Removes all faults, those of one name, or the one with the target of `aim`."""
+    def turn_off(self, name: str | None, target: dict[str, Any] | None = None) -> list[ActiveFault]:
+        """Removes all faults, those of one name, or the one with that name and target."""
         ended = [
             fault
             for fault in self._on
             if name in (None, fault.name)
-            and (aim is None or all(aim.get(key) == fault.arguments.get(key) for key in _AIM))
+            and (
+                target is None
+                or all(target.get(key) == fault.arguments.get(key) for key in _TARGET_KEYS)
+            )
         ]
         for fault in ended:
             del self._on[fault]
@@ -42,11 +45,14 @@ class Switchboard:
     def all_named(self, name: str) -> list[ActiveFault]:
         return [fault for fault in self._on if fault.name == name]
 
-    def strike(self, name: str, instance: str | None, action: str = "") -> ActiveFault | None:
-        """The fault of that name that hits this request, which uses up one of its count."""
+    def trigger(self, name: str, instance: str | None, action: str = "") -> ActiveFault | None:
+        """The fault of that name that applies to this request. Its count goes down by one."""
         for fault in self.all_named(name):
-            aim = fault.arguments
-            if aim.get("instance", instance) == instance and aim.get("action", action) == action:
+            target = fault.arguments
+            if (
+                target.get("instance", instance) == instance
+                and target.get("action", action) == action
+            ):
                 left = self._on[fault]
                 if left == 1:
                     del self._on[fault]

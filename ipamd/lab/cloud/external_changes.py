@@ -1,4 +1,4 @@
-"""What other people in the account do to the nodes: the faults that change EC2's state."""
+"""The faults that change EC2's state, as other users of the account could."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace

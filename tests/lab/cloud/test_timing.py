@@ -1,4 +1,4 @@
-"""EC2 takes its time, and only so many calls. A busy machine may be late, but never early."""
+"""EC2's delays and rate limits. On a busy machine a reply may be late, but never early."""
 
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from ipamd.errors import Problem
-from ipamd.lab.cloud.pace import RateLimits
+from ipamd.lab.cloud.timing import RateLimits
 
 
 def timed(call, *args, **params):
@@ -39,7 +39,7 @@ def test_an_enis_life_takes_realistic_time(new_site, time_when):
     assert site.truth(eni)["Status"] == "available"
 
 
-def test_delays_pass_side_by_side(new_site):
+def test_calls_are_delayed_in_parallel(new_site):
     site = new_site(latency="realistic")
     with ThreadPoolExecutor(10) as threads:
         enis, took = timed(lambda: set(threads.map(lambda _: site.create(), range(10))))

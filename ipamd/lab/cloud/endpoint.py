@@ -1,4 +1,4 @@
-"""The way of a node's EC2 call: counted, throttled, delayed, authorised, and struck by faults."""
+"""Serves a node's EC2 call: counts, throttles, delays and authorises it, and applies faults."""
 
 import time
 from collections import Counter, deque
@@ -6,36 +6,36 @@ from collections.abc import Mapping
 from dataclasses import replace
 from ipaddress import IPv4Address
 
-from ipamd.lab.cloud import access, actions, wire
+from ipamd.lab.cloud import access, actions, replies
+from ipamd.lab.cloud.active_faults import ActiveFaults
 from ipamd.lab.cloud.inventory import Inventory
 from ipamd.lab.cloud.model import (
     ApiError,
     Call,
     Document,
+    DropConnection,
     Eni,
-    Hangup,
     Instance,
     no_such_eni,
 )
-from ipamd.lab.cloud.pace import Delays, RateLimits
 from ipamd.lab.cloud.policy import Policy
-from ipamd.lab.cloud.switchboard import Switchboard
+from ipamd.lab.cloud.timing import Delays, RateLimits
 
 _LOG_LENGTH = 50_000
 
 
-class Gateway:
-    def __init__(self, inventory: Inventory, switchboard: Switchboard, delays: Delays) -> None:
+class Ec2Endpoint:
+    def __init__(self, inventory: Inventory, faults: ActiveFaults, delays: Delays) -> None:
         self.policy: Policy | None = None
         self.calls: Counter[str] = Counter()
         self.log: deque[Document] = deque(maxlen=_LOG_LENGTH)
         self._inventory = inventory
-        self._faults = switchboard
+        self._faults = faults
         self._delays = delays
         self._limits = RateLimits()
 
     def answer(self, source: IPv4Address, query: dict[str, str]) -> tuple[int, str]:
-        """The HTTP status and the XML. Raises Hangup where the client is to get neither."""
+        """The HTTP status and the XML. Raises DropConnection if the client must get no reply."""
         action = query.get("Action", "")
         entry: Document = {"start": time.monotonic(), "action": action, "error": None}
         with self._inventory.lock:
@@ -43,10 +43,10 @@ class Gateway:
             entry["instance"] = who = caller.id if caller else None
             self.calls[action] += 1
             self.log.append(entry)
-            if self._faults.strike("outage", who, action):
+            if self._faults.trigger("outage", who, action):
                 entry["error"] = "Outage"
-                raise Hangup
-            slow = self._faults.strike("slow", who, action)
+                raise DropConnection
+            slow = self._faults.trigger("slow", who, action)
         lost = None
         try:
             self._wait(slow.arguments["seconds"] if slow else 0)
@@ -54,29 +54,29 @@ class Gateway:
             self._admit(action, who)
             self._wait(self._delays.reply(action))
             with self._inventory.changing():
-                lost = self._faults.strike("lose-reply", who, action)
+                lost = self._faults.trigger("lose-reply", who, action)
                 result = self._perform(action, query, caller)
-            reply = 200, wire.result_xml(operation, result)
+            reply = 200, replies.result_xml(operation, result)
         except ApiError as error:
             entry["error"] = error.code
-            reply = error.status, wire.error_xml(error)
+            reply = error.status, replies.error_xml(error)
         if lost:
             entry["error"] = entry["error"] or "ReplyLost"
-            raise Hangup
+            raise DropConnection
         return reply
 
     def _wait(self, seconds: float) -> None:
         if self._inventory.closed.wait(seconds):
-            raise Hangup
+            raise DropConnection
 
     def _admit(self, action: str, who: str | None) -> None:
         with self._inventory.lock:
-            throttled = self._faults.strike("throttle", who, action)
+            throttled = self._faults.trigger("throttle", who, action)
             if throttled or not self._limits.admits(action, time.monotonic()):
                 raise ApiError("RequestLimitExceeded", "Request limit exceeded.")
-            if fault := self._faults.strike("error", who, action):
+            if fault := self._faults.trigger("error", who, action):
                 raise ApiError(fault.arguments["code"], "The lab was told to fail this call.")
-            if self._faults.strike("deny", who, action):
+            if self._faults.trigger("deny", who, action):
                 raise access.refusal(action)
 
     def _perform(self, action: str, query: dict[str, str], caller: Instance | None) -> Document:
@@ -99,13 +99,13 @@ class Gateway:
         if action == "DescribeNetworkInterfaces":
             call = replace(call, visible=self._visible_enis(who, hidden))
         elif action == "AttachNetworkInterface" and (
-            late := self._faults.strike("late-link", params["InstanceId"])
+            late := self._faults.trigger("late-link", params["InstanceId"])
         ):
             call = replace(call, link_after=call.link_after + late.arguments["seconds"])
         return actions.perform(self._inventory, call)
 
     def _hidden_enis(self, who: str | None) -> set[str]:
-        fault = self._faults.strike("hide-new-enis", who)
+        fault = self._faults.trigger("hide-new-enis", who)
         if not fault:
             return set()
         after = max(fault.since, time.monotonic() - fault.arguments["seconds"])
@@ -117,6 +117,6 @@ class Gateway:
 
     def _visible_enis(self, who: str | None, hidden: set[str]) -> Mapping[str, Eni]:
         enis: Mapping[str, Eni] = self._inventory.enis
-        if stale := self._faults.strike("stale-describe", who):
+        if stale := self._faults.trigger("stale-describe", who):
             enis = self._inventory.as_of(time.monotonic() - stale.arguments["seconds"]).enis
         return {eni.id: eni for eni in enis.values() if eni.id not in hidden} if hidden else enis

@@ -1,4 +1,4 @@
-"""Everything in a running lab, joined up: the cloud, the router, the nodes and the outsiders."""
+"""Assembles a running lab in the supervisor: the cloud, the router, nodes and external hosts."""
 
 import itertools
 import signal
@@ -32,28 +32,25 @@ from ipamd.lab.spec import (
     check_pod_name,
 )
 
-_OUTSIDERS = {
-    "internet": IPv4Interface((INTERNET_ADDRESS, 24)),
-    "peer": IPv4Interface((PEER_ADDRESS, 16)),
-}
-_OUTSIDERS6 = {
-    "internet": IPv6Interface((INTERNET_ADDRESS6, 64)),
-    "peer": IPv6Interface((PEER_ADDRESS6, 64)),
+_EXTERNAL = {
+    "internet": (IPv4Interface((INTERNET_ADDRESS, 24)), IPv6Interface((INTERNET_ADDRESS6, 64))),
+    "peer": (IPv4Interface((PEER_ADDRESS, 16)), IPv6Interface((PEER_ADDRESS6, 64))),
+    CONTROL_PLANE: (IPv4Interface((CONTROL_PLANE_ADDRESS, 24)), None),
 }
 _PODS_AT_ONCE = 256
 _NOT_WITH_KUBERNETES = ("add_node", "remove_node", "daemon_start", "daemon_stop", "daemon_kill")
 
 
-class World:
+class RunningLab:
     def __init__(self, spec: LabSpec, keep: Sequence[Path]) -> None:
         self._spec = spec
         self._keep = keep
         self._router = Router()
-        self._membership = threading.Lock()
+        self._nodes_lock = threading.Lock()
         self._instances: dict[str, instance.Instance] = {}
-        self._outsiders: dict[str, Host] = {}
+        self._external: dict[str, Host] = {}
         with ThreadPoolExecutor(1) as background:
-            # Loading moto takes seconds, in which the namespaces can be made.
+            # Loading moto takes seconds, so make the namespaces meanwhile.
             making = background.submit(self._make_hosts)
             from ipamd.lab.cloud import Cloud
 
@@ -86,30 +83,28 @@ class World:
             "daemon_stop": lambda node: self._instance(node).daemon.stop(),
             "daemon_kill": lambda node: self._instance(node).daemon.stop(signal.SIGKILL),
             "daemon_pid": lambda node: self._instance(node).daemon.pid(),
-            "ec2": lambda action, params: cloud.admin(action, params),
+            "ec2": cloud.admin,
             "calls": cloud.calls,
             "call_log": cloud.log,
             "reset_calls": cloud.reset_calls,
             "fault": self._fault,
             "faults": cloud.faults,
-            "clear_faults": lambda name: cloud.clear_faults(name),
-            "set_policy": lambda document: cloud.set_policy(document),
+            "clear_faults": cloud.clear_faults,
+            "set_policy": cloud.set_policy,
         }
         if self._spec.kubernetes:
             from ipamd.lab.kubernetes.machines import Machines
 
-            machines = Machines(self._outsiders[CONTROL_PLANE], list(self._instances.values()))
+            machines = Machines(self._external[CONTROL_PLANE], list(self._instances.values()))
             operations |= machines.operations()
-            operations |= dict.fromkeys(_NOT_WITH_KUBERNETES, _leave_to_kubernetes)
+            operations |= dict.fromkeys(_NOT_WITH_KUBERNETES, _refuse)
         return operations
 
     def _make_hosts(self) -> list[Host]:
-        outsiders = dict(_OUTSIDERS)
-        if self._spec.kubernetes:
-            outsiders[CONTROL_PLANE] = IPv4Interface((CONTROL_PLANE_ADDRESS, 24))
-        for name, address in outsiders.items():
-            self._outsiders[name] = Host(name, self._keep)
-            self._router.connect_outsider(self._outsiders[name], address, _OUTSIDERS6.get(name))
+        for name, (address, address6) in _EXTERNAL.items():
+            if name != CONTROL_PLANE or self._spec.kubernetes:
+                self._external[name] = Host(name, self._keep)
+                self._router.connect_external(self._external[name], address, address6)
         return [Host(f"node-{n + 1}", self._keep) for n in range(self._spec.nodes)]
 
     def _launch(self, host: Host, instance_type: str, env: Mapping[str, str]) -> Node:
@@ -119,7 +114,7 @@ class World:
         return booted.node
 
     def _add_node(self, instance_type: str | None, env: Mapping[str, str]) -> Node:
-        with self._membership:
+        with self._nodes_lock:
             names = (f"node-{n}" for n in itertools.count(1))
             host = Host(next(name for name in names if name not in self._instances), self._keep)
             try:
@@ -129,7 +124,7 @@ class World:
                 raise
 
     def _remove_node(self, node: str) -> None:
-        with self._membership:
+        with self._nodes_lock:
             leaving = self._instance(node)
             del self._instances[node]
             leaving.daemon.stop(signal.SIGKILL)
@@ -148,9 +143,9 @@ class World:
         if target == CONTROL_PLANE:
             if not self._spec.kubernetes:
                 raise NoKubernetes
-            return self._outsiders[target], None, self._aws | ADMINISTRATOR
-        if target in self._outsiders:
-            return self._outsiders[target], None, self._aws
+            return self._external[target], None, self._aws | ADMINISTRATOR
+        if target in self._external:
+            return self._external[target], None, self._aws
         node, slash, pod = target.partition("/")
         found = self._instance(node)
         if not slash:
@@ -186,10 +181,10 @@ class World:
     ) -> list[PodResult]:
         runtime = self._instance(node).runtime
         pod = pod_config(namespace, annotations, host_ports)
-        return _side_by_side(lambda name: runtime.add(name, pod), names)
+        return _in_parallel(lambda name: runtime.add(name, pod), names)
 
     def _pod_del(self, node: str, names: Sequence[str]) -> list[PodResult]:
-        return _side_by_side(self._instance(node).runtime.delete, names)
+        return _in_parallel(self._instance(node).runtime.delete, names)
 
     def _fault(self, name: str, node: str | None, args: dict[str, Any]) -> object:
         if node is not None:
@@ -197,14 +192,14 @@ class World:
         return self._cloud.fault(name, **args)
 
 
-def _leave_to_kubernetes(**_: object) -> None:
+def _refuse(**_: object) -> None:
     raise Problem(
         "in this lab the nodes are fixed, and Kubernetes runs their daemons",
         "use `ipamctl lab kubectl -- -n kube-system rollout restart daemonset/aws-node`",
     )
 
 
-def _side_by_side(work: Callable[[str], PodResult], names: Sequence[str]) -> list[PodResult]:
+def _in_parallel(work: Callable[[str], PodResult], names: Sequence[str]) -> list[PodResult]:
     for name in names:
         check_pod_name(name)
     with ThreadPoolExecutor(_PODS_AT_ONCE) as threads:
