@@ -16,10 +16,6 @@ ROOT = Path("/sys/fs/cgroup")
 _EMPTYING_SECONDS = 20
 
 
-def is_unified() -> bool:
-    return (ROOT / "cgroup.controllers").exists()
-
-
 def make(path: Path) -> None:
     if path.parent.joinpath("cgroup.subtree_control").exists():
         delegate(path.parent)
@@ -62,7 +58,7 @@ def remove(groups: dict[str, Path]) -> None:
 
 def _choose() -> dict[str, Path]:
     name = f"routed-eni-lab-{secrets.token_hex(4)}"
-    if is_unified():
+    if (ROOT / "cgroup.controllers").exists():  # version 2
         # A cgroup that holds processes, as ours does, cannot pass controllers down.
         return {"": ROOT / name}
     # Below our own cgroup, so that our limits apply to the lab too.

@@ -16,7 +16,6 @@ from ipamd.lab.mounts import CNI_CONF, DAEMON_LOG, DAEMON_SOCKET
 
 _START_SECONDS = 60 * environment.TIMEOUT_FACTOR
 _GRACE_SECONDS = 30 * environment.TIMEOUT_FACTOR
-_LAST_LINES = 8
 
 
 class Daemon:
@@ -35,9 +34,10 @@ class Daemon:
                     f"the daemon of {name} is already running",
                     f"stop it first with `ipamctl lab daemon stop {name}`",
                 )
-            self._process = self._host.call(lambda: self._spawn(env))
-            # The node's pid namespace cannot end until this process is reaped by its parent, us.
-            threading.Thread(target=self._process.wait, daemon=True).start()
+            log = self._host.path(DAEMON_LOG)
+            self._log_start = log.stat().st_size if log.exists() else 0
+            argv, env = [sys.executable, "-m", "ipamd"], {**environment.clean(), **self._env, **env}
+            self._process = self._host.spawn(argv, DAEMON_LOG, env=env, start_new_session=True)
 
     def wait_until_serving(self) -> None:
         name = self._host.name
@@ -51,12 +51,12 @@ class Daemon:
             if time.monotonic() > deadline:
                 raise Problem(
                     f"the daemon of {name} is not serving after {_START_SECONDS} s",
-                    f"it last said:\n{self._log_tail()}",
+                    f"it last said:\n{self._host.log_tail(DAEMON_LOG, self._log_start)}",
                 )
             time.sleep(0.02 * environment.TIMEOUT_FACTOR)
         raise Problem(
             f"the daemon of {name} exited with status {process.returncode}",
-            f"it said:\n{self._log_tail()}",
+            f"it said:\n{self._host.log_tail(DAEMON_LOG, self._log_start)}",
         )
 
     def stop(self, first_signal: int = signal.SIGTERM) -> int:
@@ -82,18 +82,3 @@ class Daemon:
             process.wait()  # it has just been reaped; make sure that poll() in `start` sees that
             return None
         return int(status.partition("NSpid:")[2].splitlines()[0].split()[-1])
-
-    def _spawn(self, env: Mapping[str, str]) -> subprocess.Popen[bytes]:
-        with DAEMON_LOG.open("ab") as log:
-            self._log_start = log.tell()
-            return subprocess.Popen(
-                [sys.executable, "-m", "ipamd"],
-                env={**environment.clean(), **self._env, **env},
-                stdout=log,
-                stderr=log,
-                start_new_session=True,
-            )
-
-    def _log_tail(self) -> str:
-        said = self._host.path(DAEMON_LOG).read_bytes()[self._log_start :].decode(errors="replace")
-        return "\n".join(said.splitlines()[-_LAST_LINES:]) or "nothing"

@@ -4,10 +4,11 @@ import os
 import socket
 import subprocess
 import sys
+import threading
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from ipamd.errors import Problem
 from ipamd.lab import kernel, mounts
@@ -50,6 +51,22 @@ class Host:
             return work()
 
         return _in_new_thread(inside)
+
+    def spawn(self, argv: Sequence[str | Path], log: Path, **more: Any) -> subprocess.Popen[bytes]:
+        """Start a long-running program, and append its output to this host's file `log`."""
+
+        def start() -> subprocess.Popen[bytes]:
+            with log.open("ab") as out:
+                return subprocess.Popen(argv, stdout=out, stderr=out, **more)
+
+        process = self.call(start)
+        # The host's pid namespace cannot end until this process is reaped by its parent, us.
+        threading.Thread(target=process.wait, daemon=True).start()
+        return process
+
+    def log_tail(self, log: Path, start: int = 0) -> str:
+        lines = self.path(log).read_bytes()[start:].decode(errors="replace").splitlines()
+        return "\n".join(lines[-8:]) or "nothing"
 
     def configure(self, commands: Sequence[str]) -> None:
         self.call(lambda: run_ip(commands))

@@ -7,8 +7,8 @@ import subprocess
 import threading
 import time
 import uuid
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -72,8 +72,7 @@ class Runtime:
     def __init__(self, host: Host) -> None:
         self._host = host
         self._sandboxes: dict[str, _Sandbox] = {}
-        self._busy: set[str] = set()
-        self._busy_changed = threading.Condition()
+        self._locks: dict[str, threading.Lock] = {}
 
     def pods(self) -> list[PodResult]:
         return [PodResult(s.name, s.container_id, s.result) for s in list(self._sandboxes.values())]
@@ -83,29 +82,20 @@ class Runtime:
         # supervisor's threads.
         proc = os.open("/proc", os.O_PATH)
         try:
-            with self._exclusive(name):
+            with self._lock(name):
                 return self._host.call(lambda: self._add(name, pod, proc))
         finally:
             os.close(proc)
 
     def delete(self, name: str) -> PodResult:
-        with self._exclusive(name):
+        with self._lock(name):
             if name not in self._sandboxes:
                 return PodResult(name)
             return self._host.call(lambda: self._delete(self._sandboxes[name]))
 
-    @contextmanager
-    def _exclusive(self, name: str) -> Iterator[None]:
-        """Keep operations on one pod from overlapping, as the specification asks of a runtime."""
-        with self._busy_changed:
-            self._busy_changed.wait_for(lambda: name not in self._busy)
-            self._busy.add(name)
-        try:
-            yield
-        finally:
-            with self._busy_changed:
-                self._busy.remove(name)
-                self._busy_changed.notify_all()
+    def _lock(self, name: str) -> threading.Lock:
+        """Keeps operations on one pod from overlapping, as the specification asks of a runtime."""
+        return self._locks.setdefault(name, threading.Lock())
 
     def _add(self, name: str, pod: PodConfig, proc: int) -> PodResult:
         try:

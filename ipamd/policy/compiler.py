@@ -12,15 +12,7 @@ from ipamd.policy.api import DIRECTIONS, Direction, Namespace, Packed, Selector,
 from ipamd.policy.chains import CompiledChain
 from ipamd.policy.groups import Blocks, Group
 from ipamd.policy.index import ClusterIndex, Endpoint
-from ipamd.policy.ruleset import (
-    CHAIN_OF,
-    HAIRPINS,
-    ISOLATED,
-    OWN_SOURCES,
-    VETHS,
-    Change,
-    veth_key,
-)
+from ipamd.policy.ruleset import CHAIN_OF, HAIRPINS, ISOLATED, OWN_SOURCES, VETHS, Change, veth_key
 
 _Selectors = dict[Group, tuple[Selector, ...]]
 
@@ -49,11 +41,8 @@ class Compiler:
         index, change = self._index, Change()
         before, index.before = index.before, {}
         namespaces, index.namespaces_to_compile = index.namespaces_to_compile, set()
-        local = {
-            address: old
-            for address, old in before.items()
-            if (old and old.veths) or self._veths_at(address)
-        }
+        now = index.endpoints
+        local = {at: old for at, old in before.items() if _veths(old) or _veths(now.get(at))}
         self._update_sources(local, change)
         existing = set(self._groups)
         self._assign_chains({*local, *index.local_addresses_in(namespaces)}, change)
@@ -63,14 +52,10 @@ class Compiler:
                 self._fill(group, change)
         return change
 
-    def _veths_at(self, address: Packed) -> tuple[str, ...]:
-        endpoint = self._index.endpoints.get(address)
-        return endpoint.veths if endpoint else ()
-
     def _update_sources(self, before: dict[Packed, Endpoint | None], change: Change) -> None:
         gained: Counter[str] = Counter()
         for address, endpoint in before.items():
-            old, new = set(endpoint.veths if endpoint else ()), set(self._veths_at(address))
+            old, new = set(_veths(endpoint)), set(_veths(self._index.endpoints.get(address)))
             family = family_of(address)
             for veths, others, keys in ((old, new, change.removed), (new, old, change.added)):
                 for veth in veths - others:
@@ -175,6 +160,10 @@ class Compiler:
                     if found := group.keys(address, endpoints[address], selectors):
                         keys[family_of(address)] += found
         change.added |= {group.sets[family]: found for family, found in keys.items() if found}
+
+
+def _veths(endpoint: Endpoint | None) -> tuple[str, ...]:
+    return endpoint.veths if endpoint else ()
 
 
 def _same_pod(old: Endpoint | None, new: Endpoint | None) -> bool:

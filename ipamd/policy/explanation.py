@@ -34,14 +34,9 @@ def explain(index: ClusterIndex, connection: Connection) -> Iterator[Verdict]:
             continue
         pod, tiers = endpoint.pod, index.tiers(endpoint, direction)
         action, policies = _decide(index, tiers, direction, connection)
-        yield Verdict(
-            direction,
-            f"{pod.namespace}/{pod.name}" if pod.name else str(own),
-            local=bool(endpoint.veths),
-            allowed=action != "deny",
-            isolated=action != "pass",
-            policies=list(map(str, policies)),
-        )
+        name = f"{pod.namespace}/{pod.name}" if pod.name else str(own)
+        allowed, isolated, names = action != "deny", action != "pass", list(map(str, policies))
+        yield Verdict(direction, name, bool(endpoint.veths), allowed, isolated, names)
 
 
 def _decide(

@@ -52,14 +52,8 @@ HAIRPINS = sets("hairpins", "source", "destination")
 # on some kernels a map lookup can miss during an update, and that must not let traffic through.
 CHAIN_OF = {d: sets(f"{d}-chain", SUBJECT[d], kind="map") for d in DIRECTIONS}
 ISOLATED = {d: sets(f"{d}-isolated", SUBJECT[d]) for d in DIRECTIONS}
-FIXED = (
-    VETHS,
-    *(
-        each
-        for pair in (OWN_SOURCES, HAIRPINS, *CHAIN_OF.values(), *ISOLATED.values())
-        for each in pair.values()
-    ),
-)
+_PAIRS = (OWN_SOURCES, HAIRPINS, *CHAIN_OF.values(), *ISOLATED.values())
+FIXED = (VETHS, *(each for pair in _PAIRS for each in pair.values()))
 
 
 def veth_key(name: str) -> bytes:

@@ -10,6 +10,7 @@ import time
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 
 from ipamd.lab.client import Lab, LabSpec, Node
 from ipamd.lab.cloud.faults import FAULTS
@@ -45,8 +46,8 @@ _REPORT_SECONDS = 15
 def run(options: Options) -> list[Figure]:
     operations, kills, rounds = _SHORT if options.short else _FULL
     spec = LabSpec(nodes=0, env=_COMMON, ec2_latency="realistic", seed=options.seed)
-    with Lab.up(spec) as lab, chaos_cluster.running(lab) as cluster:
-        expected = chaos_setup.build(lab, cluster)
+    with Lab.up(spec) as lab, ExitStack() as stack:
+        expected = chaos_setup.build(lab, chaos_cluster.Cluster(lab, stack))
         nodes = list(expected)
         audit = Audit(lab, expected)
         by_backend = {report(lab, node.name)["nat"]["backend"]: node for node in nodes[:2]}
@@ -119,16 +120,14 @@ def _await(what: str, pending: Callable[[], Sequence[str]], seconds: float) -> S
 
 
 class _Load:
-    def __init__(
-        self, lab: Lab, expected: Mapping[Node, Expected], audit: Audit, seed: int
-    ) -> None:
+    def __init__(self, lab: Lab, nodes: Mapping[Node, Expected], audit: Audit, seed: int) -> None:
         self.done: Counter[str] = Counter()
         self.refusals = Refusals()
-        self._lab, self._expected, self._audit = lab, expected, audit
+        self._lab, self._expected, self._audit = lab, nodes, audit
         self._random = random.Random(seed)
         # Each worker's node and pods. A worker keeps its remaining pods for the next round.
         self._workers: list[tuple[Node, list[str]]] = [
-            (node, []) for node in expected for _ in range(_WORKERS_PER_NODE)
+            (node, []) for node in nodes for _ in range(_WORKERS_PER_NODE)
         ]
         self._names = itertools.count()
         self._lock = threading.Lock()
@@ -161,12 +160,12 @@ class _Load:
         for step in range(len(kill_steps) * _MOST_TRIES_PER_OPERATION):
             if succeeded == len(kill_steps):
                 break
-            kill_at = step < len(kill_steps) and kill_steps[step]
+            kill = step < len(kill_steps) and kill_steps[step]
             while target == len(pods):
                 target = rng.randint(0, _MOST_PODS_PER_WORKER)
             # The kill lands somewhere in this operation, or in the other worker's.
             killer = threading.Timer(rng.uniform(0, 0.05), self._kill, [node])
-            if kill_at:
+            if kill:
                 killer.start()
             if len(pods) > target:
                 succeeded += self.delete(node, pods.pop(rng.randrange(len(pods))))
@@ -175,7 +174,7 @@ class _Load:
                 succeeded += 1
             else:
                 target = len(pods)
-            if kill_at:
+            if kill:
                 killer.join()
         while len(pods) > _PODS_DURING_PAUSE:
             self.delete(node, pods.pop())

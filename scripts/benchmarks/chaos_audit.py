@@ -86,14 +86,8 @@ class Audit:
         """Counts the resources that should be gone once no pod is left."""
         tagged = nodes.enis(self._lab, "tag-key", INSTANCE_TAG)
         orphaned = sum(not eni.get("Attachment", {}).get("DeleteOnTermination") for eni in tagged)
-        found = {
-            "ENIs": orphaned,
-            "ENIs of named pools": 0,
-            "addresses": 0,
-            "IPv6 prefixes": 0,
-            "links": 0,
-            "routes and rules": 0,
-        }
+        kinds = "ENIs of named pools", "addresses", "IPv6 prefixes", "links", "routes and rules"
+        found = {"ENIs": orphaned} | dict.fromkeys(kinds, 0)
         for node, expected in self._expected.items():
             enis = nodes.attached(self._lab, node)
             prefixes = sum(len(nodes.prefixes6(eni)) for eni in enis)

@@ -3,8 +3,7 @@
 import functools
 import importlib
 import tempfile
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -55,9 +54,3 @@ class Cluster:
         _member.mount_service_account(files, token, api.authority)
         lab.daemon_start(node.name)
         return node
-
-
-@contextmanager
-def running(lab: Lab) -> Iterator[Cluster]:
-    with ExitStack() as stack:
-        yield Cluster(lab, stack)

@@ -16,7 +16,7 @@ from ipamd.lab.client import PEER_ADDRESS, Lab, LabSpec
 from scripts.benchmarks import nodes, policy_cluster, policy_traffic
 from scripts.benchmarks.figures import Figure, Options, median, percentile, progress
 from scripts.benchmarks.policy_cluster import PODS_PER_NAMESPACE, TEAMS, PodId, relabel
-from scripts.benchmarks.policy_traffic import Endpoint, Probe
+from scripts.benchmarks.policy_traffic import End, Probe
 
 # The tests are not typed, and an import statement would bring them under mypy's strict rules.
 _apiserver = importlib.import_module("tests.kube.apiserver")
@@ -33,7 +33,7 @@ class _Node:
         self.lab_node = _nodes.LabNode(lab, "m5.4xlarge", settings)
         self.member = _member.Member(api, self.lab_node, _member.rights(settings))
         self.pods = pods
-        self.ends: list[Endpoint] = []
+        self.ends: list[End] = []
         self.add_seconds: list[float] = []
 
     def add(self, pod: PodId) -> None:
@@ -44,7 +44,7 @@ class _Node:
         address = str(sandbox.call("ADD", CNI_ARGS=names).address)
         self.add_seconds.append(time.perf_counter() - began)
         api.call("PATCH", f"{pod.path}/status", {"status": {"phase": "Running", "podIP": address}})
-        self.ends.append(Endpoint(sandbox.target, address))
+        self.ends.append(End(sandbox.target, address))
 
 
 def run(options: Options) -> list[Figure]:
@@ -108,7 +108,7 @@ def _populate(api: Any, namespaces: int, local: dict[PodId, str]) -> None:
     policy_cluster.send_all(api, pods())
 
 
-def _delays(lab: Lab, api: Any, server: Endpoint, rounds: int) -> dict[str, list[float]]:
+def _delays(lab: Lab, api: Any, server: End, rounds: int) -> dict[str, list[float]]:
     """In ms. Each kind of change first blocks the client's traffic, and then allows it again."""
     home = policy_cluster.namespace_path(_CLIENT.namespace)
     kinds = {
@@ -129,11 +129,7 @@ def _delays(lab: Lab, api: Any, server: Endpoint, rounds: int) -> dict[str, list
 
 
 def _ratio(
-    lab: Lab,
-    on: _Node,
-    off: _Node,
-    rounds: int,
-    rate: Callable[[Lab, Endpoint, Endpoint, float], float],
+    lab: Lab, on: _Node, off: _Node, rounds: int, rate: Callable[[Lab, End, End, float], float]
 ) -> tuple[float, float]:
     """The ratio of the median rates with and without policy, and the rate without."""
     samples: dict[_Node, list[float]] = {on: [], off: []}

@@ -15,15 +15,15 @@ _PROBES_IN_A_ROW = 10
 _TIMEOUT_SECONDS = 30
 
 
-class Endpoint(NamedTuple):
-    target: str
+class End(NamedTuple):
+    target: str  # a pod, as the lab names it
     address: str
 
 
 class Probe:
     """Datagrams that are never answered, so that policy checks each as a new connection."""
 
-    def __init__(self, lab: Lab, client: str, server: Endpoint) -> None:
+    def __init__(self, lab: Lab, client: str, server: End) -> None:
         self._client = lab.socket(client, type=socket.SOCK_DGRAM)
         self._server = lab.socket(server.target, type=socket.SOCK_DGRAM)
         self._server.bind((server.address, UDP_PORT))
@@ -53,7 +53,7 @@ class Probe:
         return run[0] + _PROBE_SECONDS
 
 
-def bits_per_second(lab: Lab, client: Endpoint, server: Endpoint, seconds: float) -> float:
+def bits_per_second(lab: Lab, client: End, server: End, seconds: float) -> float:
     """Of one TCP stream. One thread runs both ends, so no idle core can hide the kernel's work."""
     with lab.socket(server.target) as listener, lab.socket(client.target) as sender:
         listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
@@ -71,7 +71,7 @@ def bits_per_second(lab: Lab, client: Endpoint, server: Endpoint, seconds: float
         return 8 * received / (time.perf_counter() - began)
 
 
-def exchanges_per_second(lab: Lab, client: Endpoint, server: Endpoint, seconds: float) -> float:
+def exchanges_per_second(lab: Lab, client: End, server: End, seconds: float) -> float:
     """Of one small datagram each way, where a packet's cost shows most."""
     udp = socket.SOCK_DGRAM
     with lab.socket(server.target, type=udp) as echo, lab.socket(client.target, type=udp) as asker:

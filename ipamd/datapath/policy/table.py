@@ -117,14 +117,10 @@ def _fixed_rules() -> dict[str, list[bytes]]:
 
 
 def _policy_rules(direction: Direction, *exempt: bytes) -> list[bytes]:
-    accepted = (
-        messages.KNOWN_CONNECTION,
-        *exempt,
-        *map(messages.within, ruleset.HAIRPINS.values()),
-    )
+    hairpins = map(messages.within, ruleset.HAIRPINS.values())
     drop = messages.count(direction) + nft.DROP
     return [
-        *(condition + nft.ACCEPT for condition in accepted),
+        *(condition + nft.ACCEPT for condition in (messages.KNOWN_CONNECTION, *exempt, *hairpins)),
         *map(messages.within, ruleset.CHAIN_OF[direction].values()),
         *(messages.within(each) + drop for each in ruleset.ISOLATED[direction].values()),
     ]

@@ -22,7 +22,6 @@ from ipamd.lab.cloud.model import (
     InstanceType,
     Subnet,
     VpcBlocks,
-    invalid_value,
     only_reads,
 )
 
@@ -94,7 +93,7 @@ class Account:
         try:
             return dict(parser.parse({"values": query}))
         except ValueError as error:
-            raise invalid_value(str(error)) from error
+            raise ApiError.invalid(str(error)) from error
 
     def call(self, action: str, params: Document) -> Document:
         """moto's answer. Answers to reads are shared between callers: do not change them."""
@@ -174,7 +173,7 @@ class Account:
 
     def instance_type(self, name: str) -> InstanceType:
         if name not in self.instance_types:
-            raise invalid_value(f"Invalid value '{name}' for InstanceType.")
+            raise ApiError.invalid(f"Invalid value '{name}' for InstanceType.")
         found = self.instance_types[name]
         network = found["NetworkInfo"]
         return InstanceType(

@@ -8,15 +8,7 @@ from ipaddress import IPv4Network, IPv6Network
 from ipamd.lab.cloud import assignments, describe, groups, interfaces, peerings, tags
 from ipamd.lab.cloud.account import subnet_of
 from ipamd.lab.cloud.inventory import Inventory
-from ipamd.lab.cloud.model import (
-    ZONE,
-    ApiError,
-    Attachment,
-    Call,
-    Document,
-    Instance,
-    invalid_value,
-)
+from ipamd.lab.cloud.model import ZONE, ApiError, Attachment, Call, Document, Instance
 
 _OF_THE_PRIMARY_ENI = ("PrivateIpAddress", "Ipv6AddressCount", "Ipv6Addresses")
 _NOT_IN_AN_INSTANCE = ("AvailabilityZone", "RequesterManaged", "TagSet")
@@ -126,7 +118,7 @@ def _check_ipv4_block(inventory: Inventory, vpc_id: str, text: str) -> None:
     try:
         block = IPv4Network(text, strict=False)
     except ValueError as error:
-        raise invalid_value(f"Invalid CidrBlock: {error}") from error
+        raise ApiError.invalid(f"Invalid CidrBlock: {error}") from error
     # moto would accept any size, and a block that has been disassociated.
     if not 16 <= block.prefixlen <= 28 or not any(
         map(block.subnet_of, inventory.account.vpc_blocks(vpc_id).ipv4)
@@ -138,7 +130,7 @@ def _check_ipv6_block(inventory: Inventory, vpc_id: str, text: str) -> None:
     try:
         block = IPv6Network(text, strict=False)
     except ValueError as error:
-        raise invalid_value(f"Invalid Ipv6CidrBlock: {error}") from error
+        raise ApiError.invalid(f"Invalid Ipv6CidrBlock: {error}") from error
     if block.prefixlen not in range(44, 65, 4) or not any(
         map(block.subnet_of, inventory.account.vpc_blocks(vpc_id).ipv6)
     ):

@@ -5,7 +5,9 @@ from typing import Any
 
 from ipamd.lab.cloud.model import Document, Snapshot
 
-_TARGET_KEYS = ("action", "instance", "eni", "subnet")
+
+def _target(arguments: dict[str, Any]) -> list[object]:
+    return [arguments.get(key) for key in ("action", "instance", "eni", "subnet")]
 
 
 @dataclass(frozen=True, eq=False)
@@ -29,15 +31,9 @@ class ActiveFaults:
 
     def turn_off(self, name: str | None, target: dict[str, Any] | None = None) -> list[ActiveFault]:
         """Removes all faults, those of one name, or the one with that name and target."""
-        ended = [
-            fault
-            for fault in self._on
-            if name in (None, fault.name)
-            and (
-                target is None
-                or all(target.get(key) == fault.arguments.get(key) for key in _TARGET_KEYS)
-            )
-        ]
+        ended = list(self._on) if name is None else self.all_named(name)
+        if target is not None:
+            ended = [fault for fault in ended if _target(fault.arguments) == _target(target)]
         for fault in ended:
             del self._on[fault]
         return ended
@@ -48,11 +44,8 @@ class ActiveFaults:
     def trigger(self, name: str, instance: str | None, action: str = "") -> ActiveFault | None:
         """The fault of that name that applies to this request. Its count goes down by one."""
         for fault in self.all_named(name):
-            target = fault.arguments
-            if (
-                target.get("instance", instance) == instance
-                and target.get("action", action) == action
-            ):
+            only = fault.arguments
+            if only.get("instance", instance) == instance and only.get("action", action) == action:
                 left = self._on[fault]
                 if left == 1:
                     del self._on[fault]

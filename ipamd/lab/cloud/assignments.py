@@ -5,14 +5,9 @@ from dataclasses import replace
 from ipaddress import IPv4Address, IPv4Network, IPv6Address, IPv6Network
 from typing import TypeVar
 
-from ipamd.lab.cloud.addresses import (
-    IPV6_PREFIX_LENGTH,
-    PREFIX_LENGTH,
-    choose_ipv6,
-    is_usable_ipv6,
-)
+from ipamd.lab.cloud.addresses import IPV6_PREFIX_LENGTH, PREFIX_LENGTH, choose_ipv6, is_usable_ipv6
 from ipamd.lab.cloud.inventory import Inventory
-from ipamd.lab.cloud.model import ApiError, Call, Document, InstanceType, Subnet, invalid_value
+from ipamd.lab.cloud.model import ApiError, Call, Document, InstanceType, Subnet
 
 IPV4_OPTIONS = (
     "PrivateIpAddresses",
@@ -108,7 +103,7 @@ def chosen_option(params: Document, options: Sequence[str]) -> str | None:
         raise ApiError("InvalidParameterCombination", f"Specify only one of {', '.join(used)}.")
     for option in used:
         if isinstance(params[option], int) and params[option] < 1:
-            raise invalid_value(f"{option} must be a positive number.")
+            raise ApiError.invalid(f"{option} must be a positive number.")
     return used[0] if used else None
 
 
@@ -129,7 +124,7 @@ def new_ipv6(
     # Read the subnet again: it can get its IPv6 block after its ENIs were made.
     cidr = inventory.account.subnet(subnet_id).ipv6_cidr
     if not cidr:
-        raise invalid_value(f"The subnet {subnet_id} has no IPv6 CIDR block.")
+        raise ApiError.invalid(f"The subnet {subnet_id} has no IPv6 CIDR block.")
     held = [block for eni in inventory.enis.values() for block in eni.ipv6_blocks]
     if isinstance(wanted, int):
         length = IPV6_PREFIX_LENGTH if "Prefix" in option else 128
@@ -139,7 +134,7 @@ def new_ipv6(
         if not is_usable_ipv6(block, cidr):
             raise _unusable(block, cidr)
         if any(map(block.overlaps, held)):
-            raise invalid_value(f"{block} is already assigned.")
+            raise ApiError.invalid(f"{block} is already assigned.")
     return blocks
 
 
@@ -164,7 +159,7 @@ def _reassign(
     movable = {block for eni in holders for block in eni.blocks if block.prefixlen == 32}
     if stuck := held - movable:
         addresses, prefixes = _split(sorted(stuck))
-        raise invalid_value(
+        raise ApiError.invalid(
             f"[{', '.join(addresses + prefixes)}] assigned, but move is not allowed."
         )
     for eni in holders:
@@ -175,7 +170,7 @@ def _without(held: tuple[Block, ...], named: list[Block], eni_id: str) -> tuple[
     if not named:
         raise ApiError("MissingParameter", "The request must name addresses or prefixes.")
     if not set(named) <= set(held):
-        raise invalid_value(
+        raise ApiError.invalid(
             f"Some of the specified addresses are not assigned to interface {eni_id}"
         )
     return tuple(block for block in held if block not in named)
@@ -194,11 +189,11 @@ def _parse(family: type[Block], option: str, texts: Iterable[str]) -> list[Block
         try:
             block = family(text if "Prefix" in option else address(text))
         except ValueError as error:
-            raise invalid_value(f"Invalid value for {option}: {error}") from error
+            raise ApiError.invalid(f"Invalid value for {option}: {error}") from error
         if "Prefix" in option and block.prefixlen != prefix_length:
-            raise invalid_value(f"{text} is not a /{prefix_length} prefix.")
+            raise ApiError.invalid(f"{text} is not a /{prefix_length} prefix.")
         if block in blocks:
-            raise invalid_value(f"{text} is specified more than once.")
+            raise ApiError.invalid(f"{text} is specified more than once.")
         blocks.append(block)
     return blocks
 
@@ -212,4 +207,4 @@ def _split(blocks: Sequence[Block]) -> tuple[list[str], list[str]]:
 
 
 def _unusable(block: Block, cidr: Block) -> ApiError:
-    return invalid_value(f"{block} is reserved, or does not fall within the subnet {cidr}.")
+    return ApiError.invalid(f"{block} is reserved, or does not fall within the subnet {cidr}.")

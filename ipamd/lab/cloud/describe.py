@@ -3,15 +3,7 @@
 from collections.abc import Callable, Iterable
 
 from ipamd.lab.cloud.inventory import Inventory
-from ipamd.lab.cloud.model import (
-    ApiError,
-    Attachment,
-    Call,
-    Document,
-    Eni,
-    invalid_value,
-    no_such_eni,
-)
+from ipamd.lab.cloud.model import ApiError, Attachment, Call, Document, Eni, no_such_eni
 from ipamd.lab.cloud.wildcards import is_like
 
 Field = Callable[[Eni], Iterable[object]]
@@ -119,7 +111,7 @@ def _page_size(params: Document) -> int | None:
             "InvalidParameterCombination", "MaxResults cannot be used with NetworkInterfaceIds."
         )
     if size is not None and not 5 <= size <= 1000:
-        raise invalid_value(f"MaxResults is {size}, and must be 5 to 1000.")
+        raise ApiError.invalid(f"MaxResults is {size}, and must be 5 to 1000.")
     return size
 
 
@@ -128,7 +120,7 @@ def _field(name: str) -> Field:
         key = name.removeprefix("tag:")
         return lambda eni: [eni.tags[key]] if key in eni.tags else []
     if name not in _FILTERS:
-        raise invalid_value(f"The filter '{name}' is invalid")
+        raise ApiError.invalid(f"The filter '{name}' is invalid")
     return _FILTERS[name]
 
 

@@ -175,10 +175,8 @@ class Cloud:
             case "metadata-stale":
                 return begun(frozen=self._inventory.as_of(time.monotonic()))
             case "subnet-full":
-                leave = arguments["leave"]
-                return begun(
-                    filler_enis=external_changes.fill_subnet(self._inventory, subnet, leave)
-                )
+                enis = external_changes.fill_subnet(self._inventory, subnet, arguments["leave"])
+                return begun(filler_enis=enis)
             case "subnet-fragmented":
                 return begun(filler_enis=external_changes.fragment_subnet(self._inventory, subnet))
             case _:

@@ -5,7 +5,7 @@ from ipaddress import ip_network
 
 from ipamd.lab.cloud.account import Account
 from ipamd.lab.cloud.inventory import Inventory
-from ipamd.lab.cloud.model import ApiError, Call, Document, GroupRules, Rule, invalid_value
+from ipamd.lab.cloud.model import ApiError, Call, Document, GroupRules, Rule
 
 _PROTOCOLS = {"-1": None, "icmp": 1, "tcp": 6, "udp": 17, "icmpv6": 58}
 _SIDES = {"IpPermissions": False, "IpPermissionsEgress": True}
@@ -56,9 +56,9 @@ def _rules(permission: Document, egress: bool) -> Iterator[Rule]:
     protocol = _protocol(str(permission.get("IpProtocol", "-1")).lower())
     first, last = permission.get("FromPort", -1), permission.get("ToPort", -1)
     if protocol in (6, 17) and not 0 <= first <= last <= 65535:
-        raise invalid_value(f"Invalid TCP/UDP port range ({first}:{last}).")
+        raise ApiError.invalid(f"Invalid TCP/UDP port range ({first}:{last}).")
     if protocol in (1, 58) and not (-1 <= first <= 255 and -1 <= last <= 255):
-        raise invalid_value(f"Invalid ICMP type and code ({first}:{last}).")
+        raise ApiError.invalid(f"Invalid ICMP type and code ({first}:{last}).")
     for pair in permission.get("UserIdGroupPairs", []):
         yield Rule(egress, pair.get("GroupId", ""), protocol, first, last)
     for ranges, key in (("IpRanges", "CidrIp"), ("Ipv6Ranges", "CidrIpv6")):
@@ -66,7 +66,7 @@ def _rules(permission: Document, egress: bool) -> Iterator[Rule]:
             try:
                 cidr = ip_network(each.get(key, ""), strict=False)
             except ValueError as error:
-                raise invalid_value(f"Invalid {key}: {error}") from error
+                raise ApiError.invalid(f"Invalid {key}: {error}") from error
             yield Rule(egress, cidr, protocol, first, last)
 
 
@@ -74,5 +74,5 @@ def _protocol(name: str) -> int | None:
     if name in _PROTOCOLS:
         return _PROTOCOLS[name]
     if not name.isdecimal() or int(name) > 255:
-        raise invalid_value(f"Invalid value '{name}' for IP protocol.")
+        raise ApiError.invalid(f"Invalid value '{name}' for IP protocol.")
     return int(name)

@@ -7,16 +7,7 @@ from ipaddress import IPv4Network, IPv6Network
 from ipamd.lab.cloud import assignments
 from ipamd.lab.cloud.describe import eni_document
 from ipamd.lab.cloud.inventory import Inventory
-from ipamd.lab.cloud.model import (
-    ApiError,
-    Attachment,
-    Call,
-    Document,
-    Eni,
-    Instance,
-    Subnet,
-    invalid_value,
-)
+from ipamd.lab.cloud.model import ApiError, Attachment, Call, Document, Eni, Instance, Subnet
 from ipamd.lab.cloud.tags import tags_at_creation, with_tags
 
 _INTERFACE_TYPES = ("interface", "efa", "trunk")
@@ -26,7 +17,7 @@ _ATTRIBUTES = ("Attachment", "Description", "Groups", "SourceDestCheck")
 def create(inventory: Inventory, call: Call) -> Document:
     token = call.params.get("ClientToken", "")
     if len(token) > 64:
-        raise invalid_value("A client token has at most 64 characters.")
+        raise ApiError.invalid("A client token has at most 64 characters.")
     if token in inventory.client_tokens:
         params, eni = inventory.client_tokens[token]
         if params != call.params:
@@ -50,7 +41,7 @@ def build_eni(inventory: Inventory, params: Document) -> Eni:
     subnet = inventory.account.subnet(params["SubnetId"])
     interface_type = params.get("InterfaceType", "interface")
     if interface_type not in _INTERFACE_TYPES:
-        raise invalid_value(f"InterfaceType must be one of {', '.join(_INTERFACE_TYPES)}.")
+        raise ApiError.invalid(f"InterfaceType must be one of {', '.join(_INTERFACE_TYPES)}.")
     groups = security_groups(inventory, subnet, params.get("Groups", []))
     tags = with_tags({}, tags_at_creation(params))
     primary, *blocks = _initial_ipv4(inventory, subnet, params)
@@ -186,7 +177,7 @@ def _check_attachable(inventory: Inventory, eni: Eni, instance: Instance, new: A
             "The network interface and the instance must be in one availability zone and VPC.",
         )
     if new.device < 0 or new.card not in instance.type.enis_by_card:
-        raise invalid_value(
+        raise ApiError.invalid(
             f"A {instance.type.name} has no device {new.device} on network card {new.card}."
         )
     devices = [
@@ -195,7 +186,7 @@ def _check_attachable(inventory: Inventory, eni: Eni, instance: Instance, new: A
         if other.attachment and other.attachment.card == new.card
     ]
     if new.device in devices:
-        raise invalid_value(
+        raise ApiError.invalid(
             f"Instance '{instance.id}' already has an interface attached"
             f" at device index '{new.device}'."
         )
@@ -242,7 +233,7 @@ def _modified_attachment(eni: Eni, changes: Document) -> Attachment:
 
 def _description(text: str) -> str:
     if len(text) > 255:
-        raise invalid_value("A description has at most 255 characters.")
+        raise ApiError.invalid("A description has at most 255 characters.")
     return text
 
 

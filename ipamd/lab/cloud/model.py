@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from functools import cached_property
 from ipaddress import IPv4Address, IPv4Network, IPv6Network
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
 REGION = "us-east-1"
 ZONE = "us-east-1a"
@@ -41,13 +41,13 @@ class ApiError(Exception):
         self.message = message
         self.status = _STATUS.get(code, 400)
 
+    @classmethod
+    def invalid(cls, message: str) -> Self:
+        return cls("InvalidParameterValue", message)
+
 
 class DropConnection(Exception):
     """The client gets no answer: its connection is closed."""
-
-
-def invalid_value(message: str) -> ApiError:
-    return ApiError("InvalidParameterValue", message)
 
 
 def only_reads(action: str) -> bool:

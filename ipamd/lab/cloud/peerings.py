@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from ipamd.lab.cloud.inventory import Inventory
-from ipamd.lab.cloud.model import Call, Document, invalid_value
+from ipamd.lab.cloud.model import ApiError, Call, Document
 from ipamd.lab.cloud.wildcards import is_like
 
 _FILTERS: dict[str, Callable[[Document], str]] = {
@@ -20,12 +20,9 @@ def describe(inventory: Inventory, call: Call) -> Document:
     found = inventory.account.call(call.action, params)["VpcPeeringConnections"]
     for each in filters:
         if (name := each.get("Name")) not in _FILTERS:
-            raise invalid_value(f"The filter '{name}' is invalid")
-        found = [
-            peering
-            for peering in found
-            if any(is_like(_FILTERS[name](peering), value) for value in each.get("Values", []))
-        ]
+            raise ApiError.invalid(f"The filter '{name}' is invalid")
+        read, patterns = _FILTERS[name], each.get("Values", [])
+        found = [one for one in found if any(is_like(read(one), value) for value in patterns)]
     return {"VpcPeeringConnections": [_with_blocks(inventory, peering) for peering in found]}
 
 

@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import replace
 
 from ipamd.lab.cloud.inventory import Inventory
-from ipamd.lab.cloud.model import ApiError, Call, Document, invalid_value
+from ipamd.lab.cloud.model import ApiError, Call, Document
 
 Tags = Mapping[str, str]
 
@@ -28,7 +28,7 @@ def delete_tags(inventory: Inventory, call: Call) -> Document:
 def tags_at_creation(params: Document) -> list[Document]:
     for specification in params.get("TagSpecifications", []):
         if (kind := specification.get("ResourceType")) != "network-interface":
-            raise invalid_value(
+            raise ApiError.invalid(
                 f"'{kind}' is not a valid taggable resource type for this operation."
             )
     return [tag for each in params.get("TagSpecifications", []) for tag in each.get("Tags", [])]
@@ -37,12 +37,12 @@ def tags_at_creation(params: Document) -> list[Document]:
 def with_tags(tags: Tags, added: list[Document]) -> Tags:
     new = {tag.get("Key", ""): tag.get("Value", "") for tag in added}
     if len(new) < len(added):
-        raise invalid_value("Duplicate tag key specified.")
+        raise ApiError.invalid("Duplicate tag key specified.")
     for key, value in new.items():
         if key.lower().startswith("aws:"):
-            raise invalid_value("Tag keys starting with 'aws:' are reserved.")
+            raise ApiError.invalid("Tag keys starting with 'aws:' are reserved.")
         if not 0 < len(key) <= 128 or len(value) > 256:
-            raise invalid_value(
+            raise ApiError.invalid(
                 f"Tag '{key}': a key has 1 to 128 characters, and a value at most 256."
             )
     merged = {**tags, **new}

@@ -103,7 +103,7 @@ def _handle_control(port: _Port, pid: int, unread: set[int]) -> None:
 
 
 def main() -> None:
-    control, input_port = _Port(CONTROL_PORT), _Port(INPUT_PORT)
+    control, inputs = _Port(CONTROL_PORT), _Port(INPUT_PORT)
     for name, target in {"fd": "", "stdin": "/0", "stdout": "/1", "stderr": "/2"}.items():
         os.symlink(f"/proc/self/fd{target}", f"/dev/{name}")
     control.send(READY)
@@ -117,12 +117,9 @@ def main() -> None:
         threading.Thread(target=_drain, args=(pipe, kind, control, unread))
         for pipe, kind in ((out, STDOUT), (err, STDERR))
     ]
-    feeder = threading.Thread(target=_feed, args=(input_port, feed))
-    for thread in (
-        *drains,
-        feeder,
-        threading.Thread(target=_handle_control, args=(control, pid, unread)),
-    ):
+    feeder = threading.Thread(target=_feed, args=(inputs, feed))
+    signals = threading.Thread(target=_handle_control, args=(control, pid, unread))
+    for thread in (*drains, feeder, signals):
         thread.start()
     while (ended := os.wait())[0] != pid:
         pass

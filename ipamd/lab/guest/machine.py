@@ -36,11 +36,11 @@ def run(argv: Sequence[str]) -> int:
     while (spare := os.open(os.devnull, os.O_RDWR)) <= init.STDERR:
         pass
     os.close(spare)
-    control, input_port = socket.socketpair(), socket.socketpair()
+    control, inputs = socket.socketpair(), socket.socketpair()
     log = os.memfd_create("console")
-    qemu = _boot(emulator, image.fetch(), control[1], input_port[1], log)
+    qemu = _boot(emulator, image.fetch(), control[1], inputs[1], log)
     try:
-        status = _relay(argv, control[0], input_port[0])
+        status = _relay(argv, control[0], inputs[0])
     finally:
         qemu.kill()
         qemu.wait()
@@ -57,7 +57,7 @@ def run(argv: Sequence[str]) -> int:
 
 
 def _boot(
-    emulator: str, kernel: image.Image, control: socket.socket, input_port: socket.socket, log: int
+    emulator: str, kernel: image.Image, control: socket.socket, inputs: socket.socket, log: int
 ) -> subprocess.Popen[bytes]:
     board, cpu, console = _BOARDS[platform.machine()]
     first = os.memfd_create("initramfs")
@@ -81,22 +81,22 @@ def _boot(
         ("-device", f"virtio-9p-pci,fsdev=root,mount_tag={initramfs.SHARE}"),
         ("-device", "virtio-serial-pci,max_ports=3"),
     ]
-    for name, end in ((init.CONTROL_PORT, control), (init.INPUT_PORT, input_port)):
+    for name, end in ((init.CONTROL_PORT, control), (init.INPUT_PORT, inputs)):
         options.append(("-chardev", f"socket,id={name},fd={end.fileno()}"))
         options.append(("-device", f"virtserialport,chardev={name},name={name}"))
     die_with_parent = [environment.program("setpriv"), "--pdeathsig", "KILL", "--"]
-    with control, input_port, open(first, "rb"):
+    with control, inputs, open(first, "rb"):
         return subprocess.Popen(
             [*die_with_parent, emulator, *(word for option in options for word in option)],
             stdin=subprocess.DEVNULL,
             stdout=log,
             stderr=log,
-            pass_fds=(first, control.fileno(), input_port.fileno()),
+            pass_fds=(first, control.fileno(), inputs.fileno()),
             start_new_session=True,  # Ctrl-C is for the program
         )
 
 
-def _relay(argv: Sequence[str], control: socket.socket, input_port: socket.socket) -> int | None:
+def _relay(argv: Sequence[str], control: socket.socket, inputs: socket.socket) -> int | None:
     """The program's exit status, or None if the guest stops first."""
 
     def tell(kind: int, content: bytes) -> None:
@@ -112,7 +112,7 @@ def _relay(argv: Sequence[str], control: socket.socket, input_port: socket.socke
                 for number in FORWARDED:
                     if signal.getsignal(number) != signal.SIG_IGN:
                         signal.signal(number, lambda which, _: tell(init.SIGNAL, bytes([which])))
-                threading.Thread(target=_pass_input, args=(input_port,), daemon=True).start()
+                threading.Thread(target=_pass_input, args=(inputs,), daemon=True).start()
             elif kind == init.EXIT:
                 return content[0]
             elif not _show(kind, content):
@@ -137,9 +137,9 @@ def _show(stream: int, content: bytes) -> bool:
     return True
 
 
-def _pass_input(input_port: socket.socket) -> None:
+def _pass_input(inputs: socket.socket) -> None:
     with suppress(OSError):
         while select.select([init.STDIN], [], []) and (content := os.read(init.STDIN, init.CHUNK)):
-            input_port.sendall(init.frame(init.STDIN, content))
+            inputs.sendall(init.frame(init.STDIN, content))
     with suppress(OSError):
-        input_port.sendall(init.frame(init.STDIN))
+        inputs.sendall(init.frame(init.STDIN))

@@ -1,7 +1,6 @@
 """The long-running programs of one host, with their files and logs, as systemd would keep them."""
 
 import subprocess
-import threading
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -16,7 +15,6 @@ ADMINISTRATOR = {
     "KUBECACHEDIR": f"{FILES}/cache",
     **{f"HELM_{kind}_HOME": f"{FILES}/helm" for kind in ("CACHE", "CONFIG", "DATA")},
 }
-_LAST_LINES = 8
 
 
 class Services:
@@ -31,15 +29,9 @@ class Services:
         return FILES / name
 
     def start(self, name: str, command: Sequence[str | Path], fds: Sequence[int] = ()) -> None:
-        def spawn() -> subprocess.Popen[bytes]:
-            with _log(name).open("ab") as log:
-                # containerd hands its whole environment to the plugins.
-                env = environment.clean() | {"HOME": str(FILES), "TMPDIR": str(FILES)}
-                return subprocess.Popen(command, env=env, stdout=log, stderr=log, pass_fds=fds)
-
-        process = self._running[name] = self.host.call(spawn)
-        # The host's pid namespace cannot end until this process is reaped by its parent, us.
-        threading.Thread(target=process.wait, daemon=True).start()
+        # containerd hands its whole environment to the plugins.
+        env = environment.clean() | {"HOME": str(FILES), "TMPDIR": str(FILES)}
+        self._running[name] = self.host.spawn(command, _log(name), env=env, pass_fds=fds)
 
     def run(self, name: str, command: Sequence[str | Path]) -> None:
         self.start(name, command)
@@ -53,10 +45,9 @@ class Services:
     def check(self) -> None:
         for name, process in list(self._running.items()):
             if process.returncode is not None:
-                said = self.host.path(_log(name)).read_text(errors="replace").splitlines()
                 raise Problem(
                     f"{name} on {self.host.name} exited with status {process.returncode}",
-                    "it said:\n" + "\n".join(said[-_LAST_LINES:]),
+                    f"it said:\n{self.host.log_tail(_log(name))}",
                 )
 
 
