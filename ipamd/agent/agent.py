@@ -32,6 +32,7 @@ from ipamd.datapath.policy import presence
 from ipamd.errors import KernelError, NoAddress
 from ipamd.model import Confirmed, Placement, Pod
 from ipamd.pool import shortage
+from ipamd.pool.eni_states import EniState
 from ipamd.pool.pool import Pool
 from ipamd.pool.targets import Targets
 from ipamd.store.database import Database
@@ -72,7 +73,7 @@ class Agent:
         metadata = Metadata(settings.metadata_endpoint)
         instance, record = await startup.identify(settings, metadata, stored.node)
         ec2, _ = await asyncio.gather(
-            startup.reach_ec2(settings, instance, folder),
+            startup.reach_ec2(settings, instance),
             asyncio.to_thread(features.fit_to_host, instance),
         )
         limits = await startup.learn_limits(settings, ec2, instance, record)
@@ -135,6 +136,7 @@ class Agent:
             self.reconciler.run(),
             self.repair.watch_routing(),
             self.repair.nat.run(),
+            self.repair.nat.run_legacy(),
             self.repair.follow_nat(),
             self.repair.end_draining(),
             self.wiring.delete_cut_veths(),
@@ -200,13 +202,13 @@ class Agent:
         self.sandboxes.finish_spooled()
         await self.repair.start()
         pool, instance = self.node_state.pool, self.node_state.instance
-        if not any(eni.is_primary and eni.id in pool.linked for eni in pool.managed()):
+        if not any(e.is_primary and pool.state_of(e.id) is EniState.READY for e in pool.managed()):
             raise KernelError(
                 "; ".join(self.repair.unmended)
                 or f"no link has the primary ENI's MAC {instance.mac}",
                 "run ipamd as root in the host's network namespace, with CAP_NET_ADMIN",
             )
-        await self.repair.nat.converge()
+        await self.repair.nat.start()
         if not self.knows_cooldowns:
             held = (a for eni in pool.managed() for block in eni.blocks for a in block)
             if idle := [address for address in held if address not in pool.table.holders]:

@@ -13,12 +13,13 @@ from ipamd.model import (
     Block,
     Eni,
     Limits,
-    Ownership,
+    Place,
     PoolSpec,
     Subnet,
 )
 from ipamd.pool.address_table import AddressTable, EniAddresses
-from ipamd.pool.backoff import Backoff, Failure, Topic, topic
+from ipamd.pool.backoff import Backoff, Failure, Topic
+from ipamd.pool.eni_states import EniState, EniStates
 from ipamd.pool.inventory import Inventory
 from ipamd.pool.plan import Holding, Stock
 from ipamd.pool.steps import (
@@ -58,10 +59,12 @@ class Holdings:
     troubles: dict[str, Trouble] = field(default_factory=dict)
     running: dict[Step, float] = field(default_factory=dict)  # with the time at which each began
     cordoned: bool = False  # a node that is being drained gets no more ENIs
-    unlinked_since: dict[str, float] = field(default_factory=dict)
-    to_attach: set[str] = field(default_factory=set)  # just created
+    states: EniStates = field(default_factory=EniStates)
     former_blocks: dict[Address, Block] = field(default_factory=dict)  # of stranded addresses
     former_subnets: dict[IPv6Network, Subnet] = field(default_factory=dict)  # of stranded /80s
+
+    def state_of(self, eni_id: str) -> EniState:
+        return self.states.of(eni_id)
 
     def pool_of(self, eni: Eni) -> str | None:
         if spec := self.specs.get(eni.pool):
@@ -70,11 +73,12 @@ class Holdings:
 
     def managed(self) -> list[Eni]:
         """The attached ENIs that we wire, those that are leaving too."""
-        return [
-            eni
-            for eni in self.inventory.enis.values()
-            if eni.attachment and eni.ownership in (Ownership.CREATED, Ownership.ADOPTED)
-        ]
+        return [eni for eni in self.inventory.enis.values() if eni.is_managed]
+
+    def detached(self) -> list[Eni]:
+        """Our ENIs that are attached to nothing, except those that are being removed."""
+        states = (EniState.CREATED, EniState.DETACHED)
+        return [eni for eni in self.inventory.enis.values() if self.state_of(eni.id) in states]
 
     def targets_of(self, name: str) -> Targets:
         targets = self.targets if name == NODE_POOL else self.targets.for_named_pool()
@@ -83,10 +87,7 @@ class Holdings:
     def create_refusals(self, name: str) -> dict[str, Failure]:
         """By subnet ID, the lasting refusals to create an ENI for the pool as it now is."""
         spec, refusals = self.specs[name], self.backoff.refusals
-        found = {
-            s.id: refusals.get(topic(Create(0, 0, False, s, name, spec.groups)))
-            for s in spec.subnets
-        }
+        found = {s.id: refusals.get((Create, (name, s.id, spec.groups))) for s in spec.subnets}
         return {
             id: failure for id, failure in found.items() if failure and not failure.error.transient
         }
@@ -100,12 +101,16 @@ class Holdings:
         idle = (Describe, Create, SetDeleteOnTermination, AssignPrefix6)
         return {step.eni_id for step in self.running if not isinstance(step, idle)}
 
-    def free_devices(self) -> tuple[int, ...]:
-        """Device numbers for more ENIs. Others' ENIs take up the instance's slots too."""
-        attachments = [eni.attachment for eni in self.inventory.enis.values()]
-        taken = {a.device for a in attachments if a and a.card == 0}
-        taken |= {step.device for step in self.running if isinstance(step, Create | Attach)}
-        free = [device for device in range(1, self.limits.enis) if device not in taken]
+    def on_first_card(self) -> list[Eni]:
+        """The ENIs that count towards the instance's limit, whoever owns them."""
+        enis = self.inventory.enis.values()
+        return [eni for eni in enis if eni.attachment and eni.place.card == 0]
+
+    def free_places(self) -> tuple[Place, ...]:
+        taken = {eni.place for eni in self.on_first_card()}
+        taken |= {step.place for step in self.running if isinstance(step, Create | Attach)}
+        places = (Place(card=0, device=device) for device in range(1, self.limits.enis))
+        free = [place for place in places if place not in taken]
         return tuple(free[: max(self.targets.eni_limit(self.limits) - len(taken), 0)])
 
 
@@ -145,12 +150,12 @@ class View:
         }
         closed = node.cordoned and not (stranded or stranded6)
         # One ENI may stand in for another whose link is late. If it is late too, more would be.
-        late = sum(since + LINK_LATE_SECONDS <= self._now for since in node.unlinked_since.values())
+        late = len(self._late_links())
         return Stock(
             name=name,
             spec=spec,
             holdings=tuple(holdings),
-            devices=() if closed else node.free_devices()[unclaimed:],
+            places=() if closed else node.free_places()[unclaimed:],
             may_attach=(Attach, None) not in self._lasting and late < 2,
             loose=tuple(self.loose(name)),
             coming=sum(step.count * (PREFIX_SIZE if step.prefixes else 1) for step in ordered)
@@ -170,11 +175,11 @@ class View:
         )
 
     def holdings(self, name: str | None) -> list[Holding]:
-        since, now, busy = self._node.unlinked_since, self._now, self._node.busy()
+        late, busy = self._late_links(), self._node.busy()
         return [
             self._holding(entry, entry.eni.id in busy)
             for entry in self._node.table.entries_of(name)
-            if since.get(entry.eni.id, now) + LINK_LATE_SECONDS > now
+            if entry.eni.id not in late
         ]
 
     def others(self, name: str) -> list[Holding]:
@@ -183,18 +188,18 @@ class View:
         return [h for other in (None, *sorted(names, key=str)) for h in self.holdings(other)]
 
     def loose(self, name: str | None) -> list[Eni]:
-        arriving = self._arriving()
-        return [e for e in self._detached() if self._node.pool_of(e) == name and e not in arriving]
-
-    def _detached(self) -> list[Eni]:
-        inventory = self._node.inventory
-        return [
-            e for e in inventory.enis.values() if not e.attachment and e.id not in inventory.leaving
-        ]
+        node, arriving = self._node, self._arriving()
+        return [e for e in node.detached() if node.pool_of(e) == name and e not in arriving]
 
     def _arriving(self) -> list[Eni]:
-        on_their_way = self._node.to_attach | self._node.busy()
-        return [eni for eni in self._detached() if eni.id in on_their_way]
+        node, busy = self._node, self._node.busy()
+        return [
+            e for e in node.detached() if e.id in busy or node.state_of(e.id) is EniState.CREATED
+        ]
+
+    def _late_links(self) -> set[str]:
+        unlinked = self._node.states.unlinked_since()
+        return {id for id, since in unlinked.items() if since + LINK_LATE_SECONDS <= self._now}
 
     def _holding(self, entry: EniAddresses, busy: bool) -> Holding:
         node, eni = self._node, entry.eni
