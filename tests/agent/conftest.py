@@ -3,6 +3,7 @@
 import asyncio
 import inspect
 import logging
+import threading
 
 import pytest
 
@@ -17,8 +18,21 @@ def pytest_pyfunc_call(pyfuncitem):
         return None
     arguments = {name: pyfuncitem.funcargs[name] for name in inspect.signature(test).parameters}
     with asyncio.Runner(loop_factory=Loop) as runner:
-        runner.run(test(**arguments))
+        runner.run(_within(30, test(**arguments)))
     return True
+
+
+async def _within(seconds, test):
+    """In real time, since a test may stop the loop's clock."""
+    cancel = asyncio.current_task().cancel
+    timer = threading.Timer(seconds, asyncio.get_running_loop().call_soon_threadsafe, [cancel])
+    timer.start()
+    try:
+        await test
+    except asyncio.CancelledError as error:
+        raise AssertionError(f"the test took more than {seconds} s") from error
+    finally:
+        timer.cancel()
 
 
 @pytest.fixture

@@ -111,7 +111,7 @@ def _page_size(params: Document) -> int | None:
             "InvalidParameterCombination", "MaxResults cannot be used with NetworkInterfaceIds."
         )
     if size is not None and not 5 <= size <= 1000:
-        raise ApiError("InvalidParameterValue", f"MaxResults is {size}, and must be 5 to 1000.")
+        raise ApiError.invalid(f"MaxResults is {size}, and must be 5 to 1000.")
     return size
 
 
@@ -120,7 +120,7 @@ def _field(name: str) -> Field:
         key = name.removeprefix("tag:")
         return lambda eni: [eni.tags[key]] if key in eni.tags else []
     if name not in _FILTERS:
-        raise ApiError("InvalidParameterValue", f"The filter '{name}' is invalid")
+        raise ApiError.invalid(f"The filter '{name}' is invalid")
     return _FILTERS[name]
 
 

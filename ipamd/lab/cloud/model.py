@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from functools import cached_property
 from ipaddress import IPv4Address, IPv4Network, IPv6Network
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
 REGION = "us-east-1"
 ZONE = "us-east-1a"
@@ -41,8 +41,12 @@ class ApiError(Exception):
         self.message = message
         self.status = _STATUS.get(code, 400)
 
+    @classmethod
+    def invalid(cls, message: str) -> Self:
+        return cls("InvalidParameterValue", message)
 
-class Hangup(Exception):
+
+class DropConnection(Exception):
     """The client gets no answer: its connection is closed."""
 
 
@@ -132,7 +136,7 @@ class Attachment:
     device: int
     card: int = 0
     status: Literal["attaching", "attached", "detaching"] = "attached"
-    plugged: bool = True
+    has_link: bool = True
     delete_on_termination: bool = False
     time: datetime = field(default_factory=lambda: datetime.now(UTC))
 
@@ -185,7 +189,7 @@ class Eni:
 
     @cached_property
     def port(self) -> Port | None:
-        if not self.attachment or not self.attachment.plugged:
+        if not self.attachment or not self.attachment.has_link:
             return None
         return Port(
             eni_id=self.id,
