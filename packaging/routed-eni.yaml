@@ -19,7 +19,8 @@ spec:
       schema:
         openAPIV3Schema:
           type: object
-          # So that replacing another definition of this name prunes nothing from its objects.
+          # If this CRD replaces an existing one, the existing ENIConfigs must keep all their
+          # fields.
           x-kubernetes-preserve-unknown-fields: true
 ---
 # Source: routed-eni/templates/serviceaccount.yaml
@@ -103,7 +104,7 @@ spec:
     spec:
       serviceAccountName: aws-node
       hostNetwork: true
-      # The node's resolver: the cluster's DNS needs a pod address, which needs this daemon.
+      # Use the node's resolver. The cluster's DNS pods cannot start until this daemon runs.
       dnsPolicy: Default
       enableServiceLinks: false
       terminationGracePeriodSeconds: 10
@@ -135,7 +136,7 @@ spec:
           ports:
             - name: metrics
               containerPort: 61678
-          # By loopback, since a node has no address until its cloud controller has seen it.
+          # Probe 127.0.0.1, because a Node has no address until its cloud controller sets one.
           readinessProbe:
             httpGet: {host: 127.0.0.1, port: 61678, path: /readyz}
             periodSeconds: 2

@@ -1,29 +1,31 @@
 image:
-  # No image is published. Build packaging/Containerfile, and name your own repository here.
+  # No image is published. Build packaging/Containerfile, push it, and set your repository here.
   repository: localhost/routed-eni
-  # Empty: the chart's appVersion.
+  # If empty, the chart's appVersion is used.
   tag: ""
   pullPolicy: IfNotPresent
 imagePullSecrets: []
 
-# The daemon's settings by name, as docs/settings.md lists them. An empty string unsets one.
+# The daemon's settings, as NAME: value. See docs/settings.md. An empty string unsets a setting.
 env: {}
-# Entries of a container's env, for those that need valueFrom.
+# More container env entries, for settings that need valueFrom.
 extraEnv: []
-# When replacing an aws-node DaemonSet, keep the settings that it has and that env does not name.
+# When replacing an aws-node DaemonSet, keep its settings. Those in `env` override them.
 inheritEnv: true
-# Enforce Kubernetes NetworkPolicy. It sets IPAMD_NETWORK_POLICY and ANNOTATE_POD_IP, with their rights.
+# Enforce Kubernetes NetworkPolicy. This turns on IPAMD_NETWORK_POLICY and ANNOTATE_POD_IP, and
+# grants the permissions that they need.
 networkPolicy: false
-# Replace an aws-node even though its aws-eks-nodeagent enforces NetworkPolicy, which then ends.
+# Replace an aws-node whose aws-eks-nodeagent enforces NetworkPolicy, and stop enforcing the
+# policies.
 dropNetworkPolicy: false
 
 serviceAccount:
   create: true
   name: aws-node
-  # Such as eks.amazonaws.com/role-arn. Those of an account that exists already are kept.
+  # For example eks.amazonaws.com/role-arn. An existing service account keeps its annotations.
   annotations: {}
 
-# docs/performance.md has the measurements. A CPU limit would stall ADDs in a burst.
+# See docs/performance.md. There is no CPU limit, because it would delay ADDs when many pods start.
 resources:
   requests:
     cpu: 25m
@@ -31,7 +33,7 @@ resources:
   limits:
     memory: 256Mi
 
-# docs/install.md gives the reason for each.
+# docs/install.md explains why each privilege is needed.
 securityContext:
   runAsUser: 0
   allowPrivilegeEscalation: false
@@ -58,7 +60,7 @@ affinity:
     requiredDuringSchedulingIgnoredDuringExecution:
       nodeSelectorTerms:
         - matchExpressions:
-            # These nodes of EKS have no ENIs for us to manage.
+            # These kinds of EKS node have no ENIs for the daemon to manage.
             - key: eks.amazonaws.com/compute-type
               operator: NotIn
               values: [fargate, hybrid, auto]

@@ -9,5 +9,5 @@ spec:
       selector:
         app.kubernetes.io/part-of: routed-eni
       manifest: ../routed-eni.yaml
-      manifestHash: a1f18155dcc03263f08ae1d2c22ef29469ef2f364e3c31af4ede602ca51a1f99
+      manifestHash: ccdde4cb466bfff7fbde8b19420ac24edf54b8be435e79b25d93202f5cb3bb8a
       kubernetesVersion: ">=1.26.0"

@@ -1,4 +1,4 @@
-# Prometheus rules. docs/monitoring.md says how to point runbook_url at your copy of the docs.
+# Prometheus alerting rules. To point runbook_url at your copy of the docs, see docs/monitoring.md.
 groups:
   - name: routed-eni
     rules:

@@ -1,1 +1,1 @@
-"""Each module here has `files()`, which returns the text of generated files by their paths."""
+"""Each module here has a function `files()`, which maps each generated file's path to its text."""

@@ -1,4 +1,4 @@
-"""Writes the generated files, or says which are stale."""
+"""Writes the generated files. With --check, only lists those that are out of date."""
 
 import argparse
 import importlib

@@ -1,6 +1,6 @@
-"""ipamd/aws/data: botocore's descriptions of EC2 and of AWS's endpoints, cut down to what we use.
+"""Generates ipamd/aws/data: the parts of botocore's EC2 model and endpoint list that we use.
 
-Loading them whole takes over 20 MiB. To add an EC2 call, list it in the ACTIONS of its module in
+Loading the complete files takes over 20 MiB. To add an EC2 call, add it to ACTIONS in its module in
 ipamd/aws, and run scripts/generate.
 """
 
@@ -25,7 +25,7 @@ _SERVICES = ("ec2", "sts")  # STS is for a service account's role
 
 
 def files() -> dict[Path, str]:
-    # Without the default search paths, which include ~/.aws/models.
+    # Skip the default search paths, so that files in ~/.aws/models cannot change the result.
     loader = Loader([Loader.BUILTIN_DATA_PATH], include_default_search_paths=False)
     version = loader.determine_latest_version("ec2", "service-2")
     model = f"ec2/{version}/service-2"
@@ -42,7 +42,7 @@ def files() -> dict[Path, str]:
 
 
 def _ec2_model(model: dict[str, Any]) -> dict[str, Any]:
-    """Our operations, and every shape that they refer to."""
+    """Keeps only the operations that we call, and the shapes that they refer to."""
     operations = {name: model["operations"][name] for name in sorted(_ACTIONS)}
     shapes: dict[str, Any] = {}
     unvisited: list[Any] = [operations]
@@ -76,7 +76,7 @@ def _endpoints(endpoints: dict[str, Any]) -> dict[str, Any]:
 
 
 def _json(value: Any, depth: int = 2) -> str:
-    """A line for each operation, shape or partition, so that a diff shows which have changed."""
+    """Writes one line for each operation, shape or partition, so that diffs are readable."""
     if depth and isinstance(value, dict):
         lines = [f"{json.dumps(key)}:{_json(item, depth - 1)}" for key, item in value.items()]
         return "{\n" + ",\n".join(lines) + "\n}"

@@ -1,4 +1,4 @@
-"""docs/settings.md, from the daemon's own list of settings."""
+"""Generates docs/settings.md from ipamd/config/settings.py."""
 
 from pathlib import Path
 
@@ -9,14 +9,14 @@ _HEAD = """\
 
 <!-- Generated from ipamd/config/settings.py by scripts/generate. -->
 
-`ipamd` reads these environment variables once, at start. A wrong value stops it, with the
-setting's name, the value and what is allowed. An unknown name that starts with `IPAMD_` gets a
-warning with the nearest one.
+`ipamd` reads these environment variables once, at start. If a value is invalid, it exits with an
+error that shows the setting, the value and the allowed values. If an unknown variable starts with
+`IPAMD_`, it logs a warning that suggests the most similar setting.
 
 Spaces and quotes around a value are ignored, and an empty value counts as unset. `true`, `True`,
-`TRUE`, `1`, `yes` and `on` mean the same. A list may have spaces and a trailing comma.
+`TRUE`, `1`, `yes` and `on` all mean true. A list may have spaces and a trailing comma.
 
-With no `WARM_*` or `MINIMUM_IP_TARGET` set, [the pool](pool.md) sizes itself by demand.
+If you set no `WARM_*` and no `MINIMUM_IP_TARGET`, [the pool](pool.md) sizes itself by demand.
 
 | Variable | Default | Meaning | Allowed |
 |---|---|---|---|

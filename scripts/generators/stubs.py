@@ -1,4 +1,4 @@
-"""The gRPC stubs, from proto/."""
+"""Generates the gRPC stubs in ipamd/server/stubs from proto/."""
 
 import subprocess
 import sys

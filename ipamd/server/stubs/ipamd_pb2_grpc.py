@@ -55,22 +55,22 @@ class IpamdServicer:
     """Missing associated documentation comment in .proto file."""
 
     def Cni(self, request, context):
-        """One execution of the plugin. A CNI error is an ordinary reply with a non-zero exit status;
-        a gRPC error means that the daemon went away.
+        """Handles one run of the plugin. A CNI error is a normal reply with a non-zero exit status. A
+        gRPC error means that the daemon is not available.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def Report(self, request, context):
-        """What the node holds.
+        """Returns the node's state: its ENIs, addresses and pods.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def Explain(self, request, context):
-        """Which NetworkPolicies allow or deny a connection.
+        """Returns the NetworkPolicies that allow or deny a connection.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

@@ -16,5 +16,6 @@ spec:
       schema:
         openAPIV3Schema:
           type: object
-          # So that replacing another definition of this name prunes nothing from its objects.
+          # If this CRD replaces an existing one, the existing ENIConfigs must keep all their
+          # fields.
           x-kubernetes-preserve-unknown-fields: true

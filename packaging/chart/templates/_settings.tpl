@@ -6,9 +6,9 @@ k8s-app: aws-node
 {{- end }}
 
 {{/*
-What is kept of the aws-node container that this release replaced: env, envFrom, and the mount and
-volume of its web identity token. It is read once, and then carried from one upgrade to the next in
-an annotation.
+Returns what the chart keeps from the aws-node container that it replaced: env, envFrom, and the
+mount and volume of the web identity token. The first install reads these from the old DaemonSet.
+Later upgrades read them from the annotation routed-eni/inherited.
 */}}
 {{- define "routed-eni.inherited" -}}
 {{- $found := lookup "apps/v1" "DaemonSet" .Release.Namespace "aws-node" }}
@@ -22,7 +22,7 @@ an annotation.
       {{- if eq .name "aws-node" }}
         {{- $env := list }}
         {{- range .env }}
-          {{- /* These describe the old pod and its mounts, not the network. */}}
+          {{- /* These variables describe the old pod and its mounts. Keep one only if another variable refers to it. */}}
           {{- $stale := has .name (list "MY_NODE_NAME" "MY_POD_NAME" "HOST_CNI_BIN_PATH" "HOST_CNI_CONFDIR_PATH" "VPC_CNI_VERSION") }}
           {{- if or (not $stale) (contains (printf "$(%s)" .name) (toJson $container.env)) }}
             {{- $env = append $env . }}
@@ -45,7 +45,7 @@ an annotation.
 {{- toJson $kept }}
 {{- end }}
 
-{{/* Given env entries and mounts: the innermost mount that holds the web identity token, or {}. */}}
+{{/* Takes env entries and volume mounts. Returns the innermost mount that contains the web identity token, or {}. */}}
 {{- define "routed-eni.tokenMount" -}}
 {{- $file := "" }}
 {{- range first . }}
@@ -59,14 +59,14 @@ an annotation.
 {{- toJson $best }}
 {{- end }}
 
-{{/* By the pod template, which `kubectl rollout undo` puts back too. */}}
+{{/* Whether a DaemonSet runs routed-eni. It checks the pod template's label, because `kubectl rollout undo` restores only the template. */}}
 {{- define "routed-eni.isOurs" -}}
 {{- if eq (dig "spec" "template" "metadata" "labels" "app.kubernetes.io/part-of" "" .) "routed-eni" }}true{{ end }}
 {{- end }}
 
 {{/*
-The container's env, as "list" and "byName". An entry stays where its name first came, since $(NAME)
-expands only what is above it.
+Returns the container's env, as "list" and as the map "byName". An overridden entry keeps its first
+position, because $(NAME) can refer only to earlier entries.
 */}}
 {{- define "routed-eni.env" -}}
 {{- $all := list (dict "name" "MY_NODE_NAME" "valueFrom" (dict "fieldRef" (dict "fieldPath" "spec.nodeName"))) }}
@@ -77,7 +77,7 @@ expands only what is above it.
 {{- range $all }}{{ $_ := set $entries .name . }}{{ end }}
 {{- range $name, $value := .Values.env }}
   {{- $text := toString $value }}
-  {{- /* A values file's numbers are floats, which toString writes with an exponent when large. */}}
+  {{- /* Helm reads numbers in a values file as floats, and toString would write a large one with an exponent. */}}
   {{- if kindIs "float64" $value }}{{ $text = toJson $value }}{{ end }}
   {{- if not (or (kindIs "invalid" $value) (eq $text "")) }}
     {{- $_ := set $entries $name (dict "name" $name "value" $text) }}
@@ -90,7 +90,7 @@ expands only what is above it.
   {{- $_ := set $entries .name . }}
   {{- $all = append $all . }}
 {{- end }}
-{{- /* With NetworkPolicy, other nodes must learn a pod's address before its first packet comes. */}}
+{{- /* With NetworkPolicy, other nodes must know a pod's address before its first packet arrives. */}}
 {{- $chosen := or (hasKey $entries "ANNOTATE_POD_IP") (hasKey (.Values.env | default dict) "ANNOTATE_POD_IP") }}
 {{- if and (include "routed-eni.isTrue" (get $entries "IPAMD_NETWORK_POLICY" | default dict)) (not $chosen) }}
   {{- $_ := set $entries "ANNOTATE_POD_IP" (dict "name" "ANNOTATE_POD_IP" "value" "true") }}
@@ -109,15 +109,15 @@ expands only what is above it.
 {{- if has $text (list "true" "1" "yes" "on") }}true{{ end }}
 {{- end }}
 
-{{/* Given the root and a setting's name: whether it is on, or may be. */}}
+{{/* Takes the root context and a setting's name. True if the setting is on, or if the chart cannot read its value. */}}
 {{- define "routed-eni.isOn" -}}
 {{- $entry := get (include "routed-eni.env" (first .) | fromJson).byName (last .) | default dict }}
-{{- /* The old plugin's envFrom may hold any of its settings, but none of those that we added. */}}
+{{- /* An inherited envFrom may contain any setting of amazon-vpc-cni-k8s, but no IPAMD_ setting. */}}
 {{- $unseen := and (not $entry) (not (hasPrefix "IPAMD_" (last .))) (include "routed-eni.inherited" (first .) | fromJson).envFrom }}
 {{- if or $unseen $entry.valueFrom (include "routed-eni.isTrue" $entry) }}true{{ end }}
 {{- end }}
 
-{{/* Stops an install that would leave nodes without a daemon, or pods without their policies. */}}
+{{/* Fails the install if the daemon could not start, or if NetworkPolicy would silently stop being enforced. */}}
 {{- define "routed-eni.check" -}}
 {{- $entries := (include "routed-eni.env" . | fromJson).byName }}
 {{- range $name := list "ENABLE_POD_ENI" "ENABLE_MULTI_NIC" }}

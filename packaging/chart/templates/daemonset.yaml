@@ -1,17 +1,17 @@
 {{- include "routed-eni.check" . }}
 {{- $inherited := include "routed-eni.inherited" . | fromJson }}
 {{- $env := (include "routed-eni.env" . | fromJson).list }}
-{{- /* The inherited token is mounted while the settings name it, unless the values mount one. */}}
+{{- /* Mount the inherited token only if AWS_WEB_IDENTITY_TOKEN_FILE points to it and extraVolumeMounts does not provide it. */}}
 {{- $needsToken := include "routed-eni.tokenMount" (list $env $inherited.volumeMounts) | fromJson }}
 {{- $hasToken := include "routed-eni.tokenMount" (list $env .Values.extraVolumeMounts) | fromJson }}
 {{- $token := ternary $inherited dict (and (not (empty $needsToken)) (empty $hasToken)) }}
 {{- $found := lookup "apps/v1" "DaemonSet" .Release.Namespace "aws-node" }}
-{{- /* A selector cannot change, so a DaemonSet that exists already keeps its own. */}}
+{{- /* A DaemonSet's selector cannot change, so keep the selector of an existing DaemonSet. */}}
 {{- $selector := dig "spec" "selector" (dict "matchLabels" (dict "k8s-app" "aws-node")) $found }}
 {{- $annotations := dict }}
 {{- if $found }}
   {{- if or (not (include "routed-eni.isOurs" $found)) (dig "metadata" "annotations" "helm.sh/resource-policy" "" $found) }}
-    {{- /* What the release did not create, uninstalling it does not delete. */}}
+    {{- /* The DaemonSet existed before this release, so `helm uninstall` must not delete it. */}}
     {{- $_ := set $annotations "helm.sh/resource-policy" "keep" }}
     {{- $_ := set $annotations "routed-eni/inherited" (toJson $inherited) }}
   {{- end }}
@@ -43,7 +43,7 @@ spec:
     spec:
       serviceAccountName: {{ .Values.serviceAccount.name }}
       hostNetwork: true
-      # The node's resolver: the cluster's DNS needs a pod address, which needs this daemon.
+      # Use the node's resolver. The cluster's DNS pods cannot start until this daemon runs.
       dnsPolicy: Default
       enableServiceLinks: false
       terminationGracePeriodSeconds: 10
@@ -65,7 +65,7 @@ spec:
           ports:
             - name: metrics
               containerPort: 61678
-          # By loopback, since a node has no address until its cloud controller has seen it.
+          # Probe 127.0.0.1, because a Node has no address until its cloud controller sets one.
           readinessProbe:
             httpGet: {host: 127.0.0.1, port: 61678, path: /readyz}
             periodSeconds: 2

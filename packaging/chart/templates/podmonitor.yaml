@@ -7,7 +7,7 @@ metadata:
   labels:
     {{- merge (dict) (include "routed-eni.labels" . | fromYaml) .Values.podMonitor.labels | toYaml | nindent 4 }}
 spec:
-  # Makes the job "aws-node", which the alert on a daemon that is down selects.
+  # This names the job "aws-node". The alert RoutedEniDaemonDown selects that job.
   jobLabel: k8s-app
   selector:
     matchLabels:

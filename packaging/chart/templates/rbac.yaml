@@ -1,4 +1,4 @@
-{{- /* Not named aws-node: the pods being replaced need their own role until they are gone. */ -}}
+{{- /* This role is not named aws-node, because the old pods need that role until the rollout has replaced them. */ -}}
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
 metadata:

@@ -2,7 +2,7 @@
 {{- $found := lookup "v1" "ServiceAccount" .Release.Namespace .Values.serviceAccount.name }}
 {{- $annotations := dict }}
 {{- if $found }}
-  {{- /* Among them may be the IAM role, without which no daemon could reach EC2. */}}
+  {{- /* Keep the existing annotations. One may name the IAM role that the daemon needs to call EC2. */}}
   {{- $annotations = omit ($found.metadata.annotations | default dict) "kubectl.kubernetes.io/last-applied-configuration" "meta.helm.sh/release-name" "meta.helm.sh/release-namespace" }}
   {{- if ne (dig "metadata" "labels" "app.kubernetes.io/part-of" "" $found) "routed-eni" }}
     {{- $_ := set $annotations "helm.sh/resource-policy" "keep" }}
