@@ -1,1 +1,1 @@
-"""The CNI plugin. It uses the standard library alone, and is installed as a zipapp."""
+"""The CNI plugin. It uses only the standard library, and is installed as a zipapp."""

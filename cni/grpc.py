@@ -1,7 +1,7 @@
-"""One unary gRPC call over a unix socket, in the few HTTP/2 frames that it takes.
+"""A minimal gRPC client: one unary call over a Unix socket, with hand-encoded HTTP/2 frames.
 
-Importing grpcio takes many times as long as a whole ADD, and even `socket` is slow to import. So
-this module uses only `time` and `_socket`, the C module behind `socket`. It knows nothing of CNI.
+Importing grpcio takes much longer than a whole ADD, and even `socket` is slow to import. So this
+module uses only `time` and `_socket`, the C module behind `socket`. It contains no CNI logic.
 """
 
 import _socket
@@ -19,9 +19,9 @@ _MAX_FRAME = 16384
 
 
 def call(path: str, method: bytes, request: bytes, timeout: float) -> bytes:
-    """Returns the reply's message. Raises OSError if none comes, whatever the reason."""
+    """Returns the reply message. Raises OSError for every kind of failure."""
     deadline = time.monotonic() + timeout
-    body = b"\0" + len(request).to_bytes(4) + request  # not compressed, and its length
+    body = b"\0" + len(request).to_bytes(4) + request  # gRPC prefix: compression flag, length
     connection = _socket.socket(_socket.AF_UNIX)
     try:
         connection.settimeout(timeout)
@@ -40,7 +40,7 @@ def is_serving(path: str = SOCKET_PATH, timeout: float = 2) -> bool:
 
 
 def encode(number: int, value: bytes) -> bytes:
-    """A protobuf field of bytes, for field numbers below 16."""
+    """Encodes a protobuf `bytes` field. The field number must be below 16."""
     head = [number << 3 | 2]
     size = len(value)
     while size > 127:
@@ -50,7 +50,7 @@ def encode(number: int, value: bytes) -> bytes:
 
 
 def decode(message: bytes) -> tuple[dict[int, int], dict[int, bytes]]:
-    """A protobuf message's integer fields and its other fields, by number."""
+    """Returns a protobuf message's varint fields and its other fields, by field number."""
     integers: dict[int, int] = {}
     others: dict[int, bytes] = {}
     at = 0
@@ -78,9 +78,9 @@ def _frame(kind: int, flags: int, stream: int, payload: bytes) -> bytes:
     return len(payload).to_bytes(3) + bytes((kind, flags, 0, 0, 0, stream)) + payload
 
 
-def _opening(method: bytes) -> bytes:
+def _first_frames(method: bytes) -> bytes:
     """The frames that precede the request's body."""
-    # HPACK: POST and http from the static table, then literals that are not indexed.
+    # HPACK: ":method POST" and ":scheme http" from the static table, then unindexed literals.
     headers = (
         b"\x83\x86\x04%c%b\x01\x09localhost\x0f\x10\x10application/grpc\x00\x02te\x08trailers"
         % (len(method), method)
@@ -94,13 +94,13 @@ def _opening(method: bytes) -> bytes:
 
 
 def _exchange(connection: _socket.socket, method: bytes, body: bytes, deadline: float) -> bytes:
-    """Sends the body as fast as flow control allows, and reads frames until the reply is whole."""
-    outgoing = bytearray(_opening(method))
+    """Sends the body within HTTP/2 flow control, and reads frames until the reply is complete."""
+    outgoing = bytearray(_first_frames(method))
     incoming = b""
     reply = bytearray()
     sent = 0
     initial_window = _DEFAULT_WINDOW
-    windows = [_DEFAULT_WINDOW, _DEFAULT_WINDOW]  # the connection's, and our one stream's
+    windows = [_DEFAULT_WINDOW, _DEFAULT_WINDOW]  # of the connection, and of stream 1
     while True:
         while (size := min(len(body) - sent, _MAX_FRAME, *windows)) > 0:
             last = _END_STREAM if sent + size == len(body) else 0
@@ -121,7 +121,7 @@ def _exchange(connection: _socket.socket, method: bytes, body: bytes, deadline: 
             incoming = incoming[end:]
             if kind == _DATA:
                 reply += payload
-                # The status follows in trailers, but a server sends a message only with OK.
+                # Do not wait for the trailers: the server sends a message only if the call is OK.
                 if len(reply) >= 5 + int.from_bytes(reply[1:5]):
                     return bytes(reply[5:])
             elif kind == _SETTINGS and not flags & _ACK:

@@ -1,8 +1,8 @@
 """The plugin's entry point: sends the container runtime's call to the daemon, and prints the reply.
 
-CPython's start-up is most of an ADD's time. So this module parses nothing, and it imports the
-built-in `posix` where other code would import `os`. Whatever must work without a daemon is in
-`offline`, which is imported only when it is needed.
+CPython's start-up takes most of an ADD's time. So this module parses nothing, and imports the
+built-in `posix` instead of `os`. The code that works without the daemon is in `offline`, which is
+imported only when it is needed.
 """
 
 import posix
@@ -28,7 +28,7 @@ def main() -> None:
     deadline = time.monotonic() + (_ADD_SECONDS if command == b"ADD" else _OTHER_SECONDS)
 
     def ask_daemon() -> tuple[int, bytes]:
-        """The exit status and stdout, from a CniReply."""
+        """Returns the exit status and stdout from the daemon's CniReply."""
         timeout = max(deadline - time.monotonic(), 1e-6)
         integers, others = decode(call(SOCKET_PATH, _METHOD, request, timeout))
         return integers.get(1, 0), others.get(2, b"")
@@ -47,7 +47,7 @@ def main() -> None:
 
 
 def _read_stdin() -> bytes:
-    """Stops reading once it is over the limit. An unreadable stdin counts as empty."""
+    """Stops reading when the input exceeds the limit. An unreadable stdin counts as empty."""
     stdin = bytearray()
     try:
         while len(stdin) <= _STDIN_LIMIT and (chunk := posix.read(0, 65536)):

@@ -1,4 +1,4 @@
-"""What the plugin answers by itself: VERSION, malformed calls, and calls that find no daemon."""
+"""The plugin's own answers: to VERSION, to an invalid call, and when the daemon is down."""
 
 import sys
 import time
@@ -19,7 +19,7 @@ Ask = Callable[[], tuple[int, bytes]]
 def answer(
     environment: dict[bytes, bytes], stdin: bytes, failure: OSError | None, ask: Ask
 ) -> tuple[int, bytes]:
-    """The exit status and stdout. `failure` is the error from the daemon's socket, if any."""
+    """Returns the exit status and stdout. `failure` is why the call to the daemon failed."""
     if environment.get(b"CNI_COMMAND") == b"VERSION":
         return 0, spec.version_document(stdin)
     try:
@@ -39,7 +39,7 @@ def _spool_del(call: spec.Call) -> None:
     try:
         spool.put(call.container_id, call.ifname)
     except OSError as error:
-        # Still a success: the daemon frees the address once the sandbox's namespace is gone.
+        # The DEL still succeeds: the daemon frees the address when the namespace is gone.
         print(f"aws-cni: cannot leave the DEL in {spool.FOLDER}: {error}", file=sys.stderr)
 
 

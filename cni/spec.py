@@ -1,6 +1,6 @@
-"""What the CNI specification asks of a call, and the form of its errors.
+"""Validates a call against the CNI specification, and formats errors as it requires.
 
-The daemon and the plugin both validate a call with this module, so they refuse the same calls.
+The daemon and the plugin both use this module, so they reject the same calls.
 """
 
 import json
@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 VERSIONS = ("0.3.0", "0.3.1", "0.4.0", "1.0.0", "1.1.0")
 STDIN_LIMIT = 4 << 20
-POD_ANNOTATIONS = "io.kubernetes.cri.pod-annotations"  # a capability, by convention
+POD_ANNOTATIONS = "io.kubernetes.cri.pod-annotations"  # a CNI capability
 
 INCOMPATIBLE_VERSION = 1
 UNKNOWN_CONTAINER = 3
@@ -19,7 +19,7 @@ UNDECODABLE = 6
 INVALID_CONFIGURATION = 7
 TRY_AGAIN_LATER = 11
 NOT_AVAILABLE = 50
-# The specification leaves codes from 100 up to the plugin.
+# The specification reserves codes from 100 up for a plugin's own errors.
 WIRING_FAILED = 100
 INTERNAL_ERROR = 101
 
@@ -59,7 +59,7 @@ class CniError(Exception):
         self.remedy = remedy
 
     def document(self, stdin: bytes) -> bytes:
-        """The error as the runtime reads it. Runtimes show `msg`, then "; ", then `details`."""
+        """The error as CNI JSON. Container runtimes show it as "<msg>; <details>"."""
         version = _stated_version(stdin)
         return dump(
             {
@@ -118,7 +118,7 @@ def parse(environment: dict[bytes, bytes], stdin: bytes) -> Call:
 
 
 def shown(value: object) -> str:
-    """A caller's value, quoted and cut to a length that suits a message."""
+    """Quotes and shortens a value from the caller, for use in an error message."""
     text = repr(value)
     return text if len(text) <= 80 else text[:77] + "..."
 
@@ -159,7 +159,7 @@ def _pod_argument(arguments: dict[str, str], key: str) -> str:
             f"{key} in CNI_ARGS has {len(value)} characters",
             f"it may have {_POD_NAME_LIMIT}",
         )
-    # The name ends up in logs and on terminals.
+    # Escape control characters, because the name appears in logs and on terminals.
     return value if value.isprintable() else value.encode("unicode_escape").decode()
 
 

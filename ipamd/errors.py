@@ -1,14 +1,14 @@
-"""The failures that people get to read. Each says what went wrong and what to do about it."""
+"""The errors that users see. Each states its cause and how to fix it."""
 
 from collections.abc import Sequence
 
-# EC2's codes for a call that is over the account's rate, and for a subnet that has run out.
+# EC2's error codes for throttling, and for a subnet that has no free address or prefix.
 THROTTLED = "RequestLimitExceeded"
 SHORTAGES = ("InsufficientFreeAddressesInSubnet", "InsufficientCidrBlocks")
 
 
 class Problem(Exception):
-    """A failure with its cause and the way out."""
+    """The base of all expected errors. `remedy` tells the user what to do."""
 
     def __init__(self, cause: str, remedy: str) -> None:
         super().__init__(f"{cause}; {remedy}")
@@ -25,11 +25,11 @@ class NoAddress(Problem):
 
 
 class BadNamespace(Problem):
-    """A path does not lead to a pod's network namespace."""
+    """A path is not a pod's network namespace."""
 
 
 class KernelError(Problem):
-    """The kernel or iptables refused a change, or holds something other than it should."""
+    """The kernel or iptables rejected a change, or its state is not the declared one."""
 
     def __init__(self, cause: str, remedy: str, errno: int = 0) -> None:
         super().__init__(cause, remedy)
@@ -37,7 +37,7 @@ class KernelError(Problem):
 
 
 class AddressClaimed(KernelError):
-    """A link that is no sandbox's of ours holds a pod's address on its ENI."""
+    """Another link on the ENI already has the pod's address, and no known sandbox owns it."""
 
 
 class StoreError(Problem):
@@ -51,8 +51,8 @@ class MetadataError(Problem):
 class Ec2Error(Problem):
     """An EC2 call failed.
 
-    `uncertain` means that the call may have taken effect all the same, and `transient` that
-    repeating it later may work with nobody's help.
+    `uncertain` means that the call may still have taken effect. `transient` means that a later
+    retry may succeed without any action by the operator.
     """
 
     def __init__(
@@ -65,6 +65,6 @@ class Ec2Error(Problem):
 
 
 def some(items: Sequence[object], most: int = 3, between: str = ", ") -> str:
-    """For a message: the first few, and how many more there are."""
+    """Lists the first few items for a message, as in "a, b, c, and 2 more"."""
     more = f", and {len(items) - most} more" if len(items) > most else ""
     return between.join(map(str, items[:most])) + more

@@ -1,4 +1,4 @@
-"""Reading conntrack's table, and making it forget the connections of an address."""
+"""Reads the conntrack table, and deletes the entries of given addresses."""
 
 import errno
 from collections.abc import Collection
@@ -21,11 +21,11 @@ _TCP_OPEN = (b"\3", b"\4", b"\5")  # ESTABLISHED, FIN_WAIT and CLOSE_WAIT
 
 
 def forget(addresses: Collection[Ip]) -> None:
-    """Reads each family's table once, so a busy node calls it from a thread, for many addresses."""
+    """Deletes the addresses' entries. It scans the whole table, so call it from a thread."""
     packed = {address.packed for address in addresses}
     sizes = {address.version: address.max_prefixlen // 8 for address in addresses}
     with closing(Netlink(NETLINK_NETFILTER)) as netlink:
-        # An entry, sent back as it came, is the request to delete it.
+        # The body of a delete request is the entry itself, exactly as the kernel sent it.
         stale = [
             request(_DELETE, message.body)
             for family, size in sizes.items()
@@ -36,16 +36,16 @@ def forget(addresses: Collection[Ip]) -> None:
 
 
 def any_needs_marks(node: Node, found: Snapshot) -> bool:
-    """Whether an open connection needs marks that the settings no longer ask for.
+    """Whether an open connection still needs marks that the settings have turned off.
 
-    It does if NAT gives its packets a source that has another route table than their own.
+    A connection needs them if its source address uses a different route table after NAT.
     """
     tables = {own.address: own.table for own in declared.own_addresses(node, found)}
     for pod in node.pods:
         for address in pod.allocation.addresses:
             if eni := pod.eni_of(address):
                 tables[address] = declared.table_of(eni)
-    by_snat = node.settings.external_snat  # otherwise those marks are still on
+    no_snat = node.settings.external_snat  # with SNAT, the marks for it are set anyway
     packed = {address.packed: table for address, table in tables.items()}
     sizes = {address.version: address.max_prefixlen // 8 for address in tables}
     needed = False
@@ -53,7 +53,7 @@ def any_needs_marks(node: Node, found: Snapshot) -> bool:
         for family, size in sizes.items():
             for message in netlink.stream(_GET, bytes([AF[family], 0, 0, 0])):
                 client, dialled, server, seen_as = _endpoints(message.body, size)
-                sources = [(server, dialled), (client, seen_as)] if by_snat else [(server, dialled)]
+                sources = [(server, dialled), (client, seen_as)] if no_snat else [(server, dialled)]
                 needed = needed or any(
                     after in packed
                     and packed[after] != packed.get(before, MAIN_TABLE)
@@ -69,9 +69,9 @@ def _is_open(entry: bytes) -> bool:
 
 
 def _endpoints(entry: bytes, size: int) -> tuple[bytes, ...]:
-    """An entry opens with its two tuples, and each of those with its source and destination.
+    """Returns the source and destination of the original direction, then those of the reply.
 
-    Walking its attributes instead would take several times as long, on tables of a million.
+    It uses fixed offsets. Parsing the attributes would be several times slower on a large table.
     """
     reply = 4 + max(entry[4:6], default=0)  # a tuple is under 256 bytes, in either byte order
     return (

@@ -1,4 +1,4 @@
-"""What differs between IPv4 and IPv6, by `ipaddress`'s version number, so that little else does."""
+"""Constants that differ between IPv4 and IPv6. A family is an IP version number: 4 or 6."""
 
 from ipaddress import IPv4Address, IPv4Network, IPv6Address, IPv6Network
 from socket import AF_INET, AF_INET6
@@ -10,13 +10,13 @@ BOTH = (4, 6)
 AF = {4: AF_INET, 6: AF_INET6}
 OF_AF: dict[int, int] = {af: family for family, af in AF.items()}
 ANYWHERE: dict[int, Network] = {4: IPv4Network("0.0.0.0/0"), 6: IPv6Network("::/0")}
-# What the kernel gives a route that is added without one.
+# The metric that the kernel gives to a route that is added without a metric.
 USUAL_METRIC = {4: 0, 6: 1024}
 FORWARDING = {4: "net/ipv4/ip_forward", 6: "net/ipv6/conf/all/forwarding"}
 
 POD_GATEWAY = IPv4Address("169.254.1.1")
 POD_GATEWAY6 = IPv6Address("fe80::1")
-# The VPC's router answers to this on every ENI's link.
+# The link-local address of the VPC's router, on every ENI.
 VPC_GATEWAY6 = IPv6Address("fe80:ec2::1")
 
 

@@ -1,4 +1,4 @@
-"""Taking what is declared out of the kernel again."""
+"""Removes the daemon's links, addresses, routes and rules, for `ipamctl uninstall` and `doctor`."""
 
 import errno
 from collections.abc import Iterator, Sequence
@@ -14,9 +14,9 @@ from ipamd.datapath.routing import declared, drift
 from ipamd.datapath.routing.declared import Node
 from ipamd.model import Ownership
 
-_GONE = (errno.ENODEV, errno.ENOENT, errno.ESRCH, errno.EADDRNOTAVAIL)
+_ALREADY_DELETED = (errno.ENODEV, errno.ENOENT, errno.ESRCH, errno.EADDRNOTAVAIL)
 _STALE = (declared.TO_POD, *declared.FOR_MARKS, declared.TO_EXTERNAL_SERVICE, declared.FROM_POD)
-_KUBE = marks.Mark.bits(marks.KUBE_MASQUERADE)
+_KUBE_MASQUERADE = marks.Mark.bits(marks.KUBE_MASQUERADE)
 
 
 class Removal(NamedTuple):
@@ -29,7 +29,7 @@ def of_address(address: Address) -> Removal:
 
 
 def of_node(node: Node, found: Snapshot) -> Iterator[Removal]:
-    """Sysctls and MTUs stay: what they were is unknown, and others may rely on them by now."""
+    """Sysctls and MTUs stay: their old values are unknown, and other software may need them."""
     wanted = declared.everything(node, found)
     for item in reversed(wanted):
         if isinstance(item, Route | Rule) and (item in found.routes or item in found.rules):
@@ -39,14 +39,14 @@ def of_node(node: Node, found: Snapshot) -> Iterator[Removal]:
     fixes = {difference.fix for difference in drift.compare(node, found)}
     of_pods = {only(address) for pod in node.pods for address in pod.allocation.addresses}
     for rule in found.rules_in_order():
-        # Those of pods that went while no daemon ran, or whose ENI is unknown.
+        # Also remove the rules of pods that were deleted with no daemon, or whose ENI is unknown.
         stale = rule.priority in _STALE and rule.delete() in fixes
-        adrift = rule.priority == declared.FROM_POD and rule.plain and rule.source in of_pods
-        if rule not in wanted and (stale or adrift):
+        without_eni = rule.priority == declared.FROM_POD and rule.plain and rule.source in of_pods
+        if rule not in wanted and (stale or without_eni):
             yield Removal(str(rule), rule.delete())
     for pod in node.pods:
-        bury = requests.set_link(False, index=pod.ifindex, group=veth.PENDING_DELETION)
-        yield Removal(f"veth {pod.allocation.veth} of {pod.allocation}", bury)
+        set_down = requests.set_link(False, index=pod.ifindex, group=veth.PENDING_DELETION)
+        yield Removal(f"veth {pod.allocation.veth} of {pod.allocation}", set_down)
     for eni in node.enis:
         link = found.link_with_mac(eni.mac)
         if link and link.up and eni.ownership is Ownership.CREATED:
@@ -55,12 +55,14 @@ def of_node(node: Node, found: Snapshot) -> Iterator[Removal]:
 
 
 def beside_upstream(found: Snapshot) -> Iterator[Removal]:
-    """Our rules that amazon-vpc-cni-k8s does not have too."""
+    """Removes only the routing rules that amazon-vpc-cni-k8s does not also use."""
     for rule in found.rules_in_order():
-        if drift.is_for_marks(rule) and (rule.priority != declared.MARKED or rule.mark == _KUBE):
+        if drift.is_for_marks(rule) and (
+            rule.priority != declared.MARKED or rule.mark == _KUBE_MASQUERADE
+        ):
             yield Removal(str(rule), rule.delete())
 
 
 def carry_out(netlink: Netlink, removals: Sequence[Removal]) -> None:
     for removal in removals:
-        netlink.change(f"remove {removal.what}", [removal.request], tolerate=_GONE)
+        netlink.change(f"remove {removal.what}", [removal.request], tolerate=_ALREADY_DELETED)

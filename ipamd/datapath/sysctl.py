@@ -1,11 +1,11 @@
-"""Network sysctls of the calling thread's namespace, named by their path below /proc/sys."""
+"""Reads and writes sysctls in the calling thread's network namespace, by path under /proc/sys."""
 
 import os
 
 from ipamd.errors import KernelError
 
-# A container's own /proc/sys is read-only unless it is privileged, so the DaemonSet mounts the
-# host's. In either, the thread that opens a file chooses the network namespace.
+# /proc/sys is read-only in an unprivileged container, so the DaemonSet mounts the host's. With
+# either mount, a file refers to the network namespace of the thread that opens it.
 _ROOT = "/host/proc/sys/" if os.path.isdir("/host/proc/sys/net") else "/proc/sys/"
 
 
@@ -18,7 +18,7 @@ def read(name: str) -> str | None:
 
 
 def write(name: str, value: str) -> None:
-    """A missing sysctl is no error: its link has gone, or the kernel has no IPv6."""
+    """Ignores a missing sysctl: its link was deleted, or the kernel has no IPv6."""
     try:
         file = os.open(_ROOT + name, os.O_WRONLY)
         try:

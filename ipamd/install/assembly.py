@@ -1,8 +1,8 @@
-"""Assembles a runtime from its source files.
+"""Assembles the plugin's runtime (see `runtime`) from the files that `sources` found.
 
-No machine code changes. patchelf sets where each program finds its loader and its libraries, so
-that the runtime uses none of the host's. The plugin's #! line cannot do that by starting the loader
-itself: the kernel passes on only one argument, and CPython's options need it.
+No machine code changes. patchelf sets the paths of each program's loader and libraries, so that the
+runtime does not use the host's. The plugin's #! line cannot run the loader directly instead: the
+kernel passes only one argument, and CPython's options need that argument.
 """
 
 import os
@@ -21,7 +21,7 @@ _MODULES = "lib"
 
 
 def assemble(sources: Sources, on_host: Path, folder: Path) -> None:
-    """Writes to `folder` a runtime that works once the host has it at `on_host`."""
+    """Writes a runtime to `folder`. The runtime works only at the host path `on_host`."""
     loader = _loader_of(sources.python)
     for library in sources.libraries:
         if library == loader:
@@ -30,7 +30,7 @@ def assemble(sources: Sources, on_host: Path, folder: Path) -> None:
             _add_library(library, folder / _soname(library))
     for module, path in sources.modules.items():
         _add_module(module, path, folder / _MODULES)
-    # With this file, CPython searches for modules only in the folder that it names.
+    # A ._pth file makes CPython search for modules only in the folder that the file lists.
     _write(folder / f"{PYTHON}._pth", f"{_MODULES}\n".encode(), 0o644)
 
     _copy(sources.python, folder / PYTHON)
@@ -40,7 +40,7 @@ def assemble(sources: Sources, on_host: Path, folder: Path) -> None:
     for companion in sources.companions:
         copy = folder / PROGRAMS / companion.name
         _copy(companion, copy)
-        # One that is static, or that needs more libraries than CPython does, stays as it is.
+        # Do not patch a static companion, or one that needs a library that the runtime lacks.
         if _loader_of(copy) and provided.issuperset(_needed(copy)):
             _relocate(copy, on_host)
     _write(folder / PROGRAMS / PLUGIN, zipapp.build(on_host / PYTHON), 0o755)
@@ -49,7 +49,7 @@ def assemble(sources: Sources, on_host: Path, folder: Path) -> None:
 
 def _add_library(source: Path, copy: Path) -> None:
     _copy(source, copy)
-    # A library's own search path would lead to the host's files. Without one it uses the program's.
+    # A library's own RPATH would point to the host's files. Without it, the program's applies.
     if _patchelf(copy, "--print-rpath"):
         _patchelf(copy, "--remove-rpath")
 
@@ -71,7 +71,7 @@ def _add_module(module: str, source: Path, folder: Path) -> None:
 def _relocate(program: Path, on_host: Path) -> None:
     """Points a program at the runtime's loader and libraries."""
     for name in _needed(program):
-        if "/" in name:  # some builds of CPython name libpython by a path
+        if "/" in name:  # some builds of CPython refer to libpython by its path
             _patchelf(program, "--replace-needed", name, Path(name).name)
     _patchelf(program, "--set-interpreter", str(on_host / LOADER))
     # Unlike DT_RUNPATH, DT_RPATH also applies to what libraries and extension modules need.
@@ -87,7 +87,7 @@ def _soname(library: Path) -> str:
 
 
 def _loader_of(program: Path) -> Path | None:
-    """None for a static program or a script, for which patchelf fails."""
+    """Returns None for a static program or a script: patchelf fails on those."""
     done = _run_patchelf(program, "--print-interpreter")
     return None if done.returncode else Path(done.stdout.strip()).resolve()
 
@@ -103,7 +103,7 @@ def _patchelf(path: Path, *options: str) -> str:
 
 
 def _run_patchelf(path: Path, *options: str) -> subprocess.CompletedProcess[str]:
-    # pip installs it beside ipamd, in a folder that need not be on PATH. The image has Debian's.
+    # pip installs patchelf next to ipamd, in a folder that may not be on PATH.
     folders = os.pathsep.join([sysconfig.get_path("scripts"), *os.get_exec_path()])
     patchelf = shutil.which("patchelf", path=folders)
     if not patchelf:

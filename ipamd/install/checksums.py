@@ -12,7 +12,7 @@ def record(folder: Path) -> None:
 
 
 def match(folder: Path) -> bool:
-    """False if a file is missing, added or changed. A power cut can leave one full of zeros."""
+    """False if a file is missing, added or changed, for example zeroed by a power failure."""
     try:
         return bool(json.loads((folder / _FILE_NAME).read_bytes()) == _of_files(folder))
     except (OSError, ValueError):

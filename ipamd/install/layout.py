@@ -3,17 +3,17 @@
 from pathlib import Path
 
 PLUGIN = "aws-cni"
-# The container runtime calls loopback itself. Our network configuration chains the others.
+# Standard plugins. The container runtime calls loopback, and our CNI configuration lists the rest.
 COMPANIONS = ("loopback", "portmap", "bandwidth")
 
-# In the host's CNI bin folder. It has a subfolder for each runtime.
+# A folder in the host's CNI bin folder, with one subfolder for each runtime.
 FOLDER = "aws-cni.d"
-# In a runtime. PROGRAMS holds the plugins, ready to be copied to the CNI bin folder.
+# Names inside a runtime. PROGRAMS holds the plugins that are copied to the CNI bin folder.
 PYTHON = "python"
 LOADER = "ld.so"
 PROGRAMS = "bin"
 
-# In the image, beside the bundled plugins. It holds one runtime.
+# A folder in the image, next to the bundled plugins. It holds one runtime.
 PREBUILT = "aws-cni.prebuilt"
-# A program names its loader by an absolute path, so a runtime works in only one place.
+# A program refers to its loader by an absolute path, so the prebuilt runtime works only here.
 PREBUILT_FOR = Path("/opt/cni/bin")

@@ -1,12 +1,12 @@
-"""Prints, as JSON, the modules and shared libraries that the plugin makes an interpreter load.
+"""Prints, as JSON, the modules and shared libraries that CPython loads to run the plugin.
 
-`sources` runs this text in a new interpreter, and passes the folder that holds `cni`.
-It imports as little as it can, because whatever it imports ends up in the runtime.
+`sources` runs this script in a new interpreter. The argument is the folder that contains `cni`.
+Import as little as possible here: every imported module is copied into the runtime.
 """
 
 import sys
 
-# The codecs of East Asian locales need these. A CPython may be built without them.
+# The codecs of East Asian locales need these modules. Some builds of CPython lack them.
 _CODEC_MODULES = (
     "_multibytecodec",
     "_codecs_cn",
@@ -22,7 +22,7 @@ def main() -> None:
     path_finder = sys.meta_path[-1]
 
     class Recorder:
-        """Sees every import. sys.modules would miss a module that replaces itself there."""
+        """Records every import. sys.modules can miss a module that replaces its own entry."""
 
         def find_spec(self, name: str, path: "list[str] | None", target: None = None) -> None:
             specs.append(path_finder.find_spec(name, path))

@@ -1,8 +1,8 @@
-"""Puts the plugin's runtime on the host, and verifies it at every start.
+"""Installs the plugin's runtime on the host, and verifies it at every start.
 
-Many hosts have no Python, or another libc. So the plugin brings a runtime: a folder with CPython,
-its loader and libraries, and the plugins that run on them. The folder is named after its content.
-An upgrade therefore adds a folder, and a running plugin keeps the files that it started with.
+Many hosts have no Python, or a different libc. So the plugin has its own runtime: a folder with
+CPython, its loader and libraries, and the plugins. The folder's name is a digest of its content. An
+upgrade therefore adds a new folder, and a running plugin keeps the files that it started with.
 """
 
 import os
@@ -29,7 +29,7 @@ def install(bin_folder: Path, on_host: Path, bundled: Path) -> Path:
             draft.rename(folder)
         finally:
             shutil.rmtree(draft, ignore_errors=True)  # do not leave the disk full after a failure
-    os.utime(folder)  # `remove_old` goes by this time
+    os.utime(folder)  # `remove_old` sorts by modification time
     return folder
 
 
@@ -45,7 +45,7 @@ def _choose(on_host: Path, bundled: Path) -> tuple[str, Callable[[Path], None]]:
     prebuilt = next((bundled / PREBUILT).glob("*"), None)
     if prebuilt and on_host == PREBUILT_FOR:
         return prebuilt.name, partial(_copy, prebuilt)
-    # A wheel has no prebuilt runtime, and the image's does not work in another folder.
+    # A wheel has no prebuilt runtime, and the image's runtime works only in /opt/cni/bin.
     found = sources.find(bundled)
     name = sources.runtime_name(found, on_host)
     return name, partial(assembly.assemble, found, on_host / FOLDER / name)

@@ -18,16 +18,16 @@ _INSTALLER = Path(__file__).parent
 
 class Sources(NamedTuple):
     python: Path
-    modules: dict[str, Path]  # of the standard library, by module name
-    libraries: list[Path]  # with the loader
+    modules: dict[str, Path]  # standard library modules, by name
+    libraries: list[Path]  # including the loader
     companions: list[Path]
 
 
 def find(bundled: Path) -> Sources:
-    """The CPython that runs this process, and the companions that `bundled` has."""
+    """Finds the files of the running CPython, and the companion plugins in `bundled`."""
     python = Path(sys.executable).resolve()
     modules, mapped = _probe(python)
-    # The host's locale decides which codec CPython loads as it starts, so take them all.
+    # The host's locale decides which codec CPython loads at start, so include all codecs.
     for path in Path(encodings.__file__).parent.glob("[a-z]*.py"):
         modules[f"encodings.{path.stem}"] = path
     extensions = {path.resolve() for path in modules.values() if path.suffix == ".so"}
@@ -55,9 +55,9 @@ def runtime_name(sources: Sources, on_host: Path) -> str:
 
 
 def _probe(python: Path) -> tuple[dict[str, Path], set[Path]]:
-    # Without other variables: a library from LD_PRELOAD, for example, must not be copied.
+    # Drop all other variables, so that a library from LD_PRELOAD, for example, is not copied.
     environment = {k: v for k, v in os.environ.items() if k == "LD_LIBRARY_PATH"}
-    # With the plugin's own options: from CPython 3.13 on, -c itself imports a module.
+    # Use the same options as the plugin: from CPython 3.13, -c itself imports a module.
     program = (_INSTALLER / "probe.py").read_text()
     command = [str(python), "-ISc", program, str(zipapp.SOURCE.parent)]
     done = subprocess.run(command, env=environment, capture_output=True, text=True)

@@ -12,7 +12,7 @@ import cni
 from ipamd.errors import Problem
 
 SOURCE = Path(cni.__file__).parent
-# `python aws-cni` does the same through runpy, whose imports would slow every call.
+# `python aws-cni` would also run __main__, but through runpy, whose imports slow every call.
 _COMMAND = 'import sys,zipimport;exec(zipimport.zipimporter(sys.argv[1]).get_code("__main__"))'
 _LINE_LIMIT = 255
 # The flags and hash of a .pyc that is never compared with a source file (PEP 552).
@@ -20,7 +20,7 @@ _UNCHECKED = b"\x01\0\0\0" + bytes(8)
 
 
 def build(python: Path) -> bytes:
-    # -I ignores PYTHON* variables, and -S skips the site module. The kernel passes one argument.
+    # -I ignores PYTHON* variables, and -S skips `site`. A #! line allows only one argument.
     line = f"#!{python} -ISc{_COMMAND}\n".encode()
     if len(line) > _LINE_LIMIT:
         raise Problem(
@@ -28,7 +28,7 @@ def build(python: Path) -> bytes:
             "set HOST_CNI_BIN_PATH to a shorter path",
         )
     modules = {f"cni/{path.name}": ast.parse(path.read_bytes()) for path in SOURCE.glob("*.py")}
-    modules["__main__.py"] = _joined(modules.pop("cni/main.py"), modules["cni/grpc.py"])
+    modules["__main__.py"] = _inline_grpc(modules.pop("cni/main.py"), modules["cni/grpc.py"])
     buffer = io.BytesIO()
     buffer.write(line)
     with zipfile.ZipFile(buffer, "a") as archive:
@@ -42,8 +42,8 @@ def pyc(code: CodeType) -> bytes:
     return importlib.util.MAGIC_NUMBER + _UNCHECKED + marshal.dumps(code)
 
 
-def _joined(main: ast.Module, grpc: ast.Module) -> ast.Module:
-    """`main`, with the code of `grpc` in place of its import: imports from a zip are slow."""
+def _inline_grpc(main: ast.Module, grpc: ast.Module) -> ast.Module:
+    """Inlines `grpc` into `main`, because each import from a zip file is slow."""
     body: list[ast.stmt] = []
     for statement in main.body:
         imports_grpc = isinstance(statement, ast.ImportFrom) and statement.module == "cni.grpc"

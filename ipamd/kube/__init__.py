@@ -1,3 +1,3 @@
-"""The Kubernetes API: credentials, requests, watches and events. Nothing here knows the pool."""
+"""The Kubernetes client: credentials, requests, watches and events. It has no pool logic."""
 
 OLDEST = (1, 26)

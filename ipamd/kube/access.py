@@ -14,11 +14,11 @@ from ipamd.config import SERVICE_ACCOUNT, Settings
 from ipamd.errors import SettingsError
 from ipamd.kube.errors import ApiError
 
-# A path is read again for each request, because the file can be replaced at any time.
+# A token or PEM data, or its path. A path is read for each request, because files are rotated.
 Material = Path | bytes
 
 _CERTIFICATE = re.compile(r"-----BEGIN CERTIFICATE-----[^-]*-----END CERTIFICATE-----")
-# kubectl accepts a cluster's CA with an RSA key of 1024 bits, which Python's level 2 refuses.
+# kubectl accepts a CA with a 1024-bit RSA key. Python's default security level, 2, rejects it.
 _KUBECTL_CIPHERS = "@SECLEVEL=1:ECDHE+AESGCM:ECDHE+CHACHA20:ECDHE+AES:!SHA1"
 
 
@@ -30,7 +30,7 @@ class Server:
 
     @classmethod
     def at(cls, url: str, origin: str) -> Self:
-        """`origin` says where the URL was found. As with kubectl, the scheme may be left out."""
+        """`origin` names the URL's source, for errors. As in kubectl, the scheme is optional."""
         with contextlib.suppress(httpx2.InvalidURL, ValueError):
             parts = httpx2.URL(url if "://" in url else f"https://{url}")
             host, port = parts.raw_host.decode(), parts.port or 443
@@ -60,7 +60,7 @@ class Source(Protocol):
         """Raises ApiError."""
 
     def refused(self, credential: Credential) -> None:
-        """Called when the credential proved unusable, as after a 401."""
+        """Called when the credential does not work, for example after a 401."""
 
 
 @dataclass(frozen=True, repr=False)
@@ -85,7 +85,7 @@ class Stored:
 class Access:
     server: Server
     source: Source
-    authorities: Material = field(default=b"", repr=False)  # if empty, the system's
+    authorities: Material = field(default=b"", repr=False)  # empty: use the system's CAs
     server_name: str = ""
     verify: bool = True
 
@@ -96,11 +96,11 @@ class Access:
         if not self.verify:
             context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
         elif authorities:
-            _trust(context, authorities)
+            _load_authorities(context, authorities)
         else:
             context.load_default_certs()
         if credential.certificate or credential.key:
-            _present(context, credential)
+            _load_client_certificate(context, credential)
         return context
 
 
@@ -126,7 +126,7 @@ def read(material: Material) -> bytes:
 
 
 def bearer(text: bytes) -> bytes:
-    """Checked here, because the HTTP library would quote a bad header in its error."""
+    """Validates a token. httpx2 would put an invalid token, a secret, in its error message."""
     token = text.removeprefix(b"\xef\xbb\xbf").strip()
     if not all(0x20 < byte < 0x7F for byte in token):
         raise ApiError(
@@ -136,8 +136,8 @@ def bearer(text: bytes) -> bytes:
     return token
 
 
-def _trust(context: ssl.SSLContext, bundle: bytes) -> None:
-    """Like kubectl, skips what is not a valid certificate. OpenSSL would refuse the whole file."""
+def _load_authorities(context: ssl.SSLContext, bundle: bytes) -> None:
+    """Skips invalid certificates, like kubectl. OpenSSL would reject the whole bundle."""
     context.set_ciphers(_KUBECTL_CIPHERS)
     for certificate in _CERTIFICATE.findall(bundle.decode("ascii", "ignore")):
         with contextlib.suppress(ssl.SSLError):
@@ -148,8 +148,8 @@ def _trust(context: ssl.SSLContext, bundle: bytes) -> None:
         )
 
 
-def _present(context: ssl.SSLContext, credential: Credential) -> None:
-    # Python loads a key only from a path. A memfd gives it one, and keeps the key off the disk.
+def _load_client_certificate(context: ssl.SSLContext, credential: Credential) -> None:
+    # Python loads a key only from a path. A memfd has a path, and is never written to disk.
     with open(os.memfd_create("client-certificate"), "wb", buffering=0) as pem:
         pem.write(credential.certificate + b"\n" + credential.key)
         try:

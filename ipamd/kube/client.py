@@ -1,4 +1,4 @@
-"""Requests to the API server. It obeys Retry-After, and logs a lasting failure once."""
+"""Sends requests to the API server. Obeys Retry-After, and logs a repeated failure only once."""
 
 import asyncio
 import json
@@ -46,7 +46,7 @@ class Resource:
         return self.root + "".join(f"/{quote(step, safe='')}" for step in steps if step)
 
     def __str__(self) -> str:
-        """As RBAC names it."""
+        """The resource's name in an RBAC rule, such as "nodes/status"."""
         return f"{self.plural}/{self.part}" if self.part else self.plural
 
 
@@ -64,7 +64,7 @@ class Client:
         body: Json | None = None,
         query: Mapping[str, object] | None = None,
     ) -> Json:
-        """A patch is a strategic merge patch. Raises ApiError."""
+        """Sends one request. "patch" sends a strategic merge patch. Raises ApiError."""
         async with self.open(verb, resource, body, query) as exchange:
             answer = await exchange.body()
         try:
@@ -108,7 +108,7 @@ class Client:
             yield exchange
 
     def complain(self, topic: str, error: ApiError) -> None:
-        """Counts a failure. Warns once for each status, until the topic next succeeds."""
+        """Counts a failure. Logs one warning per topic and status, until the topic succeeds."""
         metrics.ERRORS.labels("kubernetes").inc()
         known = self._logged.setdefault(topic, set())
         level = logging.DEBUG if error.status in known else logging.WARNING
@@ -116,7 +116,7 @@ class Client:
         known.add(error.status)
 
     def retry_after(self, what: str, seconds: object) -> None:
-        """Delays the next such request. Like client-go, it accepts only a number of seconds."""
+        """Delays the next request for `what`. Like client-go, ignores a date in Retry-After."""
         if str(seconds).isdecimal():
             wait = min(float(str(seconds)), _LONGEST_RETRY_AFTER) * random.uniform(1, 1.25)
             self._not_before[what] = time.monotonic() + wait

@@ -1,4 +1,4 @@
-"""ENIConfigs: the subnet and groups that each names, and who may use it."""
+"""Watches ENIConfigs: their subnet and security groups, and which namespaces may use them."""
 
 import re
 from dataclasses import dataclass
@@ -45,7 +45,7 @@ def _reduce(config: Json) -> EniConfig:
 
 
 def _choice(name: str, spec: Any) -> PoolChoice:
-    """The CRD has no schema, so the API server accepts any spec."""
+    """Validates the spec. The CRD has no schema, so the API server accepts anything."""
     if not isinstance(spec, dict) or not spec.get("subnet"):
         raise ValueError("has no spec.subnet")
     for key in spec:

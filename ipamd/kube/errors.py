@@ -1,4 +1,4 @@
-"""How a request to the API server fails."""
+"""The errors of a request to the API server."""
 
 from ipamd.errors import Problem
 

@@ -1,4 +1,4 @@
-"""Writes Warning events. A repeat raises the count of the same Event, at growing intervals."""
+"""Writes Warning events. A repeated event updates the count of one Event, less and less often."""
 
 import asyncio
 import contextlib
@@ -13,9 +13,9 @@ from ipamd.kube.errors import ApiError
 _MOST_SERIES = 256
 _MESSAGE_CHARACTERS = 1024
 _FIRST_PAUSE, _LONGEST_PAUSE = 2.0, 300.0
-# After this long without a repeat, the next begins a new Event.
+# If an event repeats after a longer gap than this, it gets a new Event object.
 _SERIES_SECONDS = 600.0
-# The rate limit of the node: a burst of this many events, then one every this many seconds.
+# The node's rate limit: a burst of _BURST events, then one event every _SPACING seconds.
 _BURST, _SPACING = 25, 2.0
 
 
@@ -46,11 +46,11 @@ def timestamp() -> str:
 
 class Recorder:
     def __init__(self, client: Client, node: str) -> None:
-        # The kubelet gives a Node's name as its UID, and `kubectl describe` looks for that.
+        # The kubelet's events use a Node's name as its UID, and `kubectl describe` expects that.
         self.node = Subject("Node", "", node, node)
         self._client = client
         self._series: dict[tuple[Subject, str], _Series] = {}  # least recently seen first
-        self._news = asyncio.Event()
+        self._queued = asyncio.Event()
 
     def warn(self, subject: Subject, reason: str, message: str) -> None:
         """Queues the event and returns at once. `run` writes it."""
@@ -64,14 +64,14 @@ class Recorder:
         self._series[subject, reason] = series
         if len(self._series) > _MOST_SERIES:
             del self._series[next(iter(self._series))]
-        self._news.set()
+        self._queued.set()
 
     async def run(self) -> None:
-        backoff, paid_until = Backoff(), 0.0
+        backoff, limited_until = Backoff(), 0.0
         while True:
             (subject, reason), series = await self._next_due()
-            paid_until = max(paid_until, time.monotonic()) + _SPACING
-            await asyncio.sleep(paid_until - _BURST * _SPACING - time.monotonic())
+            limited_until = max(limited_until, time.monotonic()) + _SPACING
+            await asyncio.sleep(limited_until - _BURST * _SPACING - time.monotonic())
             count = series.count
             try:
                 await self._write(subject, reason, series)
@@ -85,27 +85,27 @@ class Recorder:
 
     async def _next_due(self) -> tuple[tuple[Subject, str], _Series]:
         while True:
-            self._news.clear()
-            behind = (item for item in self._series.items() if item[1].written < item[1].count)
-            first = min(behind, key=lambda item: item[1].due, default=None)
+            self._queued.clear()
+            unwritten = (item for item in self._series.items() if item[1].written < item[1].count)
+            first = min(unwritten, key=lambda item: item[1].due, default=None)
             if first and first[1].due <= time.monotonic():
                 return first
             with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout(first[1].due - time.monotonic() if first else None):
-                    await self._news.wait()
+                    await self._queued.wait()
 
     async def _write(self, subject: Subject, reason: str, series: _Series) -> None:
         namespace = subject.namespace or "default"
-        news = {"count": series.count, "lastTimestamp": series.last, "message": series.message}
+        update = {"count": series.count, "lastTimestamp": series.last, "message": series.message}
         if series.exists:
             try:
                 event = Resource("events", namespace=namespace, name=series.name)
-                await self._client.call("patch", event, news)
+                await self._client.call("patch", event, update)
                 return
             except ApiError as error:
                 if error.status != 404:  # the server drops an Event after an hour
                     raise
-        whole = news | {
+        whole = update | {
             "metadata": {"name": series.name},
             "involvedObject": {"apiVersion": "v1", **subject._asdict()},
             "type": "Warning",

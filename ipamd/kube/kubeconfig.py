@@ -1,4 +1,4 @@
-"""Reads a kubeconfig's current context. No error quotes the file, which holds secrets."""
+"""Reads a kubeconfig's current context. Errors must not quote the file: it contains secrets."""
 
 import base64
 import shutil
@@ -34,7 +34,7 @@ class _Section(BaseModel):
 
 
 class _Entry(_Section):
-    """An item of a named list. Only those that the current context uses are validated."""
+    """A named list item. Its content is validated only if the current context uses it."""
 
     name: str
     value: str = ""
@@ -212,5 +212,5 @@ def _plugin(section: _Exec, folder: Path, cluster: dict[str, Any]) -> Plugin:
     variables = {entry.name: entry.value for entry in section.env}
     if any("=" in name for name in variables):
         raise Problem("a name in the plugin's env holds '='", "give `name` and `value` apart")
-    told = cluster if section.wants_cluster else None
-    return Plugin([command, *section.args], variables, section.version, told)
+    cluster_info = cluster if section.wants_cluster else None
+    return Plugin([command, *section.args], variables, section.version, cluster_info)

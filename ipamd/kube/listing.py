@@ -1,6 +1,6 @@
-"""Reads a list's items one at a time.
+"""Parses a Kubernetes list one item at a time.
 
-Parsing a node's pods all at once takes megabytes, which Python does not give back to the system.
+Parsing all of a node's pods at once takes megabytes, which Python does not return to the OS.
 """
 
 import json
@@ -14,7 +14,7 @@ _value = json.JSONDecoder().raw_decode
 
 
 def read(answer: bytearray, take: Callable[[Json], None]) -> Json:
-    """Passes each item to `take`, and returns the list's other fields."""
+    """Passes each item to `take`, and returns the list's other fields. Empties `answer`."""
     fields = {}
     try:
         text = answer.decode()

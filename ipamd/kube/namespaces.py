@@ -1,4 +1,4 @@
-"""The cluster's namespaces, of which the daemon keeps one annotation each."""
+"""Watches the cluster's namespaces, and caches one annotation of each."""
 
 from ipamd.kube.client import Client, Json, Resource
 from ipamd.kube.watch import Watch

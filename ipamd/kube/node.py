@@ -1,4 +1,4 @@
-"""The fields that the daemon caches of its Node, and the condition and taint that it sets."""
+"""Watches the daemon's own Node, and sets its condition and taint."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -39,7 +39,7 @@ async def set_condition(client: Client, name: str, before: OwnNode, trouble: str
 
 
 async def set_taint(client: Client, name: str, tainted: bool) -> OwnNode:
-    """A patch replaces all the taints, so it is made to fail if the Node has changed meanwhile."""
+    """A patch replaces all taints, so the resourceVersion guards against concurrent changes."""
     resource = Resource("nodes", name=name)
     node = await client.call("get", resource)
     taints = [taint for taint in node.get("spec", {}).get("taints", ()) if taint["key"] != TAINT]

@@ -1,4 +1,4 @@
-"""Credentials from a kubeconfig's exec plugin, kept until they expire or are refused."""
+"""Runs a kubeconfig's exec plugin, and caches its credentials until they expire or get a 401."""
 
 import asyncio
 import json
@@ -13,7 +13,7 @@ from ipamd.kube.access import Credential, bearer
 from ipamd.kube.errors import ApiError
 
 _TIMEOUT_SECONDS = 60
-# Credentials are kept at least this long, or already expired ones would run the plugin in a loop.
+# The minimum cache time. Without it, a plugin that returns expired credentials would run in a loop.
 _SHORTEST_SECONDS = 5
 
 
@@ -30,17 +30,17 @@ class Plugin:
         self._argv = argv
         self._variables = {**variables, "KUBERNETES_EXEC_INFO": json.dumps(request, default=str)}
         self._api_version = api_version
-        self._kept: Credential | None = None
+        self._cached: Credential | None = None
 
     async def current(self) -> Credential:
-        kept = self._kept
-        if kept is None or (kept.expires is not None and kept.expires <= time.time()):
-            kept = self._kept = self._parse(await asyncio.to_thread(self._run))
-        return kept
+        cached = self._cached
+        if cached is None or (cached.expires is not None and cached.expires <= time.time()):
+            cached = self._cached = self._parse(await asyncio.to_thread(self._run))
+        return cached
 
     def refused(self, credential: Credential) -> None:
-        if credential is self._kept:
-            self._kept = None
+        if credential is self._cached:
+            self._cached = None
 
     def _run(self) -> bytes:
         try:
@@ -61,7 +61,7 @@ class Plugin:
         return done.stdout
 
     def _parse(self, output: bytes) -> Credential:
-        """No error quotes the output, which may hold a secret."""
+        """Errors must not quote the output, because it may contain a secret."""
         try:
             answer = json.loads(output)
             version, status = answer["apiVersion"], answer["status"]

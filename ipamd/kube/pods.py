@@ -1,4 +1,4 @@
-"""The fields that the daemon caches of its node's pods, and the annotation that it writes."""
+"""Watches the pods on this node, and writes the annotation with a pod's address."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -25,7 +25,7 @@ class PodState:
         return not (self.address or self.ending)
 
     def answers_to(self, uid: str) -> bool:
-        """Whether an ADD is for this pod, not another of the same name. `uid` may be empty."""
+        """Whether an ADD with `uid`, which may be empty, is for this instance of the pod."""
         return uid in (self.uid, self.static_uid) if uid else not self.ending
 
 
@@ -34,7 +34,7 @@ def watch(client: Client, node: str) -> Watch[PodState]:
 
 
 async def annotate(client: Client, state: PodState, address: str) -> None:
-    """An empty address removes the annotation. The UID makes it fail on a replacement pod."""
+    """An empty address removes the annotation. The UID protects a newer pod of the same name."""
     patch = {"metadata": {"uid": state.uid, "annotations": {ANNOTATION: address or None}}}
     pod = Resource("pods", namespace=state.pod.namespace, name=state.pod.name)
     await client.call("patch", pod, patch)

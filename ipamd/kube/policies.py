@@ -1,4 +1,4 @@
-"""What NetworkPolicy needs of the whole cluster: its policies, its pods and its namespaces."""
+"""The cluster-wide watches that NetworkPolicy needs: policies, pods and namespaces."""
 
 from ipamd.kube.client import Client, Json, Resource
 from ipamd.kube.pods import ANNOTATION

@@ -1,4 +1,4 @@
-"""HTTPS to the API server: an httpx2 connection pool that follows the current credentials."""
+"""HTTPS to the API server: an httpx2 connection pool that is replaced when certificates change."""
 
 import asyncio
 import json
@@ -21,7 +21,7 @@ T = TypeVar("T")
 _CONNECT_SECONDS = 10
 _HEADERS_SECONDS = 60
 _IDLE = httpx2.Limits(max_keepalive_connections=4, keepalive_expiry=60)
-# With these, the kernel notices a dead peer within a minute, and the daemon need not wake up.
+# TCP keepalives let the kernel detect a dead peer within a minute, without waking the daemon.
 _KEEPALIVE = (
     (socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1),
     (socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, 30),
@@ -36,7 +36,7 @@ _HEADERS = {
 
 
 class Exchange:
-    """One request and its response. Its methods raise ApiError, at the latest after `seconds`."""
+    """One request and its response. Its methods raise ApiError on failure, or after `seconds`."""
 
     response: httpx2.Response
 
@@ -60,7 +60,7 @@ class Exchange:
             method, path, params=query, content=body, headers=headers, extensions=tls
         )
         self.response = await self._wait(self._pool.send(request, stream=True), _HEADERS_SECONDS)
-        if self._pool.is_closed:  # closing a pool misses a connection that is still being made
+        if self._pool.is_closed:  # closing the pool skips connections that are still opening
             await self.response.aclose()
             raise Superseded
         if self.response.status_code == 401:
@@ -73,7 +73,7 @@ class Exchange:
         return whole
 
     async def lines(self) -> AsyncGenerator[bytes, None]:
-        """httpx2's `aiter_lines` also splits at U+0085, which any annotation may hold."""
+        """Splits only at newlines. `aiter_lines` also splits at U+0085, valid in annotations."""
         rest, chunks = b"", self.response.aiter_bytes()
         while chunk := await self._wait(anext(chunks, b"")):
             *lines, rest = (rest + chunk).split(b"\n")
@@ -81,7 +81,7 @@ class Exchange:
                 yield line
 
     async def _wait(self, step: Awaitable[T], seconds: float = math.inf) -> T:
-        # The server checks a watch's credentials only at its start, so we end it when they expire.
+        # The server checks credentials only when a watch starts, so end the watch when they expire.
         valid_for = (self._credential.expires or math.inf) - time.time()
         seconds = min(seconds, self._deadline - time.monotonic(), valid_for)
         try:
@@ -115,7 +115,7 @@ class Transport:
             tls = access.tls(pem[0], credential)
         except ApiError:
             access.source.refused(credential)
-            if old:  # Certificate and key are two files, and only one may have been replaced yet.
+            if old:  # During a rotation, only one of the certificate and the key may be new.
                 return old
             raise
         self._pem = pem
@@ -154,8 +154,8 @@ def _unreachable(server: Server, error: BaseException) -> ApiError:
 
 
 def _cause(error: BaseException) -> BaseException:
-    """The error of the socket or of TLS, which httpx2 wraps in several others."""
-    if isinstance(error, ExceptionGroup):  # one for each address of the server's name
+    """Finds the socket or TLS error, which httpx2 wraps in several other exceptions."""
+    if isinstance(error, ExceptionGroup):  # one error for each IP address of the server
         return _cause(error.exceptions[0])
     found = isinstance(error, TimeoutError) or (isinstance(error, OSError) and error.errno)
     inner = error.__cause__ or error.__context__

@@ -1,4 +1,4 @@
-"""Refuses a Kubernetes that is too old."""
+"""Checks that the cluster's Kubernetes version is supported."""
 
 import logging
 import re
@@ -14,7 +14,7 @@ log = logging.getLogger(__name__)
 
 
 async def ask(client: Client) -> Json:
-    """Retries until the API server answers. The result is empty if the server refuses."""
+    """Retries until the API server answers. Returns {} after a permanent error, such as 403."""
     backoff = Backoff()
     while True:
         try:
@@ -26,7 +26,7 @@ async def ask(client: Client) -> Json:
 
 
 def check(answer: Json) -> None:
-    # Vendors add to both forms, as in "v1.25.16-eks-8cb36c9" and a minor of "25+".
+    # Vendors add suffixes to both fields: gitVersion "v1.25.16-eks-8cb36c9", or minor "25+".
     for name in (str(answer.get("gitVersion")), f"{answer.get('major')}.{answer.get('minor')}"):
         if found := re.match(r"v?([1-9]\d*)\.(\d+)", name):
             if (int(found[1]), int(found[2])) < OLDEST:

@@ -21,22 +21,22 @@ T = TypeVar("T")
 Key = tuple[str, str]  # namespace and name
 
 _PAGE = 100
-_PAGE_OF_MANY = 250
+_LARGE_PAGE = 250
 _GRACE_SECONDS = 30
-# A watch that lasted this long resets the backoff, however it ended.
+# A watch that lasts this long resets the backoff, even if it ends with an error.
 _STABLE_SECONDS = 5
-# By then a resumed watch has received the missed events, or the error that its version is too old.
+# Assume that a resumed watch gets its missed events, or a "too old" error, within this time.
 _CATCH_UP_SECONDS = 0.25
 
 
 class Watch(Generic[T]):
-    """Keeps of each object only what `reduce` returns, and nothing if that is None.
+    """Caches `reduce(object)` for each object, and skips objects for which it returns None.
 
-    The server is asked to end each watch after one to two times `seconds`. If it does not, the
-    client ends it, because a proxy can hold a connection open and pass nothing on.
+    Each watch request asks the server to end it after between `seconds` and twice that. The client
+    has a timeout too, because a proxy can keep a connection open and forward nothing.
 
-    Set `paged` where the objects may be many: each list is then current, and read in pages.
-    Otherwise the server's cache may answer, which is cheaper, but can be stale and is not paged.
+    Set `paged` if there can be many objects. Each list is then up to date, and is read in pages.
+    Otherwise the server may answer from its cache, which is cheaper but can be stale and unpaged.
     """
 
     def __init__(
@@ -51,9 +51,9 @@ class Watch(Generic[T]):
         paged: bool = False,
     ) -> None:
         self.objects: dict[Key, T] = {}
-        self.synced = False  # a list has been read; since then, `objects` may have fallen behind
-        self.live = False  # `objects` is current, as far as can be known
-        self.failure: ApiError | None = None  # of the last try, until one succeeds
+        self.synced = False  # a list has completed, but `objects` may be stale by now
+        self.live = False  # the watch is connected and has caught up
+        self.failure: ApiError | None = None  # the last error, until an attempt succeeds
         self._client = client
         self._resource = resource
         self._reduce = reduce
@@ -70,19 +70,19 @@ class Watch(Generic[T]):
         self._backoff = Backoff()
 
     def on_change(self, listener: Callable[[T | None, T | None], None]) -> None:
-        """Called with what an object was and what it now is, whenever the two differ."""
+        """Calls `listener(old, new)` when a cached value changes. None means "not cached"."""
         self._listeners.append(listener)
 
     def on_list(self, listener: Callable[[], None]) -> None:
-        """Called after each whole list, even an empty one."""
+        """Calls `listener` after each complete list, even an empty one."""
         self._list_listeners.append(listener)
 
     def on_news(self, listener: Callable[[], None]) -> None:
-        """Called after a change, a list or a failure, but not in the middle of a list."""
+        """Calls `listener` after a watch event, a complete list, a failure or a reconnection."""
         self._news_listeners.append(listener)
 
     async def run(self) -> None:
-        """Ends only by raising a listener's error. If run again, it repeats the failed call."""
+        """Runs until a listener raises. If restarted, it first repeats the call that failed."""
         self._deliver()
         while True:
             try:
@@ -102,13 +102,13 @@ class Watch(Generic[T]):
 
     @contextmanager
     def _parsing(self) -> Iterator[None]:
-        """Wraps code that reads the server's objects. No listener may be called inside it."""
+        """Turns parsing errors into ApiError. Call no listener inside: it would hide their bugs."""
         try:
             yield
         except (LookupError, TypeError, AttributeError, ValueError, RecursionError) as fault:
-            odd = f"the API server's {self._resource} have an unexpected form ({fault!r})"
-            error = ApiError(odd, "check the server's address")
-            self._client.complain(odd, error)
+            cause = f"the API server's {self._resource} have an unexpected form ({fault!r})"
+            error = ApiError(cause, "check the server's address")
+            self._client.complain(cause, error)
             self._must_list = True
             raise error from None
 
@@ -118,25 +118,25 @@ class Watch(Generic[T]):
             unknown = f"the API server has no {self._resource.path}"
             self._client.complain(unknown, ApiError(unknown, "install its definition", 404))
             self._must_list = True
-        # Our version is too old for the server; or too new, as after etcd was restored.
+        # Our resource version is too old for the server, or too new after a restore of etcd.
         if error.status == 410 or "Too large resource version" in error.cause:
             if self._must_list or error.status != 410:
                 self._version = ""
             self._must_list = True
         else:
             self.failure = error
-            self._announce()
+            self._notify()
 
-    def _announce(self) -> None:
+    def _notify(self) -> None:
         for listener in self._news_listeners:
             listener()
 
     async def _list(self) -> None:
         size = _PAGE
         if self._paged:
-            self._version, size = "", _PAGE_OF_MANY
-        # Any version but "" lets the server answer from its cache. But with both a limit and a
-        # version other than "0", it reads the whole cluster's objects from etcd, for every node.
+            self._version, size = "", _LARGE_PAGE
+        # Any version except "" lets the server answer from its cache. However, a limit together
+        # with a version other than "0" makes it read the whole cluster's objects from etcd.
         query: dict[str, object] = {"limit": size} if self._version in ("", "0") else {}
         if self._version:
             query |= {"resourceVersion": self._version, "resourceVersionMatch": "NotOlderThan"}
@@ -163,7 +163,7 @@ class Watch(Generic[T]):
         for listener in self._list_listeners:
             listener()
         self._version, self._must_list = version, False
-        self._announce()
+        self._notify()
 
     async def _page(self, query: Json, take: Callable[[Json], None]) -> tuple[str, str]:
         """Returns the list's resource version, and the continue token if another page follows."""
@@ -174,7 +174,7 @@ class Watch(Generic[T]):
             return metadata["resourceVersion"], metadata.get("continue", "")
 
     async def _follow(self) -> bool:
-        """True if the watch lasted its full time, so that the next one needs no pause."""
+        """Returns True if the watch lasted its full time, so the next one can start at once."""
         seconds = random.randint(self._seconds, 2 * self._seconds)
         query = self._selectors | {
             "watch": "true",
@@ -191,7 +191,7 @@ class Watch(Generic[T]):
             timer = asyncio.get_running_loop().call_later(_CATCH_UP_SECONDS, self._caught_up)
             try:
                 async for line in lines:
-                    self._take(line)
+                    self._handle_event(line)
             finally:
                 timer.cancel()
                 self.live = False
@@ -202,9 +202,9 @@ class Watch(Generic[T]):
     def _caught_up(self) -> None:
         if not self.live:
             self.live = True
-            self._announce()
+            self._notify()
 
-    def _take(self, line: bytes) -> None:
+    def _handle_event(self, line: bytes) -> None:
         with self._parsing():
             event = decode(line)
             kind, item = event["type"], event["object"]
@@ -217,7 +217,7 @@ class Watch(Generic[T]):
                 return
             key, value = _key(item), None if kind == "DELETED" else self._reduce(item)
         self._put(key, value)
-        self._announce()
+        self._notify()
 
     def _put(self, key: Key, new: T | None) -> None:
         old = self.objects.get(key)

@@ -1,1 +1,1 @@
-"""Talking to the kernel: sockets, requests, snapshots of its state, and its notices."""
+"""Netlink: sockets, requests, snapshots of the kernel's state, and change notifications."""

@@ -1,4 +1,4 @@
-"""Links, addresses, routes and rules as plain data, and a snapshot of all that a namespace has."""
+"""Links, addresses, routes and rules as plain data, and a snapshot of them for one namespace."""
 
 import errno
 import struct
@@ -102,7 +102,7 @@ class Address(NamedTuple):
     @classmethod
     def parse(cls, body: bytes) -> Self:
         found = attributes(body, 8)
-        # IPv6 gives a local address only if there is a peer's too.
+        # For IPv6, the kernel sends IFA_LOCAL only if the address has a peer.
         own = found.get(_IFA_LOCAL) or found[_IFA_ADDRESS]
         return cls(number(body[4:8]), ip_address(own), body[1])
 
@@ -117,7 +117,7 @@ class Address(NamedTuple):
 
 
 class HiddenAddress(Address):
-    """One that the host never chooses as a packet's source."""
+    """An address with host scope, which the kernel never chooses as a packet's source."""
 
     def add(self) -> bytes:
         scope = rtnl.rt_scope["host"]
@@ -155,7 +155,7 @@ class Route(NamedTuple):
     ifindex: int
     gateway: Ip | None = None
     metric: int = 0
-    # For a route with several next hops, or a next-hop object: the links that it leads out by.
+    # The output links of a multipath route, or of a route that uses a nexthop object.
     hops: tuple[int, ...] = ()
 
     @classmethod
@@ -183,15 +183,15 @@ class Route(NamedTuple):
         return not self.destination.prefixlen
 
     def add(self) -> bytes:
-        """Takes the place of any other route to the same destination."""
+        """Replaces an existing route to the same destination, like `ip route replace`."""
         return self._request(rtnl.RTM_NEWROUTE, NLM_F_CREATE | NLM_F_REPLACE)
 
     def append(self) -> bytes:
-        """Goes behind any other route to the same destination."""
+        """Keeps existing routes to the same destination, like `ip route append`."""
         return self._request(rtnl.RTM_NEWROUTE, NLM_F_CREATE | NLM_F_APPEND)
 
     def delete(self) -> bytes:
-        # The kernel matches such a route only if the request names no next hop.
+        # The kernel deletes a route with `hops` only if the request has no next hop.
         route = self._replace(ifindex=0, gateway=None) if self.hops else self
         return route._request(rtnl.RTM_DELROUTE, 0)
 
@@ -219,11 +219,11 @@ class Rule(NamedTuple):
     source: Network
     destination: Network
     mark: Mark | None = None
-    # In place of a table: the priority to go on from. 0 makes a `nop`, which is a goto's target.
+    # The priority to jump to, instead of a table lookup. 0 means `nop`, used as a goto's target.
     goto: int | None = None
-    # The table's default route does not count, as with `suppress_prefixlength 0`.
+    # Ignore the table's default route (`suppress_prefixlength 0`).
     skips_default: bool = False
-    # False if it has a selector or an action that none of ours has.
+    # False if the rule has a selector or an action that the daemon's rules never use.
     plain: bool = True
 
     @classmethod
@@ -312,22 +312,22 @@ class Snapshot:
         return sorted(self.rules, key=lambda rule: (rule.family, rule.priority, str(rule)))
 
     def link_with_mac(self, mac: str) -> Link | None:
-        """Names change after a hot-plug, so an ENI is known by its MAC.
+        """Finds an ENI's link by its MAC, because a link's name can change after a hot-plug.
 
-        A VLAN or ipvlan link shares its parent's MAC, and is made after it.
+        A VLAN or ipvlan link has its parent's MAC and a higher index, so take the lowest index.
         """
         return min((link for link in self.links.values() if link.mac == mac), default=None)
 
 
 def _dump(netlink: Netlink, kind: int, header: int, families: Collection[int]) -> Iterator[bytes]:
     for af in (AF[family] for family in families):
-        # Asked for a family that it lacks, the kernel answers with all that it has.
+        # If the kernel does not support the requested family, it dumps all families.
         dumped = netlink.dump(kind, bytes([af]).ljust(header, b"\0"))
         yield from (body for body in dumped if body[0] == af)
 
 
 def is_configured(route: bytes) -> bool:
-    """False for what the kernel keeps by itself: local, link-local and cached routes."""
+    """False for the routes that the kernel manages itself: local, link-local and cached."""
     if route[4] == LOCAL_TABLE or number(route[8:12]) & _RTM_F_CLONED:
         return False
     return route[0] == AF[4] or not Route.parse(route).destination.is_link_local
@@ -355,9 +355,9 @@ def has_link(netlink: Netlink, name: str) -> bool:
 
 
 def namespace_ids(netlink: Netlink) -> list[int]:
-    """By which this namespace knows others: any to which one of its links has led.
+    """The IDs (nsids) that this namespace has for others, such as those with a veth peer.
 
-    It is among them itself, once it has looked into one whose links lead back here.
+    The list includes its own ID after it has dumped a namespace whose links have a peer here.
     """
     return [number(attributes(b, 4)[_NETNSA_NSID]) for b in netlink.dump(_RTM_GETNSID, bytes(4))]
 
@@ -367,7 +367,7 @@ def ipvlans_in(netlink: Netlink, nsid: int) -> list[Link]:
     try:
         bodies = netlink.dump(rtnl.RTM_GETLINK, bytes(_LINK.size) + target)
     except KernelError as error:
-        if error.errno != errno.EINVAL:  # the namespace has just gone
+        if error.errno != errno.EINVAL:  # the namespace was just deleted
             raise
         return []
     details = ((body, attributes(body, _LINK.size).get(_IFLA_LINKINFO, b"")) for body in bodies)

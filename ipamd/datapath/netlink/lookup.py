@@ -1,4 +1,4 @@
-"""Asking the kernel which way it would route a packet. No packet is sent."""
+"""Asks the kernel how it would route a packet, like `ip route get`. No packet is sent."""
 
 import errno
 from collections.abc import Iterator
@@ -13,7 +13,7 @@ from ipamd.datapath.netlink.kernel import Route, Rule, Snapshot
 from ipamd.datapath.netlink.sockets import Netlink
 from ipamd.errors import KernelError
 
-# Without this flag the answer names the main table, whichever held the route.
+# Without this flag, the kernel always reports the main table, even if another table matched.
 _RTM_F_LOOKUP_TABLE = 0x1000
 _REFUSALS = {
     errno.ENODEV: "the link has just been deleted",
@@ -46,7 +46,7 @@ def way(
     arrives_on: int = 0,
     mark: int = 0,
 ) -> Way | NoWay:
-    """For a packet that arrives on a link; without one, for a packet of the host's own."""
+    """`arrives_on` is the index of the input link, or 0 for a packet that the host sends."""
     query = rtmsg()
     family, bits = destination.version, destination.max_prefixlen
     query.update(family=AF[family], dst_len=bits, src_len=bits, flags=_RTM_F_LOOKUP_TABLE)
@@ -58,8 +58,8 @@ def way(
     ]
     query["header"].update(type=rtnl.RTM_GETROUTE, flags=NLM_F_REQUEST)
     query.encode()
-    # The kernel names the table but not the rule, so that is the first which fits both.
-    rules = list(_rules_met(found, source, destination, mark))
+    # The kernel reports only the table, so assume the first matching rule that uses that table.
+    rules = list(_matching_rules(found, source, destination, mark))
     try:
         answer = netlink.get(f"look up the route to {destination}", bytes(query.data))
     except KernelError as error:
@@ -69,17 +69,17 @@ def way(
         return NoWay(tableless, _REFUSALS[error.errno])
     route = Route.parse(answer)
     rules = [rule for rule in rules if rule.table == route.table]
-    # One that is not plain has selectors which we do not read, and which may not fit.
+    # Prefer plain rules. The others have selectors that we do not parse, and may not match.
     rule = min(rules, key=lambda rule: not rule.plain, default=None)
     local = answer[7] == rtnl.rt_type["local"]
-    # IPv6 looks at this only when it comes to forward the packet.
+    # An IPv6 route lookup ignores this sysctl. The kernel checks it only when it forwards.
     if family == 6 and arrives_on and not local and sysctl.read(FORWARDING[6]) == "0":
         return NoWay(None, "forwarding is off")
     return Way(rule, route.table, route.ifindex, route.gateway, local)
 
 
-def _rules_met(found: Snapshot, source: Ip, destination: Ip, mark: int) -> Iterator[Rule]:
-    """The rules that fit the packet, in order, less those that a goto jumps over."""
+def _matching_rules(found: Snapshot, source: Ip, destination: Ip, mark: int) -> Iterator[Rule]:
+    """The rules that match the packet, in order, without those that a goto skips."""
     rules = [rule for rule in found.rules_in_order() if rule.family == source.version]
     resume_at = 0
     for rule in rules:

@@ -1,4 +1,4 @@
-"""The kernel's notices of changes to links, addresses, routes, rules and forwarding sysctls."""
+"""Reads netlink notifications of changes to links, addresses, routes, rules and sysctls."""
 
 import socket
 from collections.abc import Collection
@@ -28,13 +28,13 @@ _ALL_LINKS = 0xFFFFFFFF
 
 @dataclass
 class Notices:
-    # The last word on each link, by index. None: it was deleted.
+    # The latest state of each changed link, by index. None means that the link was deleted.
     links: dict[int, Link | None] = field(default_factory=dict)
-    # Every state that a link was in meanwhile.
+    # Every state that was reported for a link, including those that a later one replaced.
     states: set[Link] = field(default_factory=set)
-    # Links that lost what a pod's veth needs. One that was down has, even if it is up again.
+    # Links that lost an address or route that a pod needs. Setting a link down has this effect.
     stripped: set[int] = field(default_factory=set)
-    # Somebody else changed routing, or notices were lost.
+    # Another program changed routing, or notifications were lost.
     routing: bool = False
 
 
@@ -57,7 +57,7 @@ class Monitor:
                 continue
             for kind, _, _, port, body in messages(data):
                 if kind in (rtnl.RTM_NEWLINK, rtnl.RTM_DELLINK):
-                    if body[0] == socket.AF_UNSPEC:  # bridges tell of their ports this way too
+                    if body[0] == socket.AF_UNSPEC:  # skip the AF_BRIDGE messages for ports
                         _note_link(notices, kind, body)
                 elif port == self._own_port:
                     continue
@@ -65,7 +65,7 @@ class Monitor:
                     _note_ipv6(notices, kind, body, eni_links)
                 elif kind == rtnl.RTM_DELADDR and Address.parse(body).address == POD_GATEWAY:
                     notices.stripped.add(number(body[4:8]))
-                elif _matters(kind, body, eni_links):
+                elif _affects_routing(kind, body, eni_links):
                     notices.routing = True
         return notices
 
@@ -75,13 +75,13 @@ def _note_link(notices: Notices, kind: int, body: bytes) -> None:
     link = notices.links[ifindex] = None if kind == rtnl.RTM_DELLINK else Link.parse(body)
     if link:
         notices.states.add(link)
-    # A new link is down too, but has no alias until it is wired.
+    # A new link is also down, but it has no alias yet.
     if link and not link.up and link.alias:
         notices.stripped.add(ifindex)
 
 
 def _note_ipv6(notices: Notices, kind: int, body: bytes, eni_links: Collection[int]) -> None:
-    """The kernel tells in its own name of all that an ADD, a DEL or an advertisement entails."""
+    """Filters by content: the kernel reports even the effects of our own changes with port 0."""
     if kind == rtnl.RTM_DELADDR and (address := Address.parse(body)).address == POD_GATEWAY6:
         notices.stripped.add(address.ifindex)
     elif kind in _ADDRESSES and number(body[4:8]) in eni_links:
@@ -94,8 +94,8 @@ def _note_ipv6(notices: Notices, kind: int, body: bytes, eni_links: Collection[i
             notices.routing = True
 
 
-def _matters(kind: int, body: bytes, eni_links: Collection[int]) -> bool:
-    """kube-proxy in IPVS mode adds a local address and route for every Service."""
+def _affects_routing(kind: int, body: bytes, eni_links: Collection[int]) -> bool:
+    """Ignores local routes and other links' addresses: IPVS mode adds them for each Service."""
     if kind in _ADDRESSES:
         return number(body[4:8]) in eni_links
     if kind in _ROUTES:

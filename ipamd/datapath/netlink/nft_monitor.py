@@ -1,4 +1,4 @@
-"""The kernel's notices of what others do to the nftables tables that we watch."""
+"""Reads netlink notifications of changes that other programs make to nftables tables."""
 
 import ctypes
 import socket
@@ -21,13 +21,13 @@ _SO_ATTACH_FILTER = 26
 _LOAD_WORD, _JUMP_IF_EQUAL, _RETURN = 0x20, 0x15, 0x06
 _SENDER_OFFSET = 12
 
-# Called with True if a table was changed, and with False if it may have been: notices were lost,
-# as when kube-proxy rewrites its own rules.
+# The argument is True if a table changed. It is False if notifications were lost, for example while
+# kube-proxy rewrote its rules, so that a table may have changed.
 Listener = Callable[[bool], None]
 
 
 class TableMonitor:
-    """It asks the kernel for no notices until a table is watched."""
+    """Subscribes to notifications only when the first table is watched."""
 
     def __init__(self) -> None:
         self._socket = socket.socket(socket.AF_NETLINK, socket.SOCK_RAW, NETLINK_NETFILTER)
@@ -41,7 +41,7 @@ class TableMonitor:
         return self._socket.fileno()
 
     def watch(self, tables: Collection[Table], own_port: int, listener: Listener) -> None:
-        """Changes that come from the socket with that port are not reported."""
+        """Does not report changes that are made through the netlink socket with `own_port`."""
         self._listeners[listener] = tables
         self._own_ports.add(own_port)
         self._ignore_own_changes()
@@ -63,10 +63,10 @@ class TableMonitor:
 
     @contextmanager
     def deaf(self) -> Iterator[None]:
-        """For a large change of our own. Afterwards, every listener is told of lost notices.
+        """Unsubscribes during a large change of our own. Then calls each listener with False.
 
-        If anyone listens, the kernel takes 8 KiB for the notice of each element, and holds them
-        all until the transaction ends. Only then does our filter throw them away.
+        While a subscriber exists, the kernel allocates 8 KiB for each set element's notification,
+        and keeps them all until the transaction ends. The socket filter drops them only then.
         """
         self._socket.setsockopt(SOL_NETLINK, NETLINK_DROP_MEMBERSHIP, _NFTABLES_GROUP)
         try:
@@ -77,7 +77,7 @@ class TableMonitor:
                 listener(False)
 
     def _ignore_own_changes(self) -> None:
-        """In the kernel, or our own changes would overflow the socket."""
+        """Uses a BPF socket filter, because our own changes would overflow the socket's buffer."""
         program = [(_LOAD_WORD, 0, 0, _SENDER_OFFSET)]
         for port in self._own_ports:
             program += [(_JUMP_IF_EQUAL, 0, 1, socket.htonl(port)), (_RETURN, 0, 0, 0)]
@@ -88,8 +88,5 @@ class TableMonitor:
 
 
 def _concerns(data: bytes, table: Table) -> bool:
-    """Between a notice's family and its table's name stands the ruleset's generation."""
-    family, name = table.start[0], table.start[4:]
-    return name in data and any(
-        message.body[0] == family and message.body.startswith(name, 4) for message in messages(data)
-    )
+    """Whether any notification in `data` is about the table. The first test is only for speed."""
+    return table.start[4:] in data and any(table.is_named_in(m.body) for m in messages(data))

@@ -1,8 +1,8 @@
-"""nftables as netlink messages, so that the daemon needs no `nft` program.
+"""Encodes nftables rules as netlink messages, so that the daemon needs no `nft` program.
 
-A rule is a run of expressions, each of which loads, tests or stores the first register. The numbers
-are those of linux/netfilter/nf_tables.h. pyroute2 has no class for several of these expressions,
-and takes far longer over the elements of a large set.
+A rule is a sequence of expressions. Most load, test or store the first register. The numbers come
+from linux/netfilter/nf_tables.h. pyroute2 is not used because it lacks several of these
+expressions, and is much slower at encoding a large set.
 """
 
 import contextlib
@@ -22,12 +22,12 @@ from ipamd.errors import KernelError
 
 INET = 1  # the family of a table for both IPv4 and IPv6
 PREROUTING, INPUT, FORWARD, OUTPUT, POSTROUTING = range(5)
-MARK, IN_LINK, OUT_LINK, IN_LINK_NAME, OUT_LINK_NAME = range(3, 8)  # of a packet
+MARK, IN_LINK, OUT_LINK, IN_LINK_NAME, OUT_LINK_NAME = range(3, 8)  # `meta` keys
 FAMILY, PROTOCOL = 15, 16
-STATE, DIRECTION, STATUS = range(3)  # of a connection, which has a MARK too
+STATE, DIRECTION, STATUS = range(3)  # `ct` keys; MARK is valid here too
 INVALID, ESTABLISHED, RELATED, NEW, UNTRACKED = 1, 2, 4, 8, 64
 NETWORK_HEADER, TRANSPORT_HEADER = 1, 2
-FIRST_REGISTER = 8  # of those that hold 32 bits each
+FIRST_REGISTER = 8  # the first 32-bit register
 JUMP = -3
 
 NEW_TABLE, GET_TABLE, DELETE_TABLE, NEW_CHAIN, GET_CHAIN, DELETE_CHAIN = range(6)
@@ -66,7 +66,7 @@ def data(value: bytes) -> bytes:
 
 
 def word(value: int) -> bytes:
-    """A mark, a state or a link's index as a register holds it."""
+    """Encodes a mark, a state or a link index in host byte order, as registers hold them."""
     return value.to_bytes(4, sys.byteorder)
 
 
@@ -83,7 +83,7 @@ def header(base: int, offset: int, size: int, register: int = FIRST_REGISTER) ->
 
 
 def link_back() -> bytes:
-    """The link on which the packet arrived if the route to its source leads there, or else 0."""
+    """A reverse path check: loads the input link if the route to the source uses it, else 0."""
     return expression("fib", (1, 1), (2, 1), (3, 1 | 8))
 
 
@@ -112,15 +112,15 @@ def has_any(bits: int) -> bytes:
 
 
 def mark_packet(value: int, mask: int = 0) -> bytes:
-    """Sets the bits of the mask to the value. Without a mask, it sets the value's bits."""
-    return packet(MARK) + _with(value, mask) + expression("meta", (2, MARK), (3, 1))
+    """Sets the masked bits of the mark to `value`. Without a mask, ORs `value` into the mark."""
+    return packet(MARK) + _set_bits(value, mask) + expression("meta", (2, MARK), (3, 1))
 
 
 def mark_connection(value: int, mask: int = 0) -> bytes:
-    return connection(MARK) + _with(value, mask) + expression("ct", (2, MARK), (4, 1))
+    return connection(MARK) + _set_bits(value, mask) + expression("ct", (2, MARK), (4, 1))
 
 
-def _with(value: int, mask: int) -> bytes:
+def _set_bits(value: int, mask: int) -> bytes:
     return masked(word((mask or value) ^ 0xFFFFFFFF), word(value))
 
 
@@ -129,7 +129,7 @@ def is_in(name: str) -> bytes:
 
 
 def keep_in(name: str) -> bytes:
-    """Adds the register to a set, or starts its time there anew."""
+    """Adds the register's value to a set. If it is already there, restarts its timeout."""
     return expression("dynset", (1, name), (3, 1), (4, 1))
 
 
@@ -142,23 +142,23 @@ def copy_to(gateway: Ip, ifindex: int) -> bytes:
 
 
 def verdict(code: int, chain: str = "") -> bytes:
-    """As data, for a map or for a rule."""
+    """Encodes a verdict as data, for use in a verdict map or a rule."""
     return encode((2, encode((1, code), (2, chain)) if chain else encode((1, code))))
 
 
-def _then(code: int, chain: str = "") -> bytes:
+def _verdict_expression(code: int, chain: str = "") -> bytes:
     return expression("immediate", (1, 0), (2, verdict(code, chain)))
 
 
 def goto(chain: str) -> bytes:
-    return _then(_GOTO, chain)
+    return _verdict_expression(_GOTO, chain)
 
 
 def jump(chain: str) -> bytes:
-    return _then(JUMP, chain)
+    return _verdict_expression(JUMP, chain)
 
 
-ACCEPT, DROP, RETURN = _then(_ACCEPT), _then(_DROP), _then(_RETURN)
+ACCEPT, DROP, RETURN = map(_verdict_expression, (_ACCEPT, _DROP, _RETURN))
 
 
 class Hook(NamedTuple):
@@ -169,13 +169,13 @@ class Hook(NamedTuple):
 
 class FoundChain(NamedTuple):
     hook: Hook | None
-    drops: bool  # by its policy
+    drops: bool  # the chain's policy is DROP
 
 
 class FoundRule(NamedTuple):
     handle: bytes
     comment: str
-    compared: list[bytes]  # the values that it compares with
+    compared: list[bytes]  # the operands of its `cmp` expressions
 
     @property
     def summary(self) -> tuple[str, list[bytes]]:
@@ -183,11 +183,11 @@ class FoundRule(NamedTuple):
 
 
 class Table:
-    """Gives the messages about one table."""
+    """Builds the messages that change one table, and reads the table from the kernel."""
 
     def __init__(self, family: int, name: str) -> None:
         """`family` is 4, 6 or INET."""
-        # Every message begins with this, which names its table.
+        # Every message about this table begins with its family and its name.
         self.start = bytes([AF.get(family, family), 0, 0, 0]) + encode((1, name))
 
     def create(self, exclusively: bool = True) -> bytes:
@@ -203,7 +203,7 @@ class Table:
         return self.message(NEW_CHAIN, NLM_F_CREATE, (3, name), place, (5, _ACCEPT), (7, hook.kind))
 
     def delete_chain(self, name: str) -> bytes:
-        """With its rules."""
+        """Deletes the chain's rules too."""
         return self.message(DELETE_CHAIN, 0, (3, name))
 
     def delete_all_rules(self, chain: str = "") -> bytes:
@@ -213,7 +213,7 @@ class Table:
         return self.message(DELETE_RULE, 0, (2, chain), (3, handle))
 
     def ports(self, name: str, seconds: int) -> bytes:
-        """A set that rules fill, and whose members expire."""
+        """Creates a set of ports that rules add to. Each element expires after `seconds`."""
         shape = (3, 0x10 | 0x20), (4, 13), (5, 2), (9, encode((1, 65536))), (10, 1)
         timeout = (seconds * 1000).to_bytes(8)
         return self.message(NEW_SET, NLM_F_CREATE, (2, name), *shape, (11, timeout))
@@ -242,7 +242,7 @@ class Table:
         return [text(attributes(body, 4)[3]) for body in self.dump(netfilter, GET_CHAIN)]
 
     def rules(self, netfilter: Netlink, chain: str = "") -> Iterator[FoundRule]:
-        """Those of one chain, or of the whole table."""
+        """Returns the rules of one chain, or of the whole table if `chain` is empty."""
         for body in self.dump(netfilter, GET_RULE, *([(2, chain)] if chain else [])):
             found = attributes(body, 4)
             comment = text(found.get(_RULE_COMMENT, b"")[2:])
@@ -251,17 +251,17 @@ class Table:
     def _find(self, netfilter: Netlink, kind: int, *fields: Attribute) -> dict[int, bytes] | None:
         try:
             return attributes(netfilter.get("read a table", self.message(kind, 0, *fields)), 4)
-        except KernelError:  # also from a kernel without nftables
+        except KernelError:  # not found, or the kernel has no nftables
             return None
 
     def dump(self, netfilter: Netlink, kind: int, *fields: Attribute) -> list[bytes]:
-        """The kernel does not filter every kind of dump by table."""
+        """Filters by table here too, because the kernel does not for every kind of dump."""
         bodies = netfilter.dump(_SUBSYSTEM << 8 | kind, self.start + encode(*fields))
-        return [
-            body
-            for body in bodies
-            if body[0] == self.start[0] and body.startswith(self.start[4:], 4)
-        ]
+        return [body for body in bodies if self.is_named_in(body)]
+
+    def is_named_in(self, body: bytes) -> bool:
+        """Compares family and name. It skips the bytes between them, which hold a generation."""
+        return body[0] == self.start[0] and body.startswith(self.start[4:], 4)
 
     def message(self, kind: int, flags: int, *fields: Attribute) -> bytes:
         return request(_SUBSYSTEM << 8 | kind, self.start + encode(*fields), flags)
@@ -272,7 +272,7 @@ def text(attribute: bytes) -> str:
 
 
 def summary(comment: str, expressions: bytes) -> tuple[str, list[bytes]]:
-    """A rule's comment, and the values that it compares with. iptables has a match for comments."""
+    """Returns a rule's comment and `cmp` operands. iptables-nft stores a comment as a match."""
     compared = []
     for _, element in attribute_list(expressions):
         parts = attributes(element)
@@ -285,13 +285,13 @@ def summary(comment: str, expressions: bytes) -> tuple[str, list[bytes]]:
 
 
 def generation(netlink: Netlink) -> int:
-    """Counts the transactions that have changed anything, in any table of the namespace."""
+    """A counter that increases whenever any table in the network namespace changes."""
     query = request(_SUBSYSTEM << 8 | _GET_GENERATION, bytes(4))
     return int.from_bytes(attributes(netlink.get("give its rules' generation", query), 4)[1])
 
 
 def transaction(*requests: bytes) -> list[bytes]:
-    """The kernel takes all of them or none. They must be sent in one piece."""
+    """The kernel applies all the requests or none. Send the result in a single datagram."""
     subsystem = bytes([0, 0, 0, _SUBSYSTEM])
     return [request(_BATCH_BEGIN, subsystem), *requests, request(_BATCH_END, subsystem)]
 
@@ -299,11 +299,11 @@ def transaction(*requests: bytes) -> list[bytes]:
 def commit(
     netlink: Netlink, requests: Iterable[bytes], what: str, remedy: str = "run ipamd as root"
 ) -> None:
-    """Sends a transaction of any size, as one datagram. The kernel answers only if it refuses."""
+    """Sends a transaction of any size in one datagram. The kernel replies only with errors."""
     batch = b"".join(transaction(*requests))
     own, number = netlink.socket, 0
     try:
-        # The kernel reports twice the size that it was given.
+        # getsockopt(SO_SNDBUF) returns twice the size that was set.
         if 2 * (room := len(batch) + 4096) > own.getsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF):
             own.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, room)
             with contextlib.suppress(PermissionError):  # in a user namespace
@@ -318,7 +318,7 @@ def commit(
                 number = -struct.unpack_from("=i", answer.body)[0]
         except BlockingIOError:
             break
-        except OSError as error:  # more refusals than the socket holds
+        except OSError as error:  # ENOBUFS: more errors than the socket's buffer holds
             if error.errno != errno.ENOBUFS:
                 raise
             number = number or errno.ENOBUFS

@@ -38,8 +38,8 @@ def _encode(form: Any, kind: int, flags: int, fields: dict[str, Any], **attribut
 def add_veth(
     *, name: str, mac: bytes, peer_name: str, peer_mac: bytes, peer_netns: int, mtu: int
 ) -> bytes:
-    """Both ends get their MAC here, since udev replaces one that the kernel made up."""
-    # Left to itself, the kernel gives a veth a queue for each CPU, which a pod does not use.
+    """Sets the MAC of both ends, because udev replaces a MAC that the kernel generated."""
+    # By default a veth gets one queue for each CPU. A pod does not use the extra queues.
     both = {"IFLA_MTU": mtu, "IFLA_NUM_TX_QUEUES": 1, "IFLA_NUM_RX_QUEUES": 1}
     peer = _attributes(
         IFLA_IFNAME=peer_name, IFLA_ADDRESS=peer_mac.hex(":"), IFLA_NET_NS_FD=peer_netns, **both
@@ -106,7 +106,7 @@ def find_link(*, name: str) -> bytes:
 
 @templated
 def delete_links(*, group: int, nsid: int | None = None) -> bytes:
-    """`nsid` is what the socket's namespace calls another, in which they are."""
+    """Deletes all links in a group. With `nsid`, does so in the namespace that has that ID."""
     return _encode(ifinfmsg, rtnl.RTM_DELLINK, 0, {}, IFLA_GROUP=group, IFLA_IF_NETNSID=nsid)
 
 
@@ -117,7 +117,7 @@ def delete_link(*, index: int, nsid: int | None) -> bytes:
 
 @templated
 def add_address(length: int, scope: int = 0, /, *, index: int, address: Ip) -> bytes:
-    """The address brings no route to its subnet with it, and waits for no duplicate detection."""
+    """Adds the address without a subnet route, and without duplicate address detection."""
     return _encode(
         ifaddrmsg,
         rtnl.RTM_NEWADDR,

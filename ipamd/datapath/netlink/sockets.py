@@ -1,8 +1,7 @@
 """A netlink socket that sends requests in batches and reads dumps.
 
-pyroute2's message classes encode the requests (see `template`). Its sockets take a round trip
-through an event loop for each message and decode every attribute of a dump, which a daemon that
-answers ADDs from the same thread cannot afford.
+pyroute2 encodes the requests (see `template`), but its sockets are too slow for the thread that
+answers ADDs. They pass each message through an event loop, and decode every attribute of a dump.
 """
 
 import errno
@@ -21,7 +20,7 @@ HEADER = struct.Struct("=IHHII")
 _ATTRIBUTE = struct.Struct("=HH")
 _SOL_NETLINK, _NETLINK_CAP_ACK, _NETLINK_EXT_ACK = 270, 10, 11
 _NLMSGERR_ATTR_MSG = 1
-# Each refusal takes room in the socket's receive buffer until it is read.
+# Batches are limited, because each error reply uses space in the receive buffer until it is read.
 _BATCH = 64
 _DUMP_ATTEMPTS = 50
 _SIOCGIFINDEX = 0x8933
@@ -51,9 +50,9 @@ def messages(data: bytes) -> Iterator[Message]:
 
 
 def pending(listener: socket.socket, most: int) -> Iterator[bytes | None]:
-    """What waits on a non-blocking socket, with None where the kernel has dropped notices.
+    """Yields the datagrams queued on a non-blocking socket, and None if the kernel dropped some.
 
-    `most` bounds the reads, so that a storm of notices cannot starve ADDs.
+    `most` limits the number of reads, so that a flood of notifications cannot delay ADDs.
     """
     for _ in range(most):
         try:
@@ -76,7 +75,7 @@ def attributes(body: bytes, at: int = 0) -> dict[int, bytes]:
 
 
 def attribute_list(body: bytes) -> Iterator[tuple[int, bytes]]:
-    """Like `attributes`, for a list in which a kind comes more than once."""
+    """Like `attributes`, but for a list in which the same type can occur more than once."""
     at = 0
     while at < len(body):
         size, kind = _ATTRIBUTE.unpack_from(body, at)
@@ -85,12 +84,12 @@ def attribute_list(body: bytes) -> Iterator[tuple[int, bytes]]:
 
 
 def request(kind: int, body: bytes, flags: int = 0) -> bytes:
-    """A request around a body that is encoded already."""
+    """Adds the netlink header to an encoded body."""
     return HEADER.pack(HEADER.size + len(body), kind, NLM_F_REQUEST | flags, 0, 0) + body
 
 
 class Netlink:
-    """Belongs to the network namespace that its thread was in when it was made."""
+    """A netlink socket. It stays in the network namespace in which it was created."""
 
     def __init__(self, protocol: int = socket.NETLINK_ROUTE) -> None:
         self.socket = socket.socket(socket.AF_NETLINK, socket.SOCK_RAW, protocol)
@@ -106,7 +105,7 @@ class Netlink:
         self.socket.close()
 
     def ifindex(self, name: str) -> int:
-        """0 if there is no such link, but only after the kernel has run modprobe to find one."""
+        """Returns 0 if the link does not exist. That case is slow: the kernel runs modprobe."""
         try:
             answer = fcntl.ioctl(self.socket, _SIOCGIFINDEX, _IFREQ.pack(name.encode(), 0))
         except OSError:
@@ -119,7 +118,7 @@ class Netlink:
         for start in range(0, len(requests), _BATCH):
             numbered = enumerate(requests[start : start + _BATCH], start)
             self.socket.send(b"".join([r[:8] + struct.pack("=I", n) + r[12:] for n, r in numbered]))
-            # The kernel works through a batch inside send(), so all its refusals are here by now.
+            # The kernel processes the batch during send(), so all errors are already queued.
             while True:
                 try:
                     data = self.socket.recv(4096, socket.MSG_DONTWAIT)
@@ -134,7 +133,7 @@ class Netlink:
                 raise _failure(what, refusal)
 
     def get(self, what: str, query: bytes) -> bytes:
-        """The body of the one answer to a query."""
+        """Sends a query that has a single reply, and returns the reply's body."""
         self.socket.send(query)
         answer = next(messages(self.socket.recv(65536)))
         if answer.kind == NLMSG_ERROR:
@@ -142,7 +141,7 @@ class Netlink:
         return answer.body
 
     def dump(self, kind: int, selector: bytes) -> list[bytes]:
-        """The bodies of a whole dump, taken again if a change interrupted it."""
+        """Returns the message bodies of a dump. Retries if a change interrupted the dump."""
         for _ in range(_DUMP_ATTEMPTS):
             dumped = list(self.stream(kind, selector))
             if not any(message.flags & NLM_F_DUMP_INTR for message in dumped):
@@ -154,7 +153,7 @@ class Netlink:
         )
 
     def stream(self, kind: int, selector: bytes) -> Iterator[Message]:
-        """Every message of a dump, its closing one too. It must be read to the end."""
+        """Yields a dump's messages, including NLMSG_DONE. The caller must read all of them."""
         self.socket.send(request(kind, selector, NLM_F_DUMP))
         while True:
             for message in messages(self.socket.recv(65536)):

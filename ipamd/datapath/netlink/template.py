@@ -1,6 +1,6 @@
-"""Netlink requests that pyroute2 encodes once, and that each use only fills in.
+"""Caches encoded netlink requests as templates, so that each use only fills in the values.
 
-Encoding takes pyroute2 longer than it takes the kernel to act on the request.
+pyroute2 takes longer to encode a request than the kernel takes to carry it out.
 """
 
 import functools
@@ -11,15 +11,15 @@ from typing import Any, ParamSpec
 from ipamd.datapath.family import Ip
 
 _Arguments = ParamSpec("_Arguments")
-_Template = tuple[bytes, list[tuple[int, int]]]  # a request, and (offset, hole) for each gap in it
+_Template = tuple[bytes, list[tuple[int, int]]]  # a request, and each gap's (offset, hole index)
 
 
 def templated(encode: Callable[_Arguments, bytes]) -> Callable[_Arguments, bytes]:
     """Makes an encoder fast without changing what it returns.
 
-    Positional arguments decide the request's shape, and each distinct set of them is encoded once.
-    Keyword arguments are holes: a 32-bit integer, an address, bytes or text, which must go into
-    the request as they are. A hole's length, and its being None, are part of the shape.
+    Positional arguments decide the request's shape, and each shape is encoded only once. Keyword
+    arguments are "holes": 32-bit integers, addresses, bytes or text that `encode` must copy into
+    the request unchanged. The length of each hole, and whether it is None, are part of the shape.
     """
     templates: dict[object, _Template] = {}
 
@@ -28,7 +28,7 @@ def templated(encode: Callable[_Arguments, bytes]) -> Callable[_Arguments, bytes
         values = [_packed(value) for value in holes.values()]
         key = (shape, *holes, *map(len, values))
         if key not in templates:
-            templates[key] = _cut(functools.partial(encode, *shape), holes)
+            templates[key] = _make_template(functools.partial(encode, *shape), holes)
         blank, gaps = templates[key]
         filled = bytearray(blank)
         for offset, hole in gaps:
@@ -46,8 +46,8 @@ def _packed(value: Any) -> bytes:
     return value.encode() if isinstance(value, str) else value or b""
 
 
-def _probe(value: Any, byte: bytes) -> Any:
-    """A value of the same type and size, made of one byte over and over."""
+def _filled_with(value: Any, byte: bytes) -> Any:
+    """Returns a value of the same type and size that consists only of `byte`."""
     filler = byte * len(_packed(value))
     if isinstance(value, int):
         return int.from_bytes(filler)
@@ -56,14 +56,14 @@ def _probe(value: Any, byte: bytes) -> Any:
     return None if value is None else type(value)(filler)
 
 
-def _cut(encode: Callable[..., bytes], holes: dict[str, Any]) -> _Template:
-    """Finds each hole by changing it alone and seeing which bytes follow."""
-    probes = {name: _probe(value, b"a") for name, value in holes.items()}
-    blank = encode(**probes)
+def _make_template(encode: Callable[..., bytes], holes: dict[str, Any]) -> _Template:
+    """Finds each hole's offsets: encodes with two different values, and compares the bytes."""
+    samples = {name: _filled_with(value, b"a") for name, value in holes.items()}
+    blank = encode(**samples)
     gaps = []
     for hole, (name, value) in enumerate(holes.items()):
         if size := len(_packed(value)):
-            varied = encode(**probes | {name: _probe(value, b"b")})
+            varied = encode(**samples | {name: _filled_with(value, b"b")})
             changed = [at for at, (a, b) in enumerate(zip(blank, varied, strict=True)) if a != b]
             gaps += [(offset, hole) for offset in changed[::size]]
     return blank, gaps

@@ -1,4 +1,4 @@
-"""What an ipvlan pod's namespace should hold, besides what `declared_pod` gives its veth."""
+"""The declared state inside an ipvlan pod, in addition to that of `veth_declared`."""
 
 from collections.abc import Iterator
 from ipaddress import IPv6Network
@@ -12,15 +12,15 @@ from ipamd.datapath.routing import declared
 from ipamd.datapath.routing.declared import Sysctl, Uplink
 from ipamd.model import Allocation
 
-# Marks that `steering` sets, above the bits that service meshes use.
+# The marks that `ipvlan_marks` sets. They are above the bits that service meshes use.
 BY_HOST, BY_ENI = 0x1000000, 0x2000000
-STEERED = 1024  # the priority of their rules
-# Metadata is not asked for the VPC's IPv6 CIDRs. One from Amazon is this long.
+STEERED = 1024  # the priority of the routing rules that match these marks
+# The daemon does not read the VPC's IPv6 CIDRs. It assumes a /56, the size that Amazon assigns.
 _VPC_LENGTH6 = 56
 
 
 class PodLinks(NamedTuple):
-    """Their indexes in the pod. The veth's keeps apart the routes of a pod's several interfaces."""
+    """Link indexes in the pod. The veth's index gives each interface its own metric and tables."""
 
     veth: int
     ipvlan: int
@@ -37,7 +37,7 @@ def sysctls(allocation: Allocation, uplink: Uplink) -> list[Sysctl]:
     name = naming.ipvlan_name(allocation, uplink.addresses[0])
     items = [declared.loose(name), declared.loose(naming.pod_end(allocation))]
     if all(address.version == 4 for address in allocation.vpc_addresses):
-        # Otherwise the VPC's router could advertise a route that takes the pod's IPv6 egress.
+        # Disable IPv6, or a router advertisement from the VPC could divert the pod's IPv6 egress.
         return [*items, Sysctl(f"net/ipv6/conf/{name}/disable_ipv6", "1")]
     return [*items, Sysctl(f"net/ipv6/conf/{name}/accept_dad", "0"), *declared.ipv6_on(name)]
 
@@ -45,9 +45,9 @@ def sysctls(allocation: Allocation, uplink: Uplink) -> list[Sysctl]:
 def inside_pod(
     allocation: Allocation, uplink: Uplink, links: PodLinks
 ) -> Iterator[Address | Neighbour | Route | Rule]:
-    """They can be made in this order."""
+    """Yields the items in an order in which the kernel accepts them."""
     eni = uplink.eni
-    # Runtimes look for all of a pod's addresses on the interface that they named.
+    # Container runtimes expect all of a pod's addresses on the interface that they asked for.
     named = allocation.address in uplink.addresses
     for address in allocation.vpc_addresses if named else uplink.addresses:
         yield Address(links.ipvlan, address, address.max_prefixlen)
@@ -55,7 +55,7 @@ def inside_pod(
     for address in uplink.addresses:
         family, anywhere = address.version, ANYWHERE[address.version]
         if family == 6:
-            # ipvlan gives a frame for the ENI's own MAC to a pod on it, or else to the host.
+            # ipvlan delivers a frame for the ENI's own MAC to a pod on that ENI, or to the host.
             yield Neighbour(links.ipvlan, POD_GATEWAY6, eni.mac)
         for mark, ifindex, gateway in (
             (BY_HOST, links.veth, veth_declared.GATEWAYS[family]),
@@ -66,9 +66,9 @@ def inside_pod(
 
 
 def shortcuts(allocation: Allocation, uplink: Uplink, links: PodLinks) -> Iterator[Route]:
-    """The routes by the ipvlan link, and the exceptions to them.
+    """The routes through the ipvlan link, and the more specific routes through the host.
 
-    Excluded CIDRs are not among them: one such as 172.16.0.0/12 may take in the Services.
+    CIDRs that are excluded from SNAT get no route: 172.16.0.0/12, say, may contain the Services.
     """
     addresses, eni, _, instance, settings = uplink
     table = veth_declared.table_of(allocation, links.veth)

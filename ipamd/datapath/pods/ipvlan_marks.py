@@ -1,8 +1,8 @@
 """The nftables rules inside an ipvlan pod, which keep each connection on the link where it began.
 
-Routes alone cannot. A NodePort's client may be in the VPC, whose route is the ipvlan link, and the
-reply must still pass the host's NAT. And ipvlan takes from the ENI every packet for the pod, even
-the reply of a Service's backend, which only the host can translate back: the pod hands that over.
+Routes are not enough. The route to a NodePort's client in the VPC uses the ipvlan link, but the
+reply must go through the host's NAT. Also, ipvlan delivers replies from a Service's backend
+directly to the pod, which must forward them to the host so that the host reverses its DNAT.
 """
 
 import errno
@@ -26,15 +26,15 @@ _HOOKS = {
     _ARRIVE: nft.Hook(nft.PREROUTING, -150),
     _LEAVE: nft.Hook(nft.OUTPUT, -150, "route"),
 }
-# A datagram does not show whether it is a reply, so the pod notes the ports that await one.
-_ASKING = "asking"
-_ASKING_SECONDS = 600  # longer than conntrack and IPVS remember a UDP flow
+# A UDP packet does not show whether it is a reply, so this set holds the ports that expect one.
+_UDP_PORTS = "asking"
+_UDP_PORT_SECONDS = 600  # longer than conntrack and IPVS remember a UDP flow
 _SOURCE_AND_DESTINATION = {4: (12, 16), 6: (8, 24)}
 _SYN, _SYN_AND_ACK = b"\x02", b"\x12"
 
 
 def _rules(ifname: str, address: Ip, links: PodLinks) -> list[tuple[str, str, bytes]]:
-    """Each one's chain, comment and expressions."""
+    """Returns each rule as (chain, comment, expressions)."""
     own, veth, ipvlan = address.packed, nft.word(links.veth), nft.word(links.ipvlan)
     source, destination = (
         nft.header(nft.NETWORK_HEADER, offset, len(own))
@@ -53,10 +53,10 @@ def _rules(ifname: str, address: Ip, links: PodLinks) -> list[tuple[str, str, by
     by_host, by_eni = (nft.connection(nft.MARK) + nft.has_any(bit) for bit in (BY_HOST, BY_ENI))
     outbound = nft.connection(nft.DIRECTION) + nft.equals(b"\0")
     no_syn = nft.header(nft.TRANSPORT_HEADER, 13, 1) + nft.masked(_SYN_AND_ACK) + nft.differs(_SYN)
-    # A further interface's routes are behind the first one's, whose ENI would drop its packets.
+    # Routes prefer eth0, whose ENI would drop another interface's packets. Send those to the host.
     for_host = leaves + (nft.equals(veth) if ifname == "eth0" else nft.differs(ipvlan))
     stay_with_host, hand_over = nft.mark_connection(BY_HOST), nft.goto(_HAND_OVER)
-    asking = nft.keep_in(_ASKING)
+    note_port = nft.keep_in(_UDP_PORTS)
     chains = {
         _HAND_OVER: {"to the host": nft.copy_to(GATEWAYS[address.version], links.veth) + nft.DROP},
         _ARRIVE: {
@@ -67,13 +67,13 @@ def _rules(ifname: str, address: Ip, links: PodLinks) -> list[tuple[str, str, by
             "under way": known + nft.ACCEPT,
             "reply of a backend": invalid + hand_over,
             "TCP of a backend": tcp + no_syn + hand_over,
-            "UDP of a backend": udp + port + nft.is_in(_ASKING) + asking + hand_over,
+            "UDP of a backend": udp + port + nft.is_in(_UDP_PORTS) + note_port + hand_over,
             "begun from afar": nft.link_back() + nft.equals(bytes(4)) + nft.mark_connection(BY_ENI),
         },
         _LEAVE: {
             "not from the pod's address": source + nft.differs(own) + nft.ACCEPT,
             "begun towards the host": for_host + new + stay_with_host,
-            "awaits a reply": udp + by_host + outbound + source_port + asking,
+            "awaits a reply": udp + by_host + outbound + source_port + note_port,
             "back by the host": by_host + leaves + nft.differs(veth) + nft.mark_packet(BY_HOST),
             "back by the ENI": by_eni + nft.mark_packet(BY_ENI),
         },
@@ -86,11 +86,11 @@ def table_name(ifname: str) -> str:
 
 
 def install(namespace: PodNamespace, ifname: str, address: Ip, links: PodLinks) -> None:
-    """Takes the place of what the interface had in that family, in one step."""
+    """Atomically replaces the interface's table for the family of `address`."""
     table = nft.Table(address.version, table_name(ifname))
     messages = [
         table.create(),
-        table.ports(_ASKING, _ASKING_SECONDS),
+        table.ports(_UDP_PORTS, _UDP_PORT_SECONDS),
         *(table.chain(*chain) for chain in _HOOKS.items()),
         *(table.rule(*rule) for rule in _rules(ifname, address, links)),
     ]
@@ -120,5 +120,5 @@ def _netfilter(namespace: PodNamespace) -> Iterator[Netlink]:
     try:
         yield netfilter
     finally:
-        # Closing waits for a grace period of the kernel's, if any namespace has deleted a rule.
+        # close() waits for an RCU grace period if a rule was deleted in any namespace.
         threading.Thread(target=netfilter.close).start()

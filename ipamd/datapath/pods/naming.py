@@ -1,4 +1,4 @@
-"""How a host veth is named, and how its alias records the sandbox that it belongs to."""
+"""The names of a pod's links, and the host veth's alias, which records the sandbox."""
 
 import hashlib
 import re
@@ -20,28 +20,28 @@ def _hashed(prefix: str, text: str) -> str:
 
 
 def usual_name(prefix: str, sandbox: Sandbox, pod: Pod | None) -> str:
-    """Calico in policy-only mode works out the same name from the pod."""
+    """Calico in policy-only mode computes the same name, so the formula must not change."""
     return _hashed(prefix, f"{pod.namespace}.{pod.name}" if pod else sandbox.container_id)
 
 
 def spare_name(prefix: str, sandbox: Sandbox) -> str:
-    """For a sandbox whose usual name belongs to another."""
+    """The name to use when another sandbox has the usual name."""
     return _hashed(prefix, f"{sandbox.container_id}/{sandbox.ifname}")
 
 
 def pod_end(allocation: Allocation) -> str:
-    """The veth's name in the pod. An ipvlan link takes the name that the runtime asked for."""
+    """The veth's name inside the pod. With ipvlan, the ipvlan link has the requested name."""
     ifname = allocation.sandbox.ifname
-    return ifname if allocation.datapath == "veth" else _beside("host", ifname)
+    return ifname if allocation.datapath == "veth" else _prefixed("host", ifname)
 
 
 def ipvlan_name(allocation: Allocation, address: Address) -> str:
-    """Of the link whose first address that is."""
+    """The name of the pod's ipvlan link whose first address is `address`."""
     ifname = allocation.sandbox.ifname
-    return ifname if address == allocation.address else _beside("ipv6", ifname)
+    return ifname if address == allocation.address else _prefixed("ipv6", ifname)
 
 
-def _beside(word: str, ifname: str) -> str:
+def _prefixed(word: str, ifname: str) -> str:
     name = f"{word}-{ifname}"
     return name if len(name.encode()) <= _NAME_LIMIT else _hashed(word, ifname)
 
@@ -52,7 +52,7 @@ def prefix_of(name: str) -> str | None:
 
 
 def alias(allocation: Allocation) -> str:
-    """Padded with NULs, which the kernel ignores, so that all aliases share one template."""
+    """Pads with NULs, which the kernel ignores, so that one request template fits all aliases."""
     sandbox, pod = allocation.sandbox, allocation.pod
     addresses = ",".join(map(str, allocation.addresses))
     text = (
@@ -66,7 +66,7 @@ def alias(allocation: Allocation) -> str:
 
 
 def from_alias(text: str, veth: str) -> Allocation | None:
-    """As much of an allocation as an alias of ours holds."""
+    """Returns the fields of the allocation that the alias records, or None if it is not ours."""
     words = text.split(" ")
     if words[0] not in _DATAPATHS or len(words) < 4:
         return None

@@ -1,7 +1,7 @@
-"""What a pod's namespace should hold for a veth. `declared_ipvlan` adds to it for ipvlan.
+"""The declared state of a veth inside a pod. `ipvlan_declared` adds that of ipvlan links.
 
-A pod's first interface is eth0. A further one has a route table of its own, which a rule chooses
-by the packet's source, so that it answers by itself and leaves all other traffic to eth0.
+A pod's first interface is eth0. Each additional interface has its own route table, which a rule
+selects by source address. So its replies leave through it, and all other traffic uses eth0.
 """
 
 from collections.abc import Iterator
@@ -14,7 +14,7 @@ from ipamd.model import Allocation
 GATEWAYS: dict[int, Ip] = {4: POD_GATEWAY, 6: POD_GATEWAY6}
 _TO_GATEWAY = only(POD_GATEWAY)
 # Above the metrics that other plugins give to eth0's default route.
-_FURTHER_METRIC = 32000
+_ADDITIONAL_METRIC = 32000
 _FIRST_TABLE = 32000
 
 
@@ -33,21 +33,21 @@ def source_rule(address: Ip, table: int) -> Rule:
 def items(
     allocation: Allocation, ifindex: int, host_mac: str
 ) -> Iterator[Address | Neighbour | Route | Rule]:
-    """They can be made in this order."""
+    """Yields the items in an order in which the kernel accepts them."""
     for address in allocation.addresses:
         family = address.version
         yield Address(ifindex, address, address.max_prefixlen)
         yield Neighbour(ifindex, GATEWAYS[family], host_mac)
         if is_first(allocation):
-            # At one metric, IPv6 would spread traffic over this and another plugin's route.
+            # With equal metrics, IPv6 would balance traffic over this and another plugin's route.
             metric = 0 if family == 4 else USUAL_METRIC[6] + ifindex
             yield from _default_route(family, MAIN_TABLE, ifindex, metric)
         else:
-            # The route in the main table serves a socket that is bound to this link, and a pod
-            # that has no other.
-            yield from _default_route(family, MAIN_TABLE, ifindex, _FURTHER_METRIC + ifindex)
+            # The default route in the main table is for sockets that are bound to this link, and
+            # for a pod that has no other default route.
+            yield from _default_route(family, MAIN_TABLE, ifindex, _ADDITIONAL_METRIC + ifindex)
             table = table_of(allocation, ifindex)
-            yield from _default_route(family, table, ifindex, _FURTHER_METRIC)
+            yield from _default_route(family, table, ifindex, _ADDITIONAL_METRIC)
             yield source_rule(address, table)
 
 
