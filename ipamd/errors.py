@@ -68,3 +68,9 @@ def some(items: Sequence[object], most: int = 3, between: str = ", ") -> str:
     """For a message: the first few, and how many more there are."""
     more = f", and {len(items) - most} more" if len(items) > most else ""
     return between.join(map(str, items[:most])) + more
+
+
+def printable(value: object) -> str:
+    """Escapes control characters, so that a name from a user cannot control the terminal."""
+    text = str(value)
+    return text if text.isprintable() else text.encode("unicode_escape").decode()

@@ -1,1 +1,1 @@
-"""EC2 and instance metadata. boto3 and its errors go no further than this package."""
+"""EC2 and instance metadata. No other package of the daemon sees boto3 or its errors."""

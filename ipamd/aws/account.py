@@ -1,10 +1,9 @@
-"""EC2 as an operator calls it: with their own credentials, in pages, and patient when throttled."""
+"""The EC2 client of ipamctl's account commands. It uses the operator's credentials, and retries."""
 
 import os
 import random
 import re
 import time
-from collections.abc import Iterator, Mapping
 from typing import Any
 
 import botocore.session
@@ -23,19 +22,19 @@ _ON_AN_INSTANCE = "on an instance, pass --instance-role"
 
 
 class NoAccount(Problem):
-    """Nothing says which credentials or which region to use."""
+    """No credentials or no region are configured."""
 
 
 class Account(Client):
-    """For calls that are safe to repeat."""
+    """It retries failed calls, so use it only for calls that are safe to repeat."""
 
     def __init__(self, region: str, instance_role: bool) -> None:
         names = (_METADATA, "AWS_EC2_ENDPOINT")
         settings = config.load({name: os.environ.get(name, "") for name in names})
         forbidden = os.environ.get(_NO_METADATA, "").strip().lower() == "true"
         on_instance = instance_role or (_METADATA in config.given(os.environ) and not forbidden)
-        # Left to itself botocore tries the metadata address, which on a laptop is anybody's. This
-        # variable is the one switch that all its ways there obey.
+        # By default botocore asks the metadata address, where anybody could answer on a laptop's
+        # network. Only this variable turns off all of botocore's requests to it.
         os.environ[_NO_METADATA] = str(not on_instance).lower()
         try:
             self.region = _region(region, settings.metadata_endpoint if on_instance else None)
@@ -50,26 +49,11 @@ class Account(Client):
                 return super().call(action, **parameters)
             except Ec2Error as error:
                 failures += 1
-                # A throttle passes if we wait. Other trouble gets two more chances.
+                # Throttling ends if we wait. A call with an unknown result gets two retries.
                 most = _ATTEMPTS if error.code == THROTTLED else 3 if error.uncertain else 1
                 if failures >= most:
-                    raise _for_an_operator(action, error) from None
+                    raise _operator_error(action, error) from None
             time.sleep(min(0.25 * 2**failures, _LONGEST_PAUSE) * random.uniform(0.5, 1))
-
-    def each(
-        self, action: str, key: str, filters: Mapping[str, list[str]], page: int = 1000
-    ) -> Iterator[dict[str, Any]]:
-        """What a Describe lists under `key`, with one page in memory at a time."""
-        query: dict[str, Any] = {
-            "Filters": [{"Name": name, "Values": values} for name, values in filters.items()],
-            "MaxResults": page,
-        }
-        while True:
-            reply = self.call(action, **query)
-            yield from reply.pop(key)
-            if not reply.get("NextToken"):
-                return
-            query["NextToken"] = reply["NextToken"]
 
 
 def _region(given: str, metadata: str | None) -> str:
@@ -89,10 +73,10 @@ def _region(given: str, metadata: str | None) -> str:
     return region
 
 
-def _for_an_operator(action: str, error: Ec2Error) -> Problem:
-    """The client's own advice is about the daemon and the node's role."""
+def _operator_error(action: str, error: Ec2Error) -> Problem:
+    """Replaces the remedy, which `Client` writes for the daemon and the node's IAM role."""
     cause = error.cause.partition("\n")[0]  # botocore appends a whole reply that it cannot parse
-    remedy = "check your credentials, the region and the way to EC2"
+    remedy = "check your credentials, the region and your connection to EC2"
     match error.code:
         case "NoCredentialsError":
             return NoAccount(

@@ -4,6 +4,7 @@ import contextlib
 import os
 import threading
 import time
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -69,7 +70,7 @@ class Client:
         self._lock = threading.Lock()
 
     def prepare(self) -> None:
-        """Makes the client ahead of the first call. If that fails, the first call reports it."""
+        """Creates the boto3 client in advance. If that fails, the first call reports the error."""
         with contextlib.suppress(*_UNANSWERED, exceptions.ClientError):
             self._connected()
 
@@ -99,8 +100,27 @@ class Client:
             if code == THROTTLED:
                 metrics.THROTTLES.labels(action).inc()
 
+    def describe(
+        self, kind: str, filters: Mapping[str, str | list[str]], page_size: int = 1000
+    ) -> Iterator[dict[str, Any]]:
+        """Calls Describe<kind> page by page. In a large account, EC2 refuses an unpaged call."""
+        query: dict[str, Any] = {
+            "Filters": [
+                {"Name": name, "Values": [value] if isinstance(value, str) else value}
+                for name, value in filters.items()
+            ],
+            "MaxResults": page_size,
+        }
+        while True:
+            page = self.call(f"Describe{kind}", **query)
+            # pop() frees this page before the next one is fetched.
+            yield from page.pop("Reservations" if kind == "Instances" else kind)
+            if not page.get("NextToken"):
+                return
+            query["NextToken"] = page["NextToken"]
+
     def _connected(self) -> Any:
-        """Makes the client only once there are credentials: it would not look for them again."""
+        """Creates the boto3 client only once there are credentials: it looks for them only once."""
         with self._lock:
             if self._client is None:
                 if self._session.get_credentials() is None:
@@ -118,32 +138,32 @@ def _refusal(action: str, code: str, message: str, status: int) -> Ec2Error:
             transient=False,
             uncertain=False,
         )
-    servers_fault = status >= 500 and code != THROTTLED
-    transient = servers_fault or code == THROTTLED or code in _TRANSIENT
+    server_error = status >= 500 and code != THROTTLED
+    transient = server_error or code == THROTTLED or code in _TRANSIENT
     usual = "ipamd will try again" if transient else "look up this code in the EC2 API reference"
     return Ec2Error(
         f"ec2:{action} failed with {code} ({' '.join(message.split())[:300]})",
         _REMEDIES.get(code, usual),
         code=code,
         transient=transient,
-        uncertain=servers_fault,
+        uncertain=server_error,
     )
 
 
 def _no_answer(action: str, error: Exception) -> Ec2Error:
     unsent = isinstance(error, exceptions.EndpointConnectionError | exceptions.ConnectTimeoutError)
-    anonymous = isinstance(
+    no_credentials = isinstance(
         error, exceptions.NoCredentialsError | exceptions.CredentialRetrievalError
     )
-    anonymous |= not isinstance(
+    no_credentials |= not isinstance(
         error, exceptions.BotoCoreError | botocore.parsers.ResponseParserError
     )
     return Ec2Error(
         f"ec2:{action} got no answer ({str(error)[:300]})",
         "give the instance or the aws-node service account an IAM role, and a readable token"
-        if anonymous
+        if no_credentials
         else "ipamd will try again; check the node's way to the EC2 endpoint",
         code=type(error).__name__,
         transient=True,
-        uncertain=not (unsent or anonymous),
+        uncertain=not (unsent or no_credentials),
     )

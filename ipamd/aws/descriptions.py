@@ -1,4 +1,4 @@
-"""Reading what EC2 says of an ENI or an instance type, and judging how far an ENI is ours."""
+"""Parses EC2's descriptions of ENIs and instance types, and decides which ENIs we manage."""
 
 from datetime import datetime, timedelta
 from ipaddress import IPv4Network
@@ -15,7 +15,7 @@ from ipamd.model import (
 )
 
 DESCRIPTION = "aws-K8S-"
-# A detached ENI that is any younger may be about to be attached.
+# A younger detached ENI has not leaked: its node may be about to attach it.
 _LEAK_AGE = timedelta(minutes=10)
 
 
@@ -34,7 +34,8 @@ def limits_from(found: dict[str, Any]) -> Limits:
 
 
 def tags_of(described: dict[str, Any]) -> dict[str, str]:
-    return {tag["Key"]: tag.get("Value", "") for tag in described.get("TagSet", ())}
+    tags = described.get("TagSet") or described.get("Tags", ())  # only ENIs have a TagSet
+    return {tag["Key"]: tag.get("Value", "") for tag in tags}
 
 
 def blocks_of(described: dict[str, Any]) -> frozenset[Block]:
@@ -44,17 +45,17 @@ def blocks_of(described: dict[str, Any]) -> frozenset[Block]:
 
 def attachment_of(described: dict[str, Any]) -> Attachment | None:
     if (a := described.get("Attachment")) and a.get("Status") in ("attaching", "attached"):
-        card, bound = a.get("NetworkCardIndex", 0), a.get("DeleteOnTermination", False)
-        return Attachment(a["AttachmentId"], a["DeviceIndex"], card, bound)
+        card, auto_delete = a.get("NetworkCardIndex", 0), a.get("DeleteOnTermination", False)
+        return Attachment(a["AttachmentId"], a["DeviceIndex"], card, auto_delete)
     return None
 
 
 def ownership_of(described: dict[str, Any], instance_id: str) -> Ownership:
     attachment = attachment_of(described)
     if attachment and attachment.device == attachment.card == 0:
-        return Ownership.ADOPTED  # whatever its tags say, SNAT and NodePorts need it
+        return Ownership.ADOPTED  # SNAT and NodePorts need the primary ENI, whatever its tags
     if (
-        _forbidden(described)
+        _is_excluded(described)
         or (attachment and attachment.card)
         or "PrivateIpAddress" not in described
     ):
@@ -75,11 +76,11 @@ def created_at(described: dict[str, Any]) -> datetime | None:
 
 
 def why_spared(described: dict[str, Any], now: datetime) -> str | None:
-    """Why a detached ENI must not be deleted as leaked, if there is a reason."""
+    """The reason to keep a detached ENI, or None if it has leaked and may be deleted."""
     if _opted_out(described):
         return "tagged no_manage"
     by_a_node = described.get("Description", "").startswith(DESCRIPTION)
-    if not by_a_node or INSTANCE_TAG not in tags_of(described) or _forbidden(described):
+    if not by_a_node or INSTANCE_TAG not in tags_of(described) or _is_excluded(described):
         return "not a node's"
     if (created := created_at(described)) is None:
         return "age unknown"
@@ -90,7 +91,7 @@ def _opted_out(described: dict[str, Any]) -> bool:
     return tags_of(described).get(NO_MANAGE_TAG, "").strip().lower() == "true"
 
 
-def _forbidden(described: dict[str, Any]) -> bool:
+def _is_excluded(described: dict[str, Any]) -> bool:
     return _opted_out(described) or described.get("InterfaceType", "interface") != "interface"
 
 

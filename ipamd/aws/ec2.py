@@ -1,21 +1,13 @@
-"""The EC2 calls that a node makes, in the model's terms. Each blocks, and none is repeated."""
+"""The EC2 calls that a node makes, with the model's types. They block, and do not retry."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from datetime import UTC, datetime
 from ipaddress import IPv4Address, IPv4Network, IPv6Network
 from typing import Any
 
+from ipamd.aws import descriptions
 from ipamd.aws.client import Client
-from ipamd.aws.descriptions import (
-    DESCRIPTION,
-    attachment_of,
-    blocks_from,
-    blocks_of,
-    limits_from,
-    ownership_of,
-    tags_of,
-    why_spared,
-)
+from ipamd.aws.descriptions import DESCRIPTION, tags_of
 from ipamd.errors import Ec2Error, MetadataError
 from ipamd.model import (
     CLUSTER_TAG,
@@ -46,27 +38,8 @@ ACTIONS = (
     "ModifyNetworkInterfaceAttribute",
     "UnassignPrivateIpAddresses",
 )
-# Only the features that are turned on call these.
+# Only optional features call these.
 FEATURE_ACTIONS = ("AssignIpv6Addresses", "DescribeVpcPeeringConnections")
-_PAGE = 1000
-
-
-def describe_enis(client: Client, filters: Mapping[str, str]) -> Iterator[dict[str, Any]]:
-    return _describe(client, "NetworkInterfaces", filters)
-
-
-def _describe(client: Client, kind: str, filters: Mapping[str, str]) -> Iterator[dict[str, Any]]:
-    """Always filtered and paged: in a large account EC2 refuses anything else."""
-    query: dict[str, Any] = {
-        "Filters": [{"Name": name, "Values": [value]} for name, value in filters.items()],
-        "MaxResults": _PAGE,
-    }
-    while True:
-        page = client.call(f"Describe{kind}", **query)
-        yield from page[kind]
-        if not page.get("NextToken"):
-            return
-        query["NextToken"] = page["NextToken"]
 
 
 class Ec2:
@@ -91,15 +64,16 @@ class Ec2:
 
     def limits(self) -> Limits:
         reply = self.client.call("DescribeInstanceTypes", InstanceTypes=[self._instance.type])
-        return limits_from(reply["InstanceTypes"][0])
+        return descriptions.limits_from(reply["InstanceTypes"][0])
 
     def look(self, thorough: bool) -> list[Eni]:
+        """The attached ENIs. With `thorough`, also the detached ones that this node created."""
         ours = {f"tag:{INSTANCE_TAG}": self._instance.id}
         queries = [{"attachment.instance-id": self._instance.id}, *([ours] if thorough else [])]
         found = {
             described["NetworkInterfaceId"]: described
             for filters in queries
-            for described in describe_enis(self.client, filters)
+            for described in self.client.describe("NetworkInterfaces", filters)
         }
         enis = []
         for described in found.values():
@@ -117,7 +91,7 @@ class Ec2:
         return self._assign(eni_id, _by_count(count, prefixes))
 
     def reclaim(self, eni_id: str, block: Block) -> frozenset[Block]:
-        """Fails if somebody else has it by now."""
+        """Assigns this exact address or prefix. Fails if another ENI has it."""
         try:
             self._assign(eni_id, _by_name(frozenset([block])))
         except Ec2Error as error:
@@ -149,7 +123,7 @@ class Ec2:
         pool: str = NODE_POOL,
         groups: frozenset[str] = frozenset(),
     ) -> Eni:
-        """With the same arguments, a repeated call returns the first one's ENI."""
+        """`token` makes this idempotent: a repeat with the same arguments returns the same ENI."""
         tags = self._tags | {CREATED_TAG: at.astimezone(UTC).strftime("%Y-%m-%dT%H:%M:%SZ")}
         tags |= {POOL_TAG: pool} if pool != NODE_POOL else {}
         reply = self.client.call(
@@ -169,7 +143,7 @@ class Ec2:
         return self._eni(reply["NetworkInterface"])
 
     def use_groups(self, groups: tuple[str, ...]) -> None:
-        """The primary ENI's security groups have changed; new ENIs follow."""
+        """Sets the default security groups of new ENIs, which are those of the primary ENI."""
         self._groups = groups
 
     def attach(self, eni_id: str, device: int) -> Attachment:
@@ -182,6 +156,7 @@ class Ec2:
         return Attachment(reply["AttachmentId"], device)
 
     def bind(self, eni_id: str, attachment: Attachment) -> None:
+        """Makes EC2 delete the ENI when the instance terminates."""
         self.client.call(
             "ModifyNetworkInterfaceAttribute",
             NetworkInterfaceId=eni_id,
@@ -198,16 +173,16 @@ class Ec2:
         return int(self._describe_subnet(subnet_id)["AvailableIpAddressCount"])
 
     def subnets(self) -> list[SubnetFacts]:
-        """All those of the VPC that have IPv4 addresses."""
+        """The VPC's subnets that have an IPv4 CIDR."""
         found = [
             SubnetFacts(
                 Subnet(described["SubnetId"], IPv4Network(described["CidrBlock"])),
                 described["AvailabilityZone"],
                 described["AvailableIpAddressCount"],
-                {tag["Key"]: tag.get("Value", "") for tag in described.get("Tags", ())},
+                tags_of(described),
                 ipv6=bool(described.get("Ipv6CidrBlockAssociationSet")),
             )
-            for described in _describe(self.client, "Subnets", {"vpc-id": self._instance.vpc_id})
+            for described in self.client.describe("Subnets", {"vpc-id": self._instance.vpc_id})
             if described.get("CidrBlock")
         ]
         self._subnets |= {facts.subnet.id: facts.subnet for facts in found}
@@ -217,7 +192,7 @@ class Ec2:
         cidrs = set()
         for ours, theirs in (("requester", "AccepterVpcInfo"), ("accepter", "RequesterVpcInfo")):
             filters = {f"{ours}-vpc-info.vpc-id": self._instance.vpc_id, "status-code": "active"}
-            for peering in _describe(self.client, "VpcPeeringConnections", filters):
+            for peering in self.client.describe("VpcPeeringConnections", filters):
                 blocks = (peering[theirs], *peering[theirs].get("CidrBlockSet", ()))
                 cidrs |= {
                     IPv4Network(block["CidrBlock"]) for block in blocks if "CidrBlock" in block
@@ -231,29 +206,29 @@ class Ec2:
             filters[f"tag:{CLUSTER_TAG}"] = self._cluster
         return [
             described["NetworkInterfaceId"]
-            for described in describe_enis(self.client, filters)
+            for described in self.client.describe("NetworkInterfaces", filters)
             if tags_of(described).get(CLUSTER_TAG, "") == self._cluster
             and tags_of(described)[INSTANCE_TAG] != self._instance.id
-            and not why_spared(described, now)
+            and not descriptions.why_spared(described, now)
         ]
 
     def _assign(self, eni_id: str, what: dict[str, Any]) -> frozenset[Block]:
         reply = self.client.call("AssignPrivateIpAddresses", NetworkInterfaceId=eni_id, **what)
-        return blocks_from(
+        return descriptions.blocks_from(
             reply.get("AssignedPrivateIpAddresses", ()), reply.get("AssignedIpv4Prefixes", ())
         )
 
     def _eni(self, described: dict[str, Any]) -> Eni:
-        attachment, ownership = attachment_of(described), ownership_of(described, self._instance.id)
+        ownership = descriptions.ownership_of(described, self._instance.id)
         address = IPv4Address(described.get("PrivateIpAddress", 0))  # none if it is IPv6-only
         return Eni(
             id=described["NetworkInterfaceId"],
             mac=described["MacAddress"].lower(),
             subnet=self._subnet(described, address, ownership),
             address=address,
-            blocks=blocks_of(described),
+            blocks=descriptions.blocks_of(described),
             ownership=ownership,
-            attachment=attachment,
+            attachment=descriptions.attachment_of(described),
             groups=frozenset(group["GroupId"] for group in described.get("Groups", ())),
             pool=tags_of(described).get(POOL_TAG, NODE_POOL),
             prefixes6=frozenset(
@@ -267,7 +242,7 @@ class Ec2:
         subnet_id = described["SubnetId"]
         if subnet_id not in self._subnets:
             if ownership is Ownership.UNMANAGED:
-                return Subnet(subnet_id, IPv4Network(address))  # not worth a call
+                return Subnet(subnet_id, IPv4Network(address))  # we never use this ENI's subnet
             try:
                 cidr = IPv4Network(self._describe_subnet(subnet_id)["CidrBlock"])
             except Ec2Error as error:

@@ -1,7 +1,7 @@
-"""The least IAM policy that the daemon needs, and the tags that it rests on.
+"""The least-privilege IAM policy for the daemon, and the tags that it requires.
 
-EC2 asks IAM about each resource of a call apart, and each kind of resource has its own condition
-keys: an instance has no `ec2:Vpc`, nor has an ENI that is still to be created.
+IAM evaluates each resource of an EC2 call separately, and each resource type has its own condition
+keys. For example, `ec2:Vpc` exists neither for an instance nor for an ENI that is being created.
 """
 
 import re
@@ -14,7 +14,7 @@ from ipamd.model import CLUSTER_TAG, INSTANCE_TAG
 
 Scope = Literal["cluster", "node"]
 
-# What CLUSTER_NAME allows. It has no wildcard of a policy or a filter, and no policy variable.
+# The characters of CLUSTER_NAME. None of them is a wildcard or starts an IAM policy variable.
 _CLUSTER = re.compile(r"[A-Za-z0-9_.:/=+@ -]{1,256}")
 _VPC = re.compile(r"vpc-([0-9a-f]{8}|[0-9a-f]{17})")
 
@@ -31,7 +31,7 @@ _CREATE = "CreateNetworkInterface"
 
 @dataclass(frozen=True)
 class Features:
-    """Those that decide which calls the daemon makes."""
+    """The features that decide which EC2 calls the daemon makes."""
 
     families: tuple[int, ...] = (4,)
     pools: bool = False  # some pods have other subnets or groups than the primary ENI
@@ -41,15 +41,15 @@ class Features:
 
     @property
     def makes_enis(self) -> bool:
-        """In IPv6 alone, the primary ENI's prefix holds every pod that may use that ENI."""
+        """An IPv6-only node without pools needs no more ENIs: one prefix fits all its pods."""
         return self.changes_ec2 and (4 in self.families or self.pools)
 
 
-_USUAL = Features()
+_DEFAULT_FEATURES = Features()
 
 
 def cluster_name(text: str) -> str:
-    """A tag's value keeps its case."""
+    """Validates the name. It is not lower-cased, because tag values are case-sensitive."""
     if not _CLUSTER.fullmatch(name := text.strip()):
         raise Problem(
             f"{text!r} is not a cluster name",
@@ -67,14 +67,14 @@ def vpc_id(text: str) -> str:
 
 
 def policy(
-    cluster: str, vpc: str, scope: Scope = "cluster", features: Features = _USUAL
+    cluster: str, vpc: str, scope: Scope = "cluster", features: Features = _DEFAULT_FEATURES
 ) -> dict[str, Any]:
     cluster = cluster_name(cluster)
     in_vpc = {"ec2:Vpc": _arn("vpc", vpc_id(vpc))}
     tagged = {f"aws:ResourceTag/{CLUSTER_TAG}": cluster}
 
     def caller_is(key: str) -> dict[str, str]:
-        """No key holds the caller's bare ID, so the ID in `key` is made into an ARN."""
+        """Requires the caller to be the instance named in `key`. IAM has only the caller's ARN."""
         return {"ec2:SourceInstanceARN": _arn("instance", f"${{{key}}}")} if scope == "node" else {}
 
     def needed(condition: bool, *actions: str) -> tuple[str, ...]:
@@ -120,9 +120,9 @@ def policy(
 
 
 def required_tags(cluster: str, instance_id: str, scope: Scope = "cluster") -> dict[str, str]:
-    """What the operator puts on an instance and on its primary ENI, since a node may tag neither.
+    """The tags that the operator must put on an instance and its primary ENI. A node cannot.
 
-    Of these, the policy reads only the cluster's tag from the instance.
+    On the instance, the policy checks only the cluster tag.
     """
     own = {INSTANCE_TAG: instance_id} if scope == "node" else {}
     return {CLUSTER_TAG: cluster_name(cluster)} | own
@@ -145,5 +145,5 @@ def _actions(names: Sequence[str]) -> list[str]:
 
 
 def _arn(kind: str, name: str) -> str:
-    # Any partition; and any account, since a shared VPC's subnets are its owner's.
+    # Match any partition. Match any account too: a shared VPC's subnets belong to its owner.
     return f"arn:*:ec2:*:*:{kind}/{name}"

@@ -34,15 +34,15 @@ def from_ec2(account: Account, name: str) -> InstanceType:
         found = []
     if found:
         return _instance_type(found[0])
-    # The whole list is a dozen pages, and a slip seldom spoils both the family and the size.
+    # The full list has a dozen pages. Filter it: a typo rarely changes both family and size.
     family, _, size = re.sub(r"[^a-z0-9.-]", "", name).partition(".")
     alike = {"instance-type": [f"{family[:2]}*", f"*.{size}"]}
-    listed = account.each("DescribeInstanceTypes", "InstanceTypes", alike, page=100)
+    listed = account.describe("InstanceTypes", alike, page_size=100)
     raise _unknown(name, account.region, (each["InstanceType"] for each in listed))
 
 
-def recorded_list() -> Path | None:
-    """Found without importing moto, which takes seconds."""
+def moto_list() -> Path | None:
+    """Finds moto's list of instance types without importing moto, which takes seconds."""
     spec = find_spec("moto")
     if spec is None or spec.origin is None:
         return None
@@ -50,7 +50,7 @@ def recorded_list() -> Path | None:
     return path if path.is_file() else None
 
 
-def from_record(path: Path, name: str) -> InstanceType:
+def from_moto(path: Path, name: str) -> InstanceType:
     types = json.loads(gzip.decompress(path.read_bytes()))
     if name not in types:
         raise _unknown(name, "moto's list", types)
@@ -66,7 +66,7 @@ def _unknown(name: str, where: str, known: Iterable[str]) -> Problem:
     def letters(text: str) -> list[str]:
         return sorted(filter(str.isalnum, text))
 
-    # Swapped letters and a wrong separator are the usual slips, so those matches come first.
+    # Swapped letters and a wrong separator are the usual typos, so those matches come first.
     near = difflib.get_close_matches(name, list(known), n=10)
     near = sorted(near, key=lambda each: letters(each) != letters(name))[:3]
     return Problem(

@@ -1,10 +1,13 @@
-"""Instance metadata, by IMDSv2.
+"""Reads instance metadata, with IMDSv2.
 
-It lags behind EC2, so it tells us who we are, and beyond that is only a hint.
+Metadata can be stale. The daemon trusts it for the instance's identity, and confirms ENIs and
+addresses with EC2 unless ENABLE_IMDS_ONLY_MODE is set.
 """
 
+import contextlib
 import http.client
 import time
+from collections.abc import Iterator
 from ipaddress import IPv4Address, IPv4Network, IPv6Address, IPv6Network
 from urllib.parse import urlsplit
 
@@ -16,7 +19,7 @@ _TIMEOUT_SECONDS = 2
 
 
 class Metadata:
-    """For one thread at a time. It goes past any proxy, since the service is on the link."""
+    """Not thread-safe. It ignores proxy settings, because the service is link-local."""
 
     def __init__(self, endpoint: str) -> None:
         self._endpoint = endpoint
@@ -29,7 +32,7 @@ class Metadata:
 
     def instance(self) -> Instance:
         mac = self._one("mac")
-        try:
+        with self._parsing():
             return Instance(
                 id=self._one("instance-id"),
                 type=self._one("instance-type"),
@@ -43,8 +46,6 @@ class Metadata:
                 security_groups=self.security_groups(mac),
                 address6=next(map(IPv6Address, self._list(_of(mac, "ipv6s"))), None),
             )
-        except ValueError as error:
-            raise self._failure(str(error)) from None
 
     def vpc_cidrs(self, mac: str) -> tuple[IPv4Network, ...]:
         if cidrs := self._networks(_of(mac, "vpc-ipv4-cidr-blocks")):
@@ -55,7 +56,7 @@ class Metadata:
         return tuple(self._list(_of(mac, "security-group-ids")))
 
     def blocks(self, prefixes: bool) -> dict[str, frozenset[Block]]:
-        """Each attached ENI's blocks, by its MAC, in as few requests as will do."""
+        """Each attached ENI's secondary addresses, and its prefixes if asked for, by its MAC."""
         macs = [mac.rstrip("/") for mac in self._list("network/interfaces/macs/")]
         return {
             mac: frozenset(
@@ -66,23 +67,19 @@ class Metadata:
         }
 
     def prefixes6(self, mac: str) -> frozenset[IPv6Network]:
-        try:
+        with self._parsing():
             return frozenset(map(IPv6Network, self._list(_of(mac, "ipv6-prefix"))))
-        except ValueError as error:
-            raise self._failure(str(error)) from None
 
     def enis(self) -> list[Eni]:
-        """For a node that may not call EC2. Metadata shows no tags, so each ENI is a stranger."""
+        """For a node that may not call EC2. Metadata has no tags, so each ENI is untagged."""
         enis = []
         for mac, blocks in self.blocks(prefixes=True).items():
             if not (addresses := self._networks(_of(mac, "local-ipv4s"))):
-                continue  # an EFA without IP, or an ENI that has just left
-            try:
+                continue  # an EFA without IP, or an ENI that was just detached
+            with self._parsing():
                 device = int(self._one(_of(mac, "device-number")))
                 card = int((self._list(_of(mac, "network-card")) or ["0"])[0])
                 subnet = self.subnet(mac)
-            except ValueError as error:
-                raise self._failure(str(error)) from None
             eni_id = self._one(_of(mac, "interface-id"))
             ownership = Ownership.UNMANAGED if card else Ownership.UNTAGGED
             attachment = Attachment("", device, card)
@@ -98,10 +95,8 @@ class Metadata:
         return Subnet(self._one(_of(mac, "subnet-id")), cidr)
 
     def _networks(self, path: str) -> list[IPv4Network]:
-        try:
+        with self._parsing(path):
             return [IPv4Network(word) for word in self._list(path)]
-        except ValueError as error:
-            raise self._failure(f"{path}: {error}") from None
 
     def _one(self, path: str) -> str:
         if words := self._list(path):
@@ -109,7 +104,7 @@ class Metadata:
         raise self._failure(f"it has no {path}")
 
     def _list(self, path: str) -> list[str]:
-        """An empty list is a 404."""
+        """The words at a path. The service answers 404 for an empty list."""
         for _ in range(2):
             headers = {"X-aws-ec2-metadata-token": self._current_token()}
             status, text = self._request("GET", f"/latest/meta-data/{path}", headers)
@@ -138,8 +133,15 @@ class Metadata:
                 return response.status, response.read().decode(errors="replace")
             except (OSError, http.client.HTTPException) as error:
                 self._connection.close()
-                if not reused:  # else the service may just have closed an idle connection
+                if not reused:  # otherwise retry: the service closes idle connections
                     raise self._failure(str(error) or type(error).__name__) from None
+
+    @contextlib.contextmanager
+    def _parsing(self, path: str = "") -> Iterator[None]:
+        try:
+            yield
+        except ValueError as error:
+            raise self._failure(f"{path}: {error}" if path else str(error)) from None
 
     def _failure(self, reason: str) -> MetadataError:
         return MetadataError(

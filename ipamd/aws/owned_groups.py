@@ -1,4 +1,4 @@
-"""The security groups that a cluster owned, and the rules that keep them from being deleted."""
+"""Finds and deletes a cluster's security groups, and the rules that block their deletion."""
 
 import time
 from collections.abc import Collection, Iterator, Mapping
@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from ipamd.aws.account import Account
+from ipamd.aws.descriptions import tags_of
 from ipamd.errors import Ec2Error
 from ipamd.model import CLUSTER_TAG
 
@@ -18,22 +19,22 @@ ACTIONS = (
     "RevokeSecurityGroupIngress",
 )
 _KUBERNETES = "kubernetes.io/cluster/"
-# EKS, kops and the AWS Load Balancer Controller put the cluster's name in these on what they make.
+# EKS, kops and the AWS Load Balancer Controller tag the groups that they create with these.
 _OWNER_TAGS = ("aws:eks:cluster-name", "KubernetesCluster", "elbv2.k8s.aws/cluster")
-# These tie a group to a cluster, but do not say that it may go with the cluster.
+# These tags say that a cluster uses a group, but not that it owns the group.
 _USER_TAGS = (CLUSTER_TAG, "alpha.eksctl.io/cluster-name", "karpenter.sh/discovery")
-_GONE = (
+_NOT_FOUND = (
     "InvalidGroup.NotFound",
     "InvalidPermission.NotFound",
     "InvalidSecurityGroupRuleId.NotFound",
 )
-# EC2 is eventually consistent: an ENI or a rule that has just gone may hold a group a while longer.
+# EC2 is eventually consistent: a deleted ENI or rule can block a group's deletion for a while.
 _PAUSES = (1, 2, 4)
 
 
 @dataclass(frozen=True)
 class Rule:
-    """One source or destination. EC2 gives each its own ID, however they were written."""
+    """A rule with one source or destination. EC2 splits a rule that has several."""
 
     id: str
     group_id: str  # the group that has the rule
@@ -48,24 +49,24 @@ class Group:
     name: str
     vpc_id: str
     shared: str | None  # why it is not this cluster's alone
-    cluster_runs: bool  # in its VPC, so a node that is launched later may need it
+    cluster_runs: bool  # the VPC still has nodes, so a new node may need the group
     enis: frozenset[str]
-    referrers: tuple[Rule, ...]  # in other groups: a group's own rules go with it
+    referrers: tuple[Rule, ...]  # other groups' rules; its own are deleted with it
 
-    def spared(self, going: Collection[str]) -> str | None:
-        """Why it must stay, even once the ENIs in `going` are deleted."""
+    def spared(self, deleted: Collection[str]) -> str | None:
+        """The reason to keep the group even after the ENIs in `deleted` are gone, or None."""
         if self.shared:
             return self.shared
-        return "the cluster still runs" if self.cluster_runs else _in_use(self.enis, going)
+        return "the cluster still runs" if self.cluster_runs else _in_use(self.enis, deleted)
 
 
 def find(account: Account, cluster: str, vpc: str | None) -> list[Group]:
-    """Every group that is tagged as the cluster's, those that must stay too."""
+    """Every group that is tagged for the cluster, including those that must be kept."""
     tagged = []
     referring: dict[str, set[str]] = {}
-    where = {"vpc-id": [vpc]} if vpc else {}
-    for group in account.each("DescribeSecurityGroups", "SecurityGroups", where):
-        tags = {tag["Key"]: tag.get("Value", "") for tag in group.get("Tags", ())}
+    where = {"vpc-id": vpc} if vpc else {}
+    for group in account.describe("SecurityGroups", where):
+        tags = tags_of(group)
         if _KUBERNETES + cluster in tags or cluster in map(tags.get, _OWNER_TAGS):
             tagged.append((group, _shared(group["GroupName"], tags, cluster)))
         referring[group["GroupId"]] = _referred_to(group)
@@ -99,19 +100,19 @@ def find(account: Account, cluster: str, vpc: str | None) -> list[Group]:
 
 
 def in_use_now(account: Account, group: Group, gone: Collection[str]) -> str | None:
-    """EC2 refuses to delete a group that is in use, but would revoke the rules that admit it."""
+    """Check this before revoking rules: EC2 revokes them even if their group is in use."""
     return _in_use(frozenset(_enis_with(account, group.id)), gone)
 
 
 def revoke(account: Account, rule: Rule) -> None:
     action = f"RevokeSecurityGroup{rule.direction.title()}"
-    _unless_gone(account, action, GroupId=rule.group_id, SecurityGroupRuleIds=[rule.id])
+    _call_if_exists(account, action, GroupId=rule.group_id, SecurityGroupRuleIds=[rule.id])
 
 
 def delete(account: Account, group: Group) -> None:
     for pause in (*_PAUSES, None):
         try:
-            return _unless_gone(account, "DeleteSecurityGroup", GroupId=group.id)
+            return _call_if_exists(account, "DeleteSecurityGroup", GroupId=group.id)
         except Ec2Error as error:
             if error.code != "DependencyViolation":
                 raise
@@ -127,11 +128,11 @@ def delete(account: Account, group: Group) -> None:
     )
 
 
-def _unless_gone(account: Account, action: str, **parameters: Any) -> None:
+def _call_if_exists(account: Account, action: str, **parameters: Any) -> None:
     try:
         account.call(action, **parameters)
     except Ec2Error as error:
-        if error.code not in _GONE:
+        if error.code not in _NOT_FOUND:
             raise
 
 
@@ -146,21 +147,21 @@ def _shared(name: str, tags: Mapping[str, str], cluster: str) -> str | None:
     return f"also tagged for cluster {others[0]}" if others else None
 
 
-def _in_use(enis: frozenset[str], going: Collection[str]) -> str | None:
-    if not (staying := sorted(enis.difference(going))):
+def _in_use(enis: frozenset[str], deleted: Collection[str]) -> str | None:
+    if not (staying := sorted(enis.difference(deleted))):
         return None
     return f"in use by {staying[0]}" + (f" and {len(staying) - 1} more" if staying[1:] else "")
 
 
 def _enis_with(account: Account, group_id: str) -> dict[str, str | None]:
-    """Each with its instance. A load balancer's, though attached, has none."""
-    enis = account.each("DescribeNetworkInterfaces", "NetworkInterfaces", {"group-id": [group_id]})
+    """Maps each ENI that uses the group to its instance. A load balancer's ENI has none."""
+    enis = account.describe("NetworkInterfaces", {"group-id": group_id})
     return {eni["NetworkInterfaceId"]: eni.get("Attachment", {}).get("InstanceId") for eni in enis}
 
 
-def _vpcs_with_nodes(account: Account, cluster: str, where: Mapping[str, list[str]]) -> set[str]:
-    filters = {"status": ["in-use"], f"tag:{CLUSTER_TAG}": [cluster], **where}
-    enis = account.each("DescribeNetworkInterfaces", "NetworkInterfaces", filters)
+def _vpcs_with_nodes(account: Account, cluster: str, where: Mapping[str, str]) -> set[str]:
+    filters = {"status": "in-use", f"tag:{CLUSTER_TAG}": cluster, **where}
+    enis = account.describe("NetworkInterfaces", filters)
     return {eni["VpcId"] for eni in enis}
 
 
@@ -171,8 +172,8 @@ def _referred_to(group: dict[str, Any]) -> set[str]:
 
 
 def _rules_of(account: Account, holder: str) -> Iterator[Rule]:
-    """Those that refer to another group. No filter selects rules by what they refer to."""
-    rules = account.each("DescribeSecurityGroupRules", "SecurityGroupRules", {"group-id": [holder]})
+    """A group's rules that refer to another group. EC2 has no filter for the referred group."""
+    rules = account.describe("SecurityGroupRules", {"group-id": holder})
     for rule in rules:
         if (other := rule.get("ReferencedGroupInfo", {}).get("GroupId", holder)) != holder:
             direction = "egress" if rule["IsEgress"] else "ingress"

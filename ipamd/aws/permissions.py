@@ -1,4 +1,4 @@
-"""Finding out which of a node's EC2 calls IAM allows, with calls that cannot change anything."""
+"""Finds out which of a node's EC2 calls IAM allows, using calls that cannot change anything."""
 
 import uuid
 from collections.abc import Callable, Sequence
@@ -23,7 +23,7 @@ class Permissions(NamedTuple):
 
 
 class _DryRun(Client):
-    """Lets `Ec2` send the daemon's very requests, tags and all, for EC2 only to judge."""
+    """Adds DryRun to each call, so that IAM sees the daemon's exact requests, with their tags."""
 
     def __init__(self, client: Client) -> None:
         self._real = client
@@ -35,7 +35,7 @@ class _DryRun(Client):
 def probe(
     client: Client, settings: Settings, instance: Instance, enis: Sequence[Eni]
 ) -> Permissions:
-    """`enis` are the node's, attached or not. Having them shows that it may describe ENIs."""
+    """`enis` are the node's ENIs from EC2, so DescribeNetworkInterfaces is known to be allowed."""
     dry = Ec2(_DryRun(client), instance, settings.cluster_name, settings.eni_tags)
     probes: dict[str, Callable[[], object]] = {
         "DescribeInstanceTypes": dry.limits,
@@ -57,11 +57,11 @@ def probe(
             )
         made = [eni for eni in enis if eni.ownership is Ownership.CREATED]
         attached = next((eni for eni in made if eni.attachment), primary)
-        some = made[0] if made else primary
+        target = made[0] if made else primary
         assert attached.attachment
         for action, eni, call in (
-            ("AttachNetworkInterface", some, partial(dry.attach, some.id, 1)),
-            ("DeleteNetworkInterface", some, partial(dry.delete, some.id)),
+            ("AttachNetworkInterface", target, partial(dry.attach, target.id, 1)),
+            ("DeleteNetworkInterface", target, partial(dry.delete, target.id)),
             ("DetachNetworkInterface", attached, partial(dry.detach, attached.attachment)),
             (
                 "ModifyNetworkInterfaceAttribute",
@@ -81,7 +81,7 @@ def probe(
             elif error.code != DENIED:
                 found.unknown[action] = error.code
             elif action in on_primary:
-                # A policy that is held to our tags refuses this too, and rightly.
+                # A correct policy that requires our tags can refuse this for the primary ENI.
                 found.unknown[action] = "refused for the primary ENI, and we have no other to try"
             else:
                 found.denied[action] = error

@@ -1,4 +1,4 @@
-"""Who holds the addresses of a cluster's subnets, counted in one pass over the VPC's ENIs."""
+"""Counts who holds the addresses of a cluster's subnets, in one pass over the VPC's ENIs."""
 
 from collections import Counter
 from dataclasses import dataclass
@@ -9,7 +9,7 @@ from typing import Any
 from ipamd.aws.account import Account
 from ipamd.aws.descriptions import DESCRIPTION, tags_of
 from ipamd.errors import Problem
-from ipamd.model import CLUSTER_TAG, PREFIX_SIZE, Subnet
+from ipamd.model import CLUSTER_TAG, PREFIX_SIZE
 
 ACTIONS = ("DescribeInstances", "DescribeNetworkInterfaces", "DescribeSubnets")
 _RESERVED = 5  # EC2 keeps a subnet's first four addresses and its last
@@ -26,7 +26,8 @@ class Holder:
 
 @dataclass(frozen=True)
 class Usage:
-    subnet: Subnet
+    id: str
+    cidr: IPv4Network
     zone: str
     size: int
     free: int
@@ -37,50 +38,53 @@ class Usage:
 class _Count:
     def __init__(self, described: dict[str, Any]) -> None:
         self.described = described
-        self.subnet = Subnet(described["SubnetId"], IPv4Network(described["CidrBlock"]))
+        self.cidr = IPv4Network(described["CidrBlock"])
         self.enis: Counter[str] = Counter()
         self.addresses: Counter[str] = Counter()
-        # The /28s that hold an address, by number.
-        self.broken = {int(self.subnet.cidr[end]) // PREFIX_SIZE for end in (0, -1)}
+        # The numbers of the /28s that are not free. AWS reserves addresses in the first and last.
+        self.used_prefixes = {int(self.cidr[end]) // PREFIX_SIZE for end in (0, -1)}
 
     def add(self, holder: str, eni: dict[str, Any]) -> None:
         singles = [each["PrivateIpAddress"] for each in eni.get("PrivateIpAddresses", ())]
         prefixes = [each["Ipv4Prefix"].partition("/")[0] for each in eni.get("Ipv4Prefixes", ())]
         self.enis[holder] += 1
         self.addresses[holder] += len(singles) + len(prefixes) * PREFIX_SIZE
-        self.broken.update(int(IPv4Address(each)) // PREFIX_SIZE for each in singles + prefixes)
+        self.used_prefixes.update(
+            int(IPv4Address(each)) // PREFIX_SIZE for each in singles + prefixes
+        )
 
     def usage(self) -> Usage:
-        total, free = self.subnet.cidr.num_addresses, self.described["AvailableIpAddressCount"]
+        total, free = self.cidr.num_addresses, self.described["AvailableIpAddressCount"]
         holders = [Holder(name, self.enis[name], n) for name, n in self.addresses.items()]
         # In a shared VPC, other accounts' ENIs are not listed.
         if (unseen := total - _RESERVED - free - self.addresses.total()) > 0:
             holders.append(Holder("not visible to this account", 0, unseen))
         return Usage(
-            self.subnet,
+            self.described["SubnetId"],
+            self.cidr,
             self.described["AvailabilityZone"],
             size=total - _RESERVED,
             free=free,
-            free_prefixes=min(total // PREFIX_SIZE - len(self.broken), free // PREFIX_SIZE),
+            free_prefixes=min(total // PREFIX_SIZE - len(self.used_prefixes), free // PREFIX_SIZE),
             holders=tuple(sorted(holders, key=lambda each: (-each.addresses, each.name))),
         )
 
 
-def census(account: Account, cluster: str, vpc: str | None) -> list[Usage]:
-    """The subnets that the cluster uses or that are tagged for it; or all those of `vpc`."""
-    marked = f"kubernetes.io/cluster/{cluster}"
+def of_cluster(account: Account, cluster: str, vpc: str | None) -> list[Usage]:
+    """The subnets that the cluster uses or that are tagged for it. With `vpc`, all its subnets."""
+    cluster_key = f"kubernetes.io/cluster/{cluster}"
     nodes = {
         instance["InstanceId"]: instance["VpcId"]
-        for filters in ({f"tag:{CLUSTER_TAG}": [cluster]}, {"tag-key": [marked]})
-        for reservation in account.each("DescribeInstances", "Reservations", filters)
+        for filters in ({f"tag:{CLUSTER_TAG}": cluster}, {"tag-key": cluster_key})
+        for reservation in account.describe("Instances", filters)
         for instance in reservation["Instances"]
         if instance.get("VpcId")  # a terminated one has none
     }
-    tagged = list(account.each("DescribeSubnets", "Subnets", {"tag-key": [marked]}))
+    tagged = list(account.describe("Subnets", {"tag-key": cluster_key}))
     vpcs = {vpc} if vpc else {*nodes.values(), *(subnet["VpcId"] for subnet in tagged)}
     if not vpcs:
-        ours = {f"tag:{CLUSTER_TAG}": [cluster]}
-        enis = account.each("DescribeNetworkInterfaces", "NetworkInterfaces", ours)
+        ours = {f"tag:{CLUSTER_TAG}": cluster}
+        enis = account.describe("NetworkInterfaces", ours)
         vpcs = {eni["VpcId"] for eni in islice(enis, 1)}
     if not vpcs:
         raise Problem(
@@ -90,7 +94,7 @@ def census(account: Account, cluster: str, vpc: str | None) -> list[Usage]:
     within = {"vpc-id": sorted(vpcs)}
     counts = {
         subnet["SubnetId"]: _Count(subnet)
-        for subnet in account.each("DescribeSubnets", "Subnets", within)
+        for subnet in account.describe("Subnets", within)
         if subnet.get("CidrBlock")  # else it is IPv6 only
     }
     if not counts:
@@ -98,7 +102,7 @@ def census(account: Account, cluster: str, vpc: str | None) -> list[Usage]:
             f"{account.region} has no IPv4 subnet in {', '.join(sorted(vpcs))}",
             "check the VPC's ID and the region",
         )
-    for eni in account.each("DescribeNetworkInterfaces", "NetworkInterfaces", within):
+    for eni in account.describe("NetworkInterfaces", within):
         if count := counts.get(eni["SubnetId"]):
             on_a_node = eni.get("Attachment", {}).get("InstanceId") in nodes
             count.add(_OURS if on_a_node else _holder(eni, cluster), eni)
@@ -108,7 +112,7 @@ def census(account: Account, cluster: str, vpc: str | None) -> list[Usage]:
         for subnet_id, count in counts.items()
         if vpc or subnet_id in wanted or count.enis.keys() & {_OURS, _OURS_DETACHED}
     ]
-    return sorted(usages, key=lambda usage: (usage.zone, usage.subnet.cidr))
+    return sorted(usages, key=lambda usage: (usage.zone, usage.cidr))
 
 
 def _holder(eni: dict[str, Any], cluster: str) -> str:

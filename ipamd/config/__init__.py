@@ -1,4 +1,4 @@
-"""The settings are read from the environment here and nowhere else, once, and passed down."""
+"""Reads the settings from the environment. Other modules get them as a `Settings` argument."""
 
 import difflib
 import os
@@ -25,7 +25,7 @@ def allowed(name: str) -> str:
 
 
 def given(environment: Mapping[str, str]) -> dict[str, str]:
-    """The settings that are set, less the spaces and quotes that typing YAML by hand leaves."""
+    """The settings that are set, without the stray spaces and quotes of hand-written YAML."""
     values = {}
     for name in FIELDS:
         value = environment.get(name, "").strip()
@@ -50,34 +50,34 @@ def load(environment: Mapping[str, str]) -> Settings:
 
 
 def has_kubernetes(settings: Settings) -> bool:
-    """For the daemon, on its node. Raises SettingsError if a setting needs a cluster in vain."""
+    """Whether this node can use Kubernetes. If not, a setting that needs it is a SettingsError."""
     token = SERVICE_ACCOUNT / "token"
     if not settings.node_name:
-        lack, remedy = "MY_NODE_NAME is not set", "set it to this Node's name"
+        missing, remedy = "MY_NODE_NAME is not set", "set it to this Node's name"
     elif settings.kubeconfig:
         return True
     elif not os.path.exists(token):
-        lack = f"there are no credentials at {token}"
+        missing = f"there are no credentials at {token}"
         remedy = "mount the service account's token, or set IPAMD_KUBECONFIG"
     elif not (settings.cluster_endpoint or settings.service_host):
-        lack, remedy = "KUBERNETES_SERVICE_HOST is not set", "set CLUSTER_ENDPOINT"
+        missing, remedy = "KUBERNETES_SERVICE_HOST is not set", "set CLUSTER_ENDPOINT"
     else:
         return True
-    needy = ("annotate_pod_ip", "taint_when_full", "custom_networking", "namespace_pools")
-    for field in (*needy, "network_policy", "kubeconfig", "cluster_endpoint"):
+    fields = ("annotate_pod_ip", "taint_when_full", "custom_networking", "namespace_pools")
+    for field in (*fields, "network_policy", "kubeconfig", "cluster_endpoint"):
         if getattr(settings, field):
             name = Settings.model_fields[field].alias
-            raise SettingsError(f"{name} needs Kubernetes, and {lack}", remedy)
+            raise SettingsError(f"{name} needs Kubernetes, and {missing}", remedy)
     return False
 
 
 def for_child(variables: Mapping[str, str]) -> dict[str, str]:
-    """The environment of a program that we run on the operator's behalf: ours, and these."""
+    """The environment for a child process: this process's own, plus `variables`."""
     return {**os.environ, **variables}
 
 
 def misspelt(environment: Mapping[str, str]) -> list[str]:
-    """A warning for each variable that looks meant for us and is no setting."""
+    """A warning for each variable that looks like a setting and is not one."""
     by_upper_case = {name.upper(): name for name in FIELDS}
     warnings = []
     for name in sorted(environment.keys() - FIELDS.keys()):

@@ -5,11 +5,7 @@ import re
 from ipaddress import IPv4Network, ip_network
 from typing import Annotated, Any
 
-from pydantic import (
-    AfterValidator,
-    BeforeValidator,
-    Field,
-)
+from pydantic import AfterValidator, BeforeValidator, Field
 
 
 def setting(name: str, default: Any, allowed: str, text: str, **bounds: Any) -> Any:
@@ -24,6 +20,23 @@ def switch(name: str, default: bool, text: str) -> Any:
 
 def count(name: str, text: str) -> Any:
     return setting(name, None, "a whole number from 0 to 100000", text, ge=0, le=100_000)
+
+
+def seconds(name: str, default: int, least: int, most: int, text: str) -> Any:
+    return setting(name, default, f"seconds, from {least} to {most}", text, ge=least, le=most)
+
+
+def mtu(name: str, default: int | None, text: str) -> Any:
+    return setting(name, default, "a whole number from 576 to 9001", text, ge=576, le=9001)
+
+
+def url(name: str, default: str, text: str) -> Any:
+    pattern = r"^https?://[^\s/]+(/\S*)?$"
+    return setting(name, default, "an http:// or https:// URL", text, pattern=pattern)
+
+
+def path(name: str, default: str, text: str, pattern: str = "^/") -> Any:
+    return setting(name, default, "an absolute path", text, pattern=pattern)
 
 
 def unsupported(name: str, feature: str) -> Any:
@@ -48,7 +61,7 @@ def mark(value: Any) -> Any:
 
 
 def free_mark_bits(connmark: int) -> list[int]:
-    """The lowest seven bits outside the connmark. It skips those of portmap and kube-proxy."""
+    """The lowest seven mark bits that the connmark, portmap and kube-proxy do not use."""
     taken = connmark | 0xE000
     return [1 << place for place in range(32) if not taken >> place & 1][:7]
 
@@ -115,7 +128,3 @@ Lower = BeforeValidator(lambda value: str(value).lower())
 Cidrs = Annotated[tuple[IPv4Network, ...], BeforeValidator(_cidrs)]
 Off = Annotated[bool, AfterValidator(_off)]
 CIDRS = "CIDRs separated by commas, such as 10.1.0.0/16,172.16.0.0/12"
-MTU = "a whole number from 576 to 9001"
-URL = "an http:// or https:// URL"
-URL_PATTERN = r"^https?://[^\s/]+(/\S*)?$"
-FOLDER = "an absolute path"

@@ -1,24 +1,18 @@
-"""Every setting, once: its name, kind, default and help. docs/settings.md is made from this."""
+"""Every setting's name, kind, default and help. docs/settings.md is generated from this."""
 
 from typing import Annotated, Literal, Self
 
-from pydantic import (
-    AfterValidator,
-    BaseModel,
-    BeforeValidator,
-    ConfigDict,
-    model_validator,
-)
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, model_validator
 
 from ipamd.config import kinds
-from ipamd.config.kinds import count, setting, switch, unsupported
+from ipamd.config.kinds import count, mtu, path, seconds, setting, switch, unsupported, url
 from ipamd.errors import SettingsError
 from ipamd.model import Datapath
 
 METRICS_PORT = 61678
 
 
-# amazon-vpc-cni-k8s reads these. Nothing here needs them, and they may stay in a DaemonSet.
+# amazon-vpc-cni-k8s reads these. routed-eni ignores them, so they may stay in a DaemonSet.
 WITHOUT_EFFECT = (
     "AWS_VPC_K8S_CNI_CONFIGURE_RPFILTER",
     "AWS_VPC_K8S_PLUGIN_LOG_FILE",
@@ -52,21 +46,15 @@ class Settings(BaseModel):
     max_eni: int = setting(
         "MAX_ENI", 0, "a whole number", "At most this many ENIs. 0 or less: the instance's limit."
     )
-    cooldown: float = setting(
+    cooldown: float = seconds(
         "IP_COOLDOWN_PERIOD",
         30,
-        "seconds, from 0 to 86400",
+        0,
+        86400,
         "How long a freed address rests before another pod gets it.",
-        ge=0,
-        le=86400,
     )
-    add_timeout: float = setting(
-        "IPAMD_ADD_TIMEOUT",
-        60,
-        "seconds, from 1 to 100",
-        "How long an ADD may wait for an address.",
-        ge=1,
-        le=100,
+    add_timeout: float = seconds(
+        "IPAMD_ADD_TIMEOUT", 60, 1, 100, "How long an ADD may wait for an address."
     )
     prefix_delegation: bool = switch(
         "ENABLE_PREFIX_DELEGATION",
@@ -87,13 +75,12 @@ class Settings(BaseModel):
     no_leak_sweep: bool = switch(
         "DISABLE_LEAKED_ENI_CLEANUP", False, "Do not sweep for ENIs that other nodes left detached."
     )
-    leak_sweep_period: float = setting(
+    leak_sweep_period: float = seconds(
         "IPAMD_LEAK_SWEEP_PERIOD",
         3600,
-        "seconds, from 1 to 604800",
+        1,
+        604800,
         "The mean time between a node's sweeps for leaked ENIs.",
-        ge=1,
-        le=604800,
     )
     cluster_name: str = setting(
         "CLUSTER_NAME",
@@ -113,19 +100,9 @@ class Settings(BaseModel):
         "More tags for new ENIs.",
         max_length=46,
     )
-    ec2_endpoint: str = setting(
-        "AWS_EC2_ENDPOINT",
-        "",
-        kinds.URL,
-        "Another EC2 endpoint than the region's.",
-        pattern=kinds.URL_PATTERN,
-    )
-    metadata_endpoint: str = setting(
-        "AWS_EC2_METADATA_SERVICE_ENDPOINT",
-        "http://169.254.169.254",
-        kinds.URL,
-        "Where instance metadata is.",
-        pattern=kinds.URL_PATTERN,
+    ec2_endpoint: str = url("AWS_EC2_ENDPOINT", "", "Another EC2 endpoint than the region's.")
+    metadata_endpoint: str = url(
+        "AWS_EC2_METADATA_SERVICE_ENDPOINT", "http://169.254.169.254", "Where instance metadata is."
     )
 
     ipv4: bool = switch("ENABLE_IPv4", True, "Give each pod an IPv4 address.")
@@ -181,13 +158,12 @@ class Settings(BaseModel):
         False,
         "Let a namespace's or pod's `routed-eni/eni-config` annotation name its ENIConfig.",
     )
-    sticky_limit: float = setting(
+    sticky_limit: float = seconds(
         "IPAMD_STICKY_SECONDS",
         600,
-        "seconds, from 0 to 86400",
+        0,
+        86400,
         "The longest that an address is kept for a pod annotated `routed-eni/sticky`.",
-        ge=0,
-        le=86400,
     )
     bandwidth: bool = switch(
         "ENABLE_BANDWIDTH_PLUGIN",
@@ -250,15 +226,8 @@ class Settings(BaseModel):
         "How the names of the pods' host veths start.",
         pattern=r"^[A-Za-z][A-Za-z0-9]{0,3}$",
     )
-    eni_mtu: int = setting("AWS_VPC_ENI_MTU", 9001, kinds.MTU, "The ENIs' MTU.", ge=576, le=9001)
-    own_pod_mtu: int | None = setting(
-        "POD_MTU",
-        None,
-        kinds.MTU,
-        "The pods' MTU, if it is to be below the ENIs'.",
-        ge=576,
-        le=9001,
-    )
+    eni_mtu: int = mtu("AWS_VPC_ENI_MTU", 9001, "The ENIs' MTU.")
+    own_pod_mtu: int | None = mtu("POD_MTU", None, "The pods' MTU, if it is to be below the ENIs'.")
     disable_pod_v6: bool = switch("DISABLE_POD_V6", False, "Turn IPv6 off inside new pods.")
 
     node_name: str = setting(
@@ -269,12 +238,8 @@ class Settings(BaseModel):
         pattern=r"^[a-z0-9][a-z0-9.-]*$",
         max_length=253,
     )
-    kubeconfig: str = setting(
-        "IPAMD_KUBECONFIG",
-        "",
-        kinds.FOLDER,
-        "A kubeconfig, to use instead of the pod's service account.",
-        pattern=r"^/",
+    kubeconfig: str = path(
+        "IPAMD_KUBECONFIG", "", "A kubeconfig, to use instead of the pod's service account."
     )
     cluster_endpoint: str = setting(
         "CLUSTER_ENDPOINT",
@@ -299,26 +264,19 @@ class Settings(BaseModel):
         "AWS_MANAGE_ENIS_NON_SCHEDULABLE", False, "Attach more ENIs to a cordoned node too."
     )
 
-    bin_folder: str = setting(
+    bin_folder: str = path(
         "HOST_CNI_BIN_PATH",
         "/host/opt/cni/bin",
-        kinds.FOLDER,
         "Where to install the plugin. The host is taken to know it without a leading `/host`.",
         pattern=r"^/\S*$",
     )
-    conf_folder: str = setting(
-        "HOST_CNI_CONFDIR_PATH",
-        "/host/etc/cni/net.d",
-        kinds.FOLDER,
-        "Where to write the network configuration.",
-        pattern=r"^/",
+    conf_folder: str = path(
+        "HOST_CNI_CONFDIR_PATH", "/host/etc/cni/net.d", "Where to write the network configuration."
     )
-    bundled_plugins: str = setting(
+    bundled_plugins: str = path(
         "IPAMD_BUNDLED_PLUGINS",
         "/usr/lib/cni",
-        kinds.FOLDER,
         "Where to find `loopback` and `portmap`, for a host that lacks them.",
-        pattern=r"^/",
     )
 
     log_level: Annotated[
@@ -373,12 +331,12 @@ class Settings(BaseModel):
 
     @property
     def families(self) -> tuple[int, ...]:
-        """Those in which a pod gets an address of the VPC."""
+        """The IP versions in which a pod gets a VPC address."""
         return (4,) * self.ipv4 + (6,) * self.ipv6
 
     @property
     def egress_family(self) -> int | None:
-        """The other family, if pods reach it through SNAT."""
+        """The IP version that single-stack pods reach only through SNAT, if that is on."""
         if self.ipv4 == self.ipv6:
             return None
         if self.ipv4:
@@ -390,7 +348,7 @@ class Settings(BaseModel):
         return self.ipv6 or self.egress_family == 6
 
     @model_validator(mode="after")
-    def _choices_agree(self) -> Self:
+    def _check_combinations(self) -> Self:
         if not self.families:
             raise SettingsError("ENABLE_IPv4 is 'false'", "it or ENABLE_IPv6 must be true")
         if self.carries_ipv6 and self.pod_mtu < 1280:
@@ -422,10 +380,6 @@ class Settings(BaseModel):
                 "ENABLE_IMDS_ONLY_MODE is 'true'",
                 "it must be false where subnets, groups or peered VPCs are to be found in EC2",
             )
-        return self
-
-    @model_validator(mode="after")
-    def _pod_mtu_fits(self) -> Self:
         if self.pod_mtu > self.eni_mtu:
             raise SettingsError(
                 f"POD_MTU is '{self.pod_mtu}'",

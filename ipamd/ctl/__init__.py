@@ -1,1 +1,1 @@
-"""ipamctl, the command line for operators. Each command imports what it needs when it runs."""
+"""ipamctl's options and printing. Commands import heavy modules late, so that it starts fast."""

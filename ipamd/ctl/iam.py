@@ -5,9 +5,8 @@ from typing import Annotated
 
 import typer
 
-from ipamd.ctl.account_options import Cluster, Vpc, note
-from ipamd.ctl.families import Family, FamilyOption
-from ipamd.ctl.output import Format, Output, print_json
+from ipamd.ctl.options import Cluster, Family, FamilyOption, Vpc
+from ipamd.ctl.output import Format, Output, note, print_json
 
 app = typer.Typer()
 
@@ -41,7 +40,7 @@ def iam_policy(
     ] = False,
     output: Output = Format.JSON,
 ) -> None:
-    """Print the least IAM policy that the daemon needs, which is always JSON.
+    """Print the least-privilege IAM policy for the daemon. The output is always JSON.
 
     Tag each instance and its primary ENI cluster.k8s.amazonaws.com/name=NAME.
 

@@ -1,4 +1,4 @@
-"""The `ipamctl` command: its list of subcommands, and how a failure ends it."""
+"""The `ipamctl` command: lists the subcommands, and turns a failure into an exit status."""
 
 import gc
 import signal
@@ -18,8 +18,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-app.add_typer(node.app)
-for _module in (max_pods, plan, subnets, iam, cleanup):
+for _module in (node, max_pods, plan, subnets, iam, cleanup):
     app.add_typer(_module.app)
 app.add_typer(lab.app, name="lab")
 
@@ -40,7 +39,7 @@ def _options(
 
 
 def main() -> None:
-    gc.set_threshold(200_000)  # most of a command is imports, whose objects all stay
+    gc.set_threshold(200_000)  # imports make many objects and no garbage, so collect rarely
     try:
         app()
     except Problem as problem:

@@ -1,94 +1,67 @@
-"""The commands for a node. `status`, `enis` and `pods` show the daemon's own report.
+"""The commands that run on a node. `status`, `enis` and `pods` show the daemon's own report."""
 
-The others import their modules when they run, so that `status` stays quick.
-"""
-
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
-from ipamd.ctl import daemon, picture
-from ipamd.ctl.output import (
-    Format,
-    Output,
-    plain,
-    print_json,
-    print_table,
-    table,
-)
+from ipamd.ctl import doctor, status, trace
+from ipamd.ctl.output import Format, Output, show, table, wrapped
+from ipamd.diagnose import daemon
+from ipamd.errors import printable
 
 app = typer.Typer()
 
 
-@app.command(epilog="Example: ipamctl status --watch")
-def status(
+@app.command("status", epilog="Example: ipamctl status --watch")
+def show_status(
     watch: Annotated[bool, typer.Option("--watch", "-w", help="Show each change.")] = False,
     output: Output = Format.TEXT,
 ) -> None:
     """Show the ENIs and their slots, the room left, waiting pods and the last EC2 error."""
     if watch:
-        picture.watch(output)
-    elif output is Format.JSON:
-        print_json(daemon.report())
+        status.watch(output)
     else:
-        print("\n".join(picture.lines(daemon.report())))
+        report = daemon.report()
+        show(output, report, status.lines(report))
 
 
 @app.command(epilog="Example: ipamctl enis -o json")
 def enis(output: Output = Format.TEXT) -> None:
     """List the ENIs that are attached to the node."""
     found = daemon.report()["enis"]
-    if output is Format.JSON:
-        print_json(found)
-        return
     keys = ("id", "device", "address", "state", "used", "warm", "cooling")
     heading = ("ENI", *map(str.upper, keys[1:]))
-    print_table(heading, *(tuple(eni[key] for key in keys) for eni in found))
+    show(output, found, table(heading, *(tuple(eni[key] for key in keys) for eni in found)))
 
 
 @app.command(epilog="Example: ipamctl pods -o json")
 def pods(output: Output = Format.TEXT) -> None:
     """List the pods that have an address from the node."""
     found = daemon.report()["pods"]
-    if output is Format.JSON:
-        print_json(found)
-        return
-    print("\n".join(pod_lines(found)))
+    show(output, found, status.pod_lines(found))
 
 
-def pod_lines(found: list[dict[str, Any]]) -> Iterator[str]:
-    """What only some pods have goes below their rows, where it widens no column."""
-    heading, *rows = table(
-        ("ADDRESS", "ENI", "POD"),
-        *((pod["address"], pod["eni"], picture.pod_name(pod)) for pod in found),
-    )
-    yield heading
-    for pod, row in zip(found, rows, strict=True):
-        yield row
-        yield from (f"  and {other}" for other in pod["addresses"] if other != pod["address"])
-        if pod.get("datapath") == "ipvlan":
-            yield "  by ipvlan"
-
-
-@app.command(epilog="Example: ipamctl doctor --fix")
-def doctor(
-    fix: Annotated[bool, typer.Option("--fix", help="Mend what can be mended here.")] = False,
+@app.command("doctor", epilog="Example: ipamctl doctor --fix")
+def run_doctor(
+    fix: Annotated[
+        bool, typer.Option("--fix", help="Repair what can be repaired on the node.")
+    ] = False,
     output: Output = Format.TEXT,
 ) -> None:
     """Check the node, even with the daemon down. Exits 1 on a finding."""
-    from ipamd.ctl.doctor import examination, summary
-    from ipamd.ctl.facts import Facts
+    from ipamd.diagnose.doctor import checks
+    from ipamd.diagnose.node_snapshot import NodeSnapshot
 
-    outcomes = (examination.treat if fix else examination.examine)(Facts.of_this_node())
-    document = summary.document(outcomes)
-    _show(output, document, summary.lines(outcomes))
+    outcomes = (checks.run_and_fix if fix else checks.run)(NodeSnapshot.of_this_node())
+    document = checks.document(outcomes)
+    show(output, document, doctor.lines(document))
     raise typer.Exit(0 if document["healthy"] else 1)
 
 
-@app.command(epilog="Example: ipamctl trace default/web 10.0.3.7 5432")
-def trace(
+@app.command("trace", epilog="Example: ipamctl trace default/web 10.0.3.7 5432")
+def run_trace(
     pod: Annotated[str, typer.Argument(help="NAME, NAMESPACE/NAME or the pod's address.")],
     address: Annotated[str, typer.Argument(help="An IPv4 or IPv6 address, or a pod here.")],
     port: Annotated[
@@ -99,12 +72,12 @@ def trace(
     ] = None,
     output: Output = Format.TEXT,
 ) -> None:
-    """Show the way of a pod's packet, and of the reply. Exits 1 if either is dropped."""
-    from ipamd.ctl import trace as tracing
-    from ipamd.ctl.facts import Facts
+    """Show the path of a pod's packet and its reply. Exits 1 if either is dropped."""
+    from ipamd.diagnose.node_snapshot import NodeSnapshot
+    from ipamd.diagnose.trace import trace_packet
 
-    found = tracing.trace(Facts.of_this_node(), pod, address, port or port_option)
-    _show(output, found, tracing.lines(found))
+    found = trace_packet(NodeSnapshot.of_this_node(), pod, address, port or port_option)
+    show(output, found, trace.lines(found))
     raise typer.Exit(1 if found["verdict"] == "dropped" else 0)
 
 
@@ -116,29 +89,45 @@ def bundle(
     output: Output = Format.TEXT,
 ) -> None:
     """Write one archive for a bug report, with no credentials or tokens in it."""
-    from ipamd.ctl.bundle import write
-    from ipamd.ctl.facts import Facts
+    from ipamd.diagnose.bundle import write
+    from ipamd.diagnose.node_snapshot import NodeSnapshot
 
-    written = write(Facts.of_this_node(), path)
-    _show(output, written, [plain(written["path"])])
+    written = write(NodeSnapshot.of_this_node(), path)
+    show(output, written, [printable(written["path"])])
 
 
 @app.command(epilog="Example: ipamctl uninstall --dry-run")
 def uninstall(
     force: Annotated[bool, typer.Option("--force", help="Cut off pods that still run.")] = False,
-    dry_run: Annotated[bool, typer.Option("--dry-run", help="Only list what would go.")] = False,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="List what would be removed.")] = False,
     output: Output = Format.TEXT,
 ) -> None:
     """Remove the plugin, its rules and its state from the node. ENIs stay attached."""
-    from ipamd.ctl import uninstall as removing
-    from ipamd.ctl.facts import Facts
+    from ipamd.diagnose.node_snapshot import NodeSnapshot
+    from ipamd.uninstall import remove_from_node
 
-    result = removing.uninstall(Facts.of_this_node(), force, dry_run)
-    _show(output, result, removing.lines(result))
+    result = remove_from_node(NodeSnapshot.of_this_node(), force, dry_run)
+    show(output, result, _uninstall_lines(result))
 
 
-def _show(output: Format, document: object, lines: Iterable[str]) -> None:
-    if output is Format.JSON:
-        print_json(document)
-    else:
-        print("\n".join(lines))
+def _uninstall_lines(result: dict[str, Any]) -> Iterator[str]:
+    for what in result["removed"]:
+        yield from wrapped(what, "Would remove " if result["dry_run"] else "Removed ", "  ")
+    if result["kept"]:
+        yield from wrapped(
+            f"Kept {', '.join(result['kept'])}: pods started by {', '.join(result['kept_for'])} "
+            "may need these plugins and the libraries that they run on. Once the host has its "
+            "own, or no network configuration remains, run this again."
+        )
+    elif not result["removed"]:
+        yield "Nothing of routed-eni is on this node."
+    if result["taken_over"]:
+        yield from wrapped(
+            "Another aws-cni has taken the node over, so its network configuration, "
+            "checkpoint, pods and the rules that it uses stay."
+        )
+    if enis := result["enis_left_attached"]:
+        yield from wrapped(
+            f"Still attached, with their addresses: {', '.join(enis)}. Those that ipamd made are "
+            "deleted when the instance terminates."
+        )

@@ -1,13 +1,16 @@
-"""How ipamctl prints: for people in 80 columns, on a terminal or in a pipe, or as JSON."""
+"""How ipamctl prints: as text in 80 columns, or as JSON."""
 
 import json
 import os
 import sys
 import textwrap
+from collections.abc import Iterable
 from enum import StrEnum
 from typing import Annotated
 
 import typer
+
+from ipamd.errors import printable
 
 WIDTH = 80
 
@@ -17,21 +20,28 @@ class Format(StrEnum):
     JSON = "json"
 
 
-Output = Annotated[Format, typer.Option("--output", "-o", help="For people, or one JSON document.")]
+Output = Annotated[Format, typer.Option("--output", "-o", help="Text, or one JSON document.")]
 
 
 def print_json(document: object) -> None:
     print(json.dumps(document, indent=2, default=str))
 
 
-def plain(value: object) -> str:
-    """Names come from users, and must not be able to drive the terminal."""
-    text = "-" if value is None else str(value)
-    return text if text.isprintable() else text.encode("unicode_escape").decode()
+def show(output: Format, document: object, lines: Iterable[str]) -> None:
+    """Prints a command's result: the document as JSON, or the lines as text."""
+    if output is Format.JSON:
+        print_json(document)
+    else:
+        print("\n".join(lines))
+
+
+def note(text: str) -> None:
+    """Prints to stderr, because the command's result may be going into a pipe."""
+    print("\n".join(wrapped(text, "ipamctl: ")), file=sys.stderr)
 
 
 def table(*rows: tuple[object, ...]) -> list[str]:
-    cells = [list(map(plain, row)) for row in rows]
+    cells = [["-" if cell is None else printable(cell) for cell in row] for row in rows]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in cells]
 
@@ -42,9 +52,9 @@ def print_table(*rows: tuple[object, ...]) -> None:
 
 
 def wrapped(text: str, first: str = "", rest: str | None = None) -> list[str]:
-    """IDs and addresses stay whole, so that they can be copied."""
+    """`first` and `rest` start the lines. IDs and addresses stay whole, so they can be copied."""
     return textwrap.wrap(
-        plain(text),
+        printable(text),
         WIDTH,
         initial_indent=first,
         subsequent_indent=" " * len(first) if rest is None else rest,

@@ -1,17 +1,13 @@
-"""`ipamctl subnets`: the room in a cluster's subnets, and who holds the rest."""
+"""`ipamctl subnets`: the free addresses in a cluster's subnets, and who holds the others."""
 
-from __future__ import annotations
-
+import dataclasses
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import typer
 
-from ipamd.ctl import account_options as options
-from ipamd.ctl.output import Format, Output, coloured, print_json, table
-
-if TYPE_CHECKING:
-    from ipamd.aws.subnet_usage import Usage
+from ipamd.ctl import options
+from ipamd.ctl.output import Format, Output, coloured, show, table
 
 app = typer.Typer()
 
@@ -28,27 +24,19 @@ def subnets(
 
     With --vpc, show all of its subnets, not only the cluster's.
     """
+    from ipamd.aws import subnet_usage
     from ipamd.aws.account import Account
-    from ipamd.aws.subnet_usage import census
 
-    usages = census(Account(region, instance_role), cluster, vpc)
-    if output is Format.JSON:
-        print_json([_document(usage) for usage in usages])
-    else:
-        print("\n\n".join("\n".join(_lines(usage)) for usage in usages))
+    usages = subnet_usage.of_cluster(Account(region, instance_role), cluster, vpc)
+    found = [dataclasses.asdict(usage) for usage in usages]
+    show(output, found, ["\n\n".join("\n".join(_lines(usage)) for usage in found)])
 
 
-def _document(usage: Usage) -> dict[str, Any]:
-    holders = [vars(holder) for holder in usage.holders]
-    rest = {key: value for key, value in vars(usage).items() if key != "subnet"}
-    return vars(usage.subnet) | rest | {"holders": holders}
-
-
-def _lines(usage: Usage) -> Iterator[str]:
-    yield f"{usage.subnet}  {usage.zone}"
-    room = f"{usage.free} of {usage.size} addresses free ({100 * usage.free // usage.size}%)"
-    colour = "red" if usage.free * 10 < usage.size else "green"
-    yield f"  {coloured(room, colour)}; free /28s: {usage.free_prefixes}"
-    if usage.holders:
-        rows = ((each.addresses, each.enis or None, each.name) for each in usage.holders)
+def _lines(usage: dict[str, Any]) -> Iterator[str]:
+    free, size = usage["free"], usage["size"]
+    yield f"{usage['id']} ({usage['cidr']})  {usage['zone']}"
+    room = f"{free} of {size} addresses free ({100 * free // size}%)"
+    colour = "red" if free * 10 < size else "green"
+    yield f"  {coloured(room, colour)}; free /28s: {usage['free_prefixes']}"
+    if rows := [(h["addresses"], h["enis"] or None, h["name"]) for h in usage["holders"]]:
         yield from (f"  {line}" for line in table(("ADDRESSES", "ENIS", "HELD BY"), *rows))

@@ -1,6 +1,6 @@
 """ipam.json, where amazon-vpc-cni-k8s keeps its allocations.
 
-We read it to take a node over, and keep it current so that the node can go back.
+The daemon reads it to take a node over, and keeps it current so that the node can be rolled back.
 """
 
 import json
@@ -38,7 +38,7 @@ class _Checkpoint(BaseModel):
 
 
 def read(folder: Path) -> list[Allocation]:
-    """It does not name the veths. A damaged file is set aside, and reads as empty."""
+    """The allocations, without veth names. A damaged file is renamed, and reads as empty."""
     try:
         return peek(folder)
     except ValueError as error:
@@ -47,7 +47,7 @@ def read(folder: Path) -> list[Allocation]:
 
 
 def peek(folder: Path) -> list[Allocation]:
-    """Changes nothing. Raises ValueError if the file is damaged."""
+    """Like `read`, but leaves a damaged file in place and raises ValueError."""
     try:
         text = (folder / FILE_NAME).read_text("utf-8-sig", "replace")
         checkpoint = _Checkpoint.model_validate_json(text)
@@ -78,15 +78,6 @@ def write(folder: Path, allocations: Iterable[Allocation]) -> None:
 
 
 def encode(allocation: Allocation) -> str:
-    return json.dumps(_entry(allocation))
-
-
-def write_encoded(folder: Path, entries: Iterable[str]) -> None:
-    text = f'{{"version": "vpc-cni-ipam/1", "allocations": [{", ".join(entries)}]}}\n'
-    files.replace(folder / FILE_NAME, text.encode(), 0o600)
-
-
-def _entry(allocation: Allocation) -> dict[str, Any]:
     entry: dict[str, Any] = {
         "networkName": allocation.network,
         "containerID": allocation.sandbox.container_id,
@@ -100,4 +91,9 @@ def _entry(allocation: Allocation) -> dict[str, Any]:
             "k8sPodName": pod.name,
             "interfacesCount": 1,
         }
-    return entry
+    return json.dumps(entry)
+
+
+def write_encoded(folder: Path, entries: Iterable[str]) -> None:
+    text = f'{{"version": "vpc-cni-ipam/1", "allocations": [{", ".join(entries)}]}}\n'
+    files.replace(folder / FILE_NAME, text.encode(), 0o600)

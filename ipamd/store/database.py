@@ -1,7 +1,7 @@
 """Allocations, cooldowns and what EC2 has confirmed, in SQLite.
 
-A commit survives the daemon's death but is not synced to the disk: a machine that loses power
-loses its sandboxes too.
+A commit survives a crash of the daemon. It is not synced to disk, because a machine that loses
+power loses its sandboxes too.
 """
 
 import contextlib
@@ -36,7 +36,7 @@ CREATE TABLE documents (name TEXT PRIMARY KEY, json TEXT NOT NULL);
 PRAGMA user_version = 1;
 COMMIT;
 """
-# What brings a database of each version to the next.
+# The SQL that upgrades each version to the next.
 _MIGRATIONS = {
     1: """
 BEGIN;
@@ -48,11 +48,11 @@ COMMIT;
 }
 _PUT = f"INSERT OR REPLACE INTO allocations VALUES ({', '.join('?' * 16)})"
 _COOL = "INSERT OR REPLACE INTO cooling VALUES (?, ?, ?, ?)"
-# These say that the folder is at fault, where any other error says that the file is.
-_FOLDER_FAULTS = ("FULL", "IOERR", "CANTOPEN", "READONLY", "BUSY", "PERM")
+# These SQLite errors are caused by the folder. Any other error means that the file is damaged.
+_FOLDER_ERRORS = ("FULL", "IOERR", "CANTOPEN", "READONLY", "BUSY", "PERM")
 
 
-# The keys in the stored JSON of the fields that have other names in the source.
+# Fields whose key in the stored JSON differs from their name in the source.
 _STORED_NAMES = {"ownership": "tenure"}
 
 
@@ -63,7 +63,7 @@ class NodeRecord:
     limits: Limits
     confirmed: Confirmed
     spec: PoolSpec | None = None  # the node's own pool
-    overrides: dict[str, str] = field(default_factory=dict)  # settings that its Node gave
+    overrides: dict[str, str] = field(default_factory=dict)  # settings from the Node object
     former_sysctls: dict[str, str] = field(default_factory=dict)  # before we changed them
 
 
@@ -73,7 +73,7 @@ class Stored:
     cooling: dict[Address, float] = field(default_factory=dict)
     kept: dict[Address, Pod] = field(default_factory=dict)
     node: NodeRecord | None = None
-    # False if there was no database to go on from.
+    # False if the database was missing or damaged.
     continued: bool = False
 
 
@@ -81,7 +81,7 @@ _NODE = TypeAdapter(NodeRecord)
 
 
 def read(connection: sqlite3.Connection) -> Stored:
-    """Raises sqlite3.Error or ValueError if the file is not a sound database of ours."""
+    """Raises sqlite3.Error or ValueError if the file is damaged or of an unknown version."""
     if not 1 <= (version := _version(connection)) <= SCHEMA_VERSION:
         raise ValueError(f"its schema is version {version}, and ours is {SCHEMA_VERSION}")
     [verdict] = connection.execute("PRAGMA quick_check").fetchone()
@@ -100,13 +100,13 @@ def read(connection: sqlite3.Connection) -> Stored:
 
 class Database:
     def __init__(self, folder: Path) -> None:
-        """`stored` is what it held. A damaged file is set aside, and an empty one begun."""
+        """Reads the contents into `stored`. A damaged file is renamed, and a new one created."""
         self.path = folder / FILE_NAME
-        with self._explained():
+        with self._as_store_error():
             try:
                 self.stored = self._open()
             except (sqlite3.Error, ValueError) as error:
-                if any(fault in getattr(error, "sqlite_errorname", "") for fault in _FOLDER_FAULTS):
+                if any(fault in getattr(error, "sqlite_errorname", "") for fault in _FOLDER_ERRORS):
                     raise
                 set_aside(self.path, error)
                 self._connection.close()
@@ -114,13 +114,13 @@ class Database:
 
     def put(self, allocation: Allocation) -> None:
         self._migrate()
-        with self._explained():
+        with self._as_store_error():
             self._connection.execute(_PUT, _row(allocation))
 
     def drop(
         self, address: Address, cooling: Mapping[Address, float], kept: Mapping[Address, Pod]
     ) -> None:
-        """Drops the allocation whose first address that is, and notes what now cools."""
+        """Deletes the allocation with this first address, and stores the new cooldowns."""
         with self._transaction() as connection:
             connection.execute("DELETE FROM allocations WHERE address = ?", (str(address),))
             connection.executemany(_COOL, _cooling_rows(cooling, kept))
@@ -144,7 +144,7 @@ class Database:
             connection.executemany(_COOL, _cooling_rows(cooling, kept))
 
     def put_node(self, node: NodeRecord) -> None:
-        with self._explained():
+        with self._as_store_error():
             self._connection.execute(
                 "INSERT OR REPLACE INTO documents VALUES ('node', ?)", (_NODE.dump_json(node),)
             )
@@ -155,40 +155,40 @@ class Database:
     def _open(self) -> Stored:
         new = not self.path.exists() or not self.path.stat().st_size
         if new:
-            # A log that has outlived its database would be replayed into the new one.
+            # SQLite would replay an old write-ahead log into the new database.
             for ending in ("-wal", "-shm"):
                 self.path.with_name(FILE_NAME + ending).unlink(missing_ok=True)
             self.path.touch(0o600)
         self._connection = connection = sqlite3.connect(self.path, isolation_level=None, timeout=1)
         connection.execute("PRAGMA journal_mode = WAL")
         connection.execute("PRAGMA synchronous = OFF")
-        connection.execute("PRAGMA wal_autocheckpoint = 100")  # /var/run is memory
+        connection.execute("PRAGMA wal_autocheckpoint = 100")  # a small log: /var/run is RAM
         if new:
             connection.executescript(_FIRST_SCHEMA)
         self._version = _version(connection)
         return Stored() if new else read(connection)
 
     def _migrate(self) -> None:
-        """Left to the first write that needs it, so that a full folder does not stop the start."""
+        """Runs at the first write that needs it, so that the daemon can start in a full folder."""
         while self._version < SCHEMA_VERSION:
-            with self._explained(), self._connection:
+            with self._as_store_error(), self._connection:
                 self._connection.executescript(_MIGRATIONS[self._version])
             self._version += 1
 
     @contextlib.contextmanager
     def _transaction(self) -> Iterator[sqlite3.Connection]:
-        with self._explained(), self._connection:
+        with self._as_store_error(), self._connection:
             self._connection.execute("BEGIN")
             yield self._connection
 
     @contextlib.contextmanager
-    def _explained(self) -> Iterator[None]:
+    def _as_store_error(self) -> Iterator[None]:
         try:
             yield
         except (sqlite3.Error, OSError) as error:
             raise StoreError(
                 f"cannot write {self.path} ({error})",
-                f"see that {self.path.parent} is writable and has room",
+                f"check that {self.path.parent} is writable and has room",
             ) from None
 
 

@@ -1,4 +1,4 @@
-"""Replacing a file so that a reader never sees half of it, and setting a damaged one aside."""
+"""Replaces a file atomically, and renames a damaged one."""
 
 import contextlib
 import logging
@@ -9,7 +9,7 @@ log = logging.getLogger(__name__)
 
 
 def replace(path: Path, content: bytes, mode: int = 0o644) -> None:
-    # Runtimes go by a file's ending, so they do not take this one for a network configuration.
+    # Container runtimes ignore a file that ends in .new, so they never read half a configuration.
     draft = path.with_name(f".{path.name}.new")
     try:
         with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, mode), "wb") as file:

@@ -6,7 +6,7 @@ import sys
 from ipaddress import IPv4Address, IPv4Network, IPv6Network
 from typing import Any
 
-from ipamd.ctl import daemon
+from ipamd.diagnose import daemon
 from ipamd.errors import Problem
 from ipamd.lab.client import Lab, Node
 from ipamd.lab.mounts import DAEMON_SOCKET

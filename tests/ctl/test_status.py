@@ -1,10 +1,10 @@
-"""The picture of a node."""
+"""`ipamctl status` and `ipamctl pods`."""
 
 import json
 import subprocess
 import sys
 
-from ipamd.ctl.node import pod_lines
+from ipamd.ctl.status import pod_lines
 from tests.ctl.on_node import fits, ipamctl, on_terminal
 from tests.nodes import eventually
 

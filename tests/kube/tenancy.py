@@ -100,7 +100,8 @@ class Tenancy:
 
 _IPAMCTL = "from ipamd.ctl.main import main; main()"
 _DOCTOR = """
-from ipamd.ctl.doctor.examination import CHECKS
-from ipamd.ctl.facts import Facts
-print(*(each.cause for each in CHECKS["policy"](Facts.of_this_node()) if not isinstance(each, str)))
+from ipamd.diagnose.doctor.checks import CHECKS
+from ipamd.diagnose.node_snapshot import NodeSnapshot
+results = CHECKS["policy"](NodeSnapshot.of_this_node())
+print(*(each.cause for each in results if not isinstance(each, str)))
 """

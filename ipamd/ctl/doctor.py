@@ -1,0 +1,42 @@
+"""The text of `ipamctl doctor`."""
+
+from collections.abc import Iterator
+from itertools import groupby
+from operator import itemgetter
+from typing import Any
+
+from ipamd.ctl.output import coloured, wrapped
+from ipamd.errors import some
+
+_COLOURS = {"ok": "green", "fixed": "cyan", "skipped": "yellow", "failed": "red"}
+_PODS_SHOWN = 5
+
+
+def lines(result: dict[str, Any]) -> Iterator[str]:
+    findings = result["findings"]
+    for check in result["checks"]:
+        state, failures = check["state"], sum(f["check"] == check["name"] for f in findings)
+        notes = _count(failures) if failures else "; ".join(check["notes"])
+        label = f"{state:<9}{check['name']:<10}"
+        first, *rest = wrapped(notes, label) or [label.rstrip()]
+        yield coloured(state, _COLOURS[state]) + first.removeprefix(state)
+        yield from rest
+    if result["fixed"]:
+        yield ""
+        for finding in result["fixed"]:
+            yield from wrapped(f"{finding['subject']}: {finding['cause']}", "Fixed: ", "  ")
+    for (subject, remedy, pods), same in groupby(findings, itemgetter("subject", "remedy", "pods")):
+        yield ""
+        yield from (coloured(line, "red") for line in wrapped(subject))
+        for finding in same:
+            yield from wrapped(finding["cause"], "  Cause   ")
+        if pods:
+            yield from wrapped(some(pods, _PODS_SHOWN), "  Pods    ")
+        yield from wrapped(remedy, "  Remedy  ")
+    yield ""
+    fixable = sum(finding["fixable"] for finding in findings)
+    yield _count(len(findings)).capitalize() + (f", {fixable} for --fix." if fixable else ".")
+
+
+def _count(findings: int) -> str:
+    return f"{findings or 'no'} finding{'s' * (findings != 1)}"

@@ -1,0 +1,131 @@
+"""The text of `ipamctl status` and `ipamctl pods`, from the daemon's report."""
+
+import json
+import sys
+import time
+from collections.abc import Iterator
+from itertools import groupby
+from typing import Any
+
+from ipamd.ctl.output import WIDTH, Format, coloured, table, wrapped
+from ipamd.diagnose import daemon
+from ipamd.errors import Problem, some
+
+_MARKS = {
+    "used": ("#", "green"),
+    "warm": ("o", "cyan"),
+    "cooling": ("~", "yellow"),
+    "leaving": ("x", "red"),
+    "empty": (".", "bright_black"),
+}
+_PODS_SHOWN = 5
+# These values change every second, so --watch does not count them as a change.
+_TIMERS = ("seconds", "seconds_ago", "seconds_left", "subnet_free_seconds_ago")
+
+
+def _pod_name(pod: dict[str, Any]) -> str:
+    if pod["name"] is None:
+        return f"(sandbox {pod['container_id'][:12]})"
+    return f"{pod['namespace']}/{pod['name']}"
+
+
+def pod_lines(found: list[dict[str, Any]]) -> Iterator[str]:
+    """A second address and the datapath go below the pod's row, to keep the table narrow."""
+    heading, *rows = table(
+        ("ADDRESS", "ENI", "POD"),
+        *((pod["address"], pod["eni"], _pod_name(pod)) for pod in found),
+    )
+    yield heading
+    for pod, row in zip(found, rows, strict=True):
+        yield row
+        yield from (f"  and {other}" for other in pod["addresses"] if other != pod["address"])
+        if pod.get("datapath") == "ipvlan":
+            yield "  by ipvlan"
+
+
+def watch(output: Format) -> None:
+    """Redraws a terminal. To a pipe, prints each changed status as text or as one line of JSON."""
+    shown = None
+    redraw = output is Format.TEXT and sys.stdout.isatty()
+    while True:
+        try:
+            report = daemon.report()
+            text = json.dumps(report) if output is Format.JSON else "\n".join(lines(report))
+        except Problem as problem:  # keep watching while the daemon restarts
+            report = {"error": str(problem)}
+            text = json.dumps(report) if output is Format.JSON else "\n".join(wrapped(str(problem)))
+        state = text if redraw else _without_timers(report)
+        if state != shown:
+            if output is Format.TEXT:
+                print("\033[H\033[J" if redraw else "\n" if shown else "", end="")
+            print(text, flush=True)
+            shown = state
+        time.sleep(1)
+
+
+def _without_timers(value: object) -> object:
+    if isinstance(value, dict):
+        return {key: _without_timers(item) for key, item in value.items() if key not in _TIMERS}
+    return list(map(_without_timers, value)) if isinstance(value, list) else value
+
+
+def lines(report: daemon.Report) -> Iterator[str]:
+    node, pool = report["node"], report["pool"]
+    state = coloured("ready", "green") if report["ready"] else coloured("not ready", "red")
+    yield f"{node['instance_id']}  {node['instance_type']}  {node['zone']}  {state}"
+    yield ""
+    for eni in report["enis"]:
+        yield from _slots(eni, pool)
+    shown = {address["state"] for eni in report["enis"] for address in eni["addresses"]}
+    legend = [state for state in _MARKS if state != "leaving" or state in shown]
+    yield " " * 26 + "  ".join(f"{coloured(*_MARKS[state])} {state}" for state in legend)
+    yield ""
+    yield from wrapped(
+        f"{pool['used']} used, {pool['warm']} warm, {pool['cooling']} cooling; "
+        f"sized {'by ' * (pool['sizing'] != 'by demand')}{pool['sizing']}",
+        "Pool     ",
+    )
+    stranded = [f"{_pod_name(pod)} ({pod['address']})" for pod in report["pods"] if not pod["eni"]]
+    room = max(pool["capacity"] - pool["used"], 0)
+    yield from wrapped(
+        f"room for {room} more pod{'s' * (room != 1)}, of {pool['capacity']}; "
+        f"{pool['enis']} of {pool['max_enis']} ENIs attached",
+        "Node     ",
+    )
+    subnet = f"{node['subnet_id']} ({node['subnet_cidr']})"
+    if node["subnet_free"] is not None:
+        subnet += f": {node['subnet_free']} free, {_age(node['subnet_free_seconds_ago'])} ago"
+    yield from wrapped(subnet, "Subnet   ")
+    waiting = [f"{w['pod']} ({w['seconds']:.0f} s)" for w in report["waiting"]]
+    yield from wrapped(some(waiting, _PODS_SHOWN) or "no pod", "Waiting  ")
+    if stranded:
+        text = f"{some(stranded, _PODS_SHOWN)}: on no ENI of this node; see `ipamctl doctor`"
+        yield from (coloured(line, "red") for line in wrapped(text, "Stranded "))
+    error = report["last_ec2_error"]
+    text = error and f"{_age(error['seconds_ago'])} ago, {error['cause']}; {error['remedy']}"
+    yield from wrapped(text or "no error", "EC2      ")
+
+
+def _age(seconds: float) -> str:
+    for unit, length in (("d", 86400), ("h", 3600), ("min", 60)):
+        if seconds >= 2 * length:
+            return f"{seconds // length:.0f} {unit}"
+    return f"{seconds:.0f} s"
+
+
+def _slots(eni: dict[str, Any], pool: dict[str, Any]) -> Iterator[str]:
+    label = f"{eni['device']:>2}  {eni['id']:<21} "
+    states = sorted((address["state"] for address in eni["addresses"]), key=list(_MARKS).index)
+    if eni["state"] in ("up", "no link"):
+        filled = len(states) - 15 * len(eni["prefixes"])  # a prefix takes one slot
+        states += ["empty"] * (pool["slots_per_eni"] - filled)
+    width = WIDTH - len(label)
+    rows = [states[start : start + width] for start in range(0, len(states), width)]
+    drawn = [
+        "".join(coloured(_MARKS[s][0] * len(list(run)), _MARKS[s][1]) for s, run in groupby(row))
+        for row in rows
+    ]
+    if eni["state"] != "up" or not drawn:
+        drawn.insert(0, f"({eni['state']})")
+    for number, line in enumerate(drawn):
+        yield (" " * len(label) if number else label) + line

@@ -1,0 +1,105 @@
+"""Compares the host's links, addresses, routes, rules and sysctls with the declared ones."""
+
+from functools import partial
+
+from ipamd.datapath import removal, sysctl
+from ipamd.datapath.routing import drift
+from ipamd.datapath.routing.declared import Sysctl
+from ipamd.datapath.routing.drift import Drift
+from ipamd.diagnose.doctor.finding import EC2_GRACE, FIX, KERNEL_GRACE, Finding, Results
+from ipamd.diagnose.node_snapshot import NodeSnapshot, eni_with
+from ipamd.errors import KernelError
+
+_LIKELY_CAUSES = {
+    "sysctl": "look for what sets it in /etc/sysctl.d",
+    "link": "tell the host's network manager to leave secondary ENIs and pod veths alone",
+    "rule": "if systemd-networkd runs, set ManageForeignRoutingPolicyRules=no",
+}
+
+
+def check(node: NodeSnapshot) -> Results:
+    declared, found = node.declared, node.kernel
+    for eni in declared.enis:
+        leaving = node.stored.node and eni.id in node.stored.node.confirmed.leaving
+        if found.link_with_mac(eni.mac) is None and not leaving:
+            yield Finding(
+                eni.id,
+                f"no link has its MAC {eni.mac}",
+                "run this in the host's network; look for the ENA driver's messages in `dmesg`",
+                grace=EC2_GRACE,
+                pods=pods_on(node, eni.id),
+            )
+    if 6 in declared.in_use.egress and declared.instance.address6 is None:
+        yield Finding(
+            "the node",
+            "its primary ENI has no IPv6 address, so pods' IPv6 egress has no source",
+            "assign it one and restart ipamd, or unset ENABLE_V6_EGRESS",
+            grace=0,
+        )
+    drifts = [
+        *drift.compare(declared, found),
+        *drift.stand_in_default_routes(
+            declared, found, declared.in_use.native | declared.in_use.egress
+        ),
+        *_links_that_do_not_forward(node),
+    ]
+    for difference in drifts:
+        advice = _LIKELY_CAUSES.get(difference.kind, _LIKELY_CAUSES["link"])
+        pods = pods_on(node, difference.subject)
+        idle_eni = difference.subject.startswith("eni-") and not pods  # attaching, or detaching
+        yield Finding(
+            difference.subject,
+            difference.cause,
+            f"{FIX}; if it comes back, {advice}",
+            partial(_repair, node, difference),
+            EC2_GRACE if idle_eni else KERNEL_GRACE,
+            pods=pods,
+        )
+    yield "links, MTUs, routes, rules and sysctls are as declared"
+    if declared.eni_mtu != declared.settings.eni_mtu:
+        yield f"the ENIs keep MTU {declared.eni_mtu} until the pods that have it are gone"
+
+
+def check_aliases(node: NodeSnapshot) -> Results:
+    """Some distributions add all of an ENI's addresses to its link, so pods get no packets."""
+    enis = list(node.declared.enis)
+    for own in sorted(node.kernel.addresses, key=str):
+        eni, link = eni_with(enis, own.address), node.kernel.links.get(own.ifindex)
+        if eni and link and own.address != eni.address:
+            yield Finding(
+                str(node.pod_addresses.get(own.address, eni.id)),
+                f"the pod address {own.address} is also the host's, on {link.name}, so the host "
+                "keeps its packets",
+                f"{FIX}, and turn off what adds such aliases: amazon-ec2-net-utils, "
+                "nm-cloud-setup or cloud-init's network hotplug",
+                partial(removal.carry_out, node.netlink, [removal.of_address(own)]),
+            )
+    yield "no pod address is on a link of the host"
+
+
+def pods_on(node: NodeSnapshot, eni_id: str) -> tuple[str, ...]:
+    return tuple(
+        str(pod.allocation)
+        for pod in node.declared.pods
+        if any(eni and eni.id == eni_id for eni in (pod.eni, pod.eni6))
+    )
+
+
+def _links_that_do_not_forward(node: NodeSnapshot) -> list[Drift]:
+    """ip_forward turns forwarding on for every link, but a link can be turned off separately."""
+    if sysctl.read("net/ipv4/ip_forward") != "1":
+        return []
+    found = node.kernel
+    links = [(eni.id, found.link_with_mac(eni.mac)) for eni in node.declared.enis]
+    links += [(str(pod.allocation), found.links[pod.ifindex]) for pod in node.declared.pods]
+    drifts = (
+        drift.missing(Sysctl(f"net/ipv4/conf/{link.name}/forwarding", "1"), subject, found)
+        for subject, link in links
+        if link
+    )
+    return list(filter(None, drifts))
+
+
+def _repair(node: NodeSnapshot, difference: Drift) -> None:
+    for _, reason in drift.mend(node.netlink, [difference]):
+        raise KernelError(f"the kernel refused ({reason})", "look at `dmesg` and `ip link`")
