@@ -120,7 +120,7 @@ class Client:
             query["NextToken"] = page["NextToken"]
 
     def _connected(self) -> Any:
-        """Creates the boto3 client only once there are credentials: it looks for them only once."""
+        """A boto3 client never retries finding credentials, so create it only when they exist."""
         with self._lock:
             if self._client is None:
                 if self._session.get_credentials() is None:

@@ -59,9 +59,8 @@ class Teardown:
             outcome, rules = self._group(group)
             yield self._recorded(outcome)
             for rule, of_rule in zip(group.referrers, rules, strict=True):
-                if (
-                    of_rule.state != "kept" or rule.group_id not in deletable
-                ):  # else it is deleted with its group
+                # Do not list a rule as kept if the group that contains it is deleted.
+                if of_rule.state != "kept" or rule.group_id not in deletable:
                     yield of_rule
 
     def _recorded(self, outcome: Outcome) -> Outcome:

@@ -1,4 +1,4 @@
-"""Doctor on a node whose daemon is down, so that nothing else mends the damage."""
+"""Doctor on a node whose daemon is down, so that nothing else repairs the damage."""
 
 import select
 import socket

@@ -98,9 +98,8 @@ def run_and_fix(node: NodeSnapshot) -> dict[str, Outcome]:
                 if not any(f.fix for f in known):
                     break
                 # If a daemon runs, fix only findings that have outlasted their grace period.
-                due = [
-                    f for f in _run_check(name, node).findings if f.fix and (locked or f in known)
-                ]
+                current = _run_check(name, node).findings
+                due = [f for f in current if f.fix and (locked or f in known)]
                 if not due:
                     break
                 failures |= _apply(due)
