@@ -3,6 +3,7 @@
 from ipamd.errors import NoAddress
 from ipamd.model import NODE_POOL, PREFIX_SIZE, V4_EGRESS, Ownership, Subnet
 from ipamd.pool.backoff import topic
+from ipamd.pool.eni_states import LEAVING, EniState
 from ipamd.pool.plan import plan
 from ipamd.pool.pool import NEVER, Pool
 from ipamd.pool.steps import GROWTH, RELEASE, Describe
@@ -22,8 +23,8 @@ def capacity(pool: Pool, name: str = NODE_POOL, by: float = NEVER) -> int:
     held = sum(entry.held for entry in entries)
     if not pool.targets.changes_ec2:
         return held
-    attached = sum(e.attachment.card == 0 for e in pool.inventory.enis.values() if e.attachment)
-    leaving = sum(eni.id in pool.inventory.leaving for eni in pool.managed())
+    attached = len(pool.on_first_card())
+    leaving = sum(pool.state_of(eni.id) in LEAVING for eni in pool.managed())
     more = pool.targets.eni_limit(pool.limits) - attached + leaving + _yielding(pool, name, by)
     slots = pool.limits.slots
     empty = max(more, 0) * slots + sum(max(slots - len(s.eni.blocks), 0) for s in entries)
@@ -106,7 +107,7 @@ def hopeless(
     if refused:
         error, origin = refused[0].error, f" for {spec.origin}" if spec.origin else ""
         return NoAddress(f"no address is free{origin}, and {error.cause}", error.remedy)
-    if pool.cordoned and pool.free_devices():
+    if pool.cordoned and pool.free_places():
         return NoAddress(
             f"the node's ENIs are full, with {used} pods, and a cordoned node gets no more ENIs",
             "uncordon the node, or set AWS_MANAGE_ENIS_NON_SCHEDULABLE=true",
@@ -137,7 +138,7 @@ def too_late(pool: Pool, seconds: float, name: str = NODE_POOL) -> NoAddress:
         error = max(backoff, key=lambda failure: failure.at).error
         return NoAddress(f"{cause}: {error.cause}", error.remedy)
     for eni in pool.managed():
-        if eni.id not in pool.linked:
+        if pool.states.ignoring_removal(eni.id) is not EniState.READY:
             return NoAddress(
                 f"{cause}: {eni.id} is attached, but no link with its MAC {eni.mac} is up",
                 "look for the ENA driver's messages in `dmesg`",
@@ -159,8 +160,8 @@ def _yielding(pool: Pool, name: str, by: float) -> int:
     resting = [table.eni_of(address) for address, until in table.cooling.items() if until > by]
     return sum(
         entry.pool != name
-        and entry.eni.ownership is Ownership.CREATED
-        and not (entry.eni.is_primary or entry.used or entry.used6 or entry.eni in resting)
+        and entry.eni.is_removable
+        and not (entry.used or entry.used6 or entry.eni in resting)
         for entry in table.entries.values()
     )
 
@@ -189,7 +190,7 @@ def _full(
     enis = targets.eni_limit(limits)
     bound = f"MAX_ENI allows {enis}" if enis < limits.enis else f"{instance_type} allows {enis}"
     bound += f" ENIs with {limits.slots} {'prefixes' if targets.prefixes else 'addresses'} each"
-    others = [e for e in pool.inventory.enis.values() if e.attachment and not e.attachment.card]
+    others = pool.on_first_card()
     if count := sum(eni.ownership in (Ownership.UNTAGGED, Ownership.UNMANAGED) for eni in others):
         bound += f", and {count} of them {'is' if count == 1 else 'are'} not ours"
     if count := len(pool.table.entries) - len(pool.table.entries_of(name)):

@@ -22,6 +22,7 @@ from ipamd.datapath.routing import declared, drift, ipv6_sysctls
 from ipamd.datapath.routing.declared import FamiliesInUse, Node
 from ipamd.datapath.routing.drift import Drift
 from ipamd.errors import KernelError, some
+from ipamd.pool.eni_states import EniState
 
 log = logging.getLogger(__name__)
 
@@ -60,14 +61,13 @@ class Repair:
         self._routing_changed = Wakeup()
         self._eni_links: dict[int, Link] = {}
         self._unmanaged_links: set[int] = set()
-        self._ever_linked: set[str] = set()
         self._had_default_route: set[int] = set()
-        self._own_addresses: list[declared.OwnAddress] = []
-        self._routed_for = node_state.instance
+        self._for_node: set[declared.Item] = set()
+        self._macs_with_tables: set[str] | None = None
         self._waits_for_nat = False
 
     async def start(self) -> None:
-        """Brings routing to what is declared. `nat.converge` does the rest."""
+        """Brings routing to what is declared. `nat.start` does the rest."""
         self.draining = await self._connections_need_marks()
         self.converge(expected=True)
 
@@ -79,12 +79,13 @@ class Repair:
             found = kernel.snapshot(self._wiring.host, self._families)
         node = self._node()
         self._declare_nat(node, found)
-        new_enis = {eni.id for eni in node.enis} - self._ever_linked
-        # The rules for marks follow the VPC's CIDRs and the addresses on unmanaged ENIs.
-        unmanaged = {eni.id for eni in node.unmanaged}
-        own = [each for each in declared.own_addresses(node, found) if each.eni_id in unmanaged]
-        expected |= (node.instance, own) != (self._routed_for, self._own_addresses)
-        self._routed_for, self._own_addresses = node.instance, own
+        state_of = self._node_state.pool.states.ignoring_removal
+        new_enis = {eni.id for eni in node.enis if state_of(eni.id) is EniState.WAITING_FOR_LINK}
+        # The node's own rules follow the VPC's CIDRs and the host's routes. That is no repair.
+        for_node, before = set(declared.for_node(node, found)), self._for_node
+        self._for_node = for_node
+        changed = new_enis | ({"the node"} if for_node != before else set())
+        self._look_for_unknown_enis(found)
         failed: list[tuple[Drift, str]] = []
         drifts = self._compare(node, found)
         former = ipv6_sysctls.before_change(node, drifts) | self._node_state.former_sysctls
@@ -98,7 +99,7 @@ class Repair:
             left = set(drifts)
             failed = [(difference, reason) for difference, reason in failed if difference in left]
             if not expected:
-                _count([d for d in tried if d not in left and d.subject not in new_enis])
+                _count([d for d in tried if d not in left and d.subject not in changed])
         self._of_old_pods = self._needs_of_old_pods()
         if not self._waits_for_nat:
             self._families = node.in_use.families
@@ -146,6 +147,15 @@ class Repair:
             return False  # the marks are on anyway
         node, found = self._node(), kernel.snapshot(self._wiring.host)
         return await asyncio.to_thread(conntrack.any_needs_marks, node, found)
+
+    def _look_for_unknown_enis(self, found: Snapshot) -> None:
+        """Asks EC2 when the host gives a link a route table. Metadata would take seconds more."""
+        pool = self._node_state.pool
+        links = (found.links.get(ifindex) for ifindex, _ in declared.tables_by_link(found))
+        macs, before = {link.mac for link in links if link and link.mac}, self._macs_with_tables
+        self._macs_with_tables = macs
+        if before is not None and macs - before - {eni.mac for eni in pool.inventory.enis.values()}:
+            pool.suspect(now())
 
     def _node(self) -> Node:
         pool, instance = self._node_state.pool, self._node_state.instance
@@ -195,10 +205,11 @@ class Repair:
         self._eni_links = {link.ifindex: link for link in links.values()}
         others = (found.link_with_mac(eni.mac) for eni in node.unmanaged)
         self._unmanaged_links = {link.ifindex for link in others if link}
-        if pool.linked - links.keys() - pool.inventory.leaving:
+        if any(
+            pool.state_of(eni.id) is EniState.READY and eni.id not in links for eni in node.enis
+        ):
             pool.suspect(now())  # somebody may have detached it
         pool.set_linked(links.keys() - broken, now())
-        self._ever_linked = (self._ever_linked | pool.linked) & pool.inventory.enis.keys()
         self._node_state.changed()
 
     def _listen(self) -> None:
