@@ -169,3 +169,8 @@ def test_bash_completes_commands_options_and_choices(node, tmp_path):
     """
     done = node.run("bash", "-ec", script, env={"HOME": str(tmp_path)})
     assert done.stdout.split() == ["max-pods", "--yes", "node"], done.stderr
+
+
+def test_starting_ipamctl_loads_no_heavy_library(node):
+    loaded = node.sh("python -c 'import sys, ipamd.ctl.main; print(*sys.modules)'").split()
+    assert not {"botocore", "grpc", "moto", "pydantic", "pyroute2"} & set(loaded)

@@ -39,7 +39,7 @@ def test_status_loads_none_of_the_heavy_libraries(launch):
     done = launch().run(sys.executable, "-X", "importtime", "-c", script)
     loaded = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
     assert (done.returncode, "typer" in loaded) == (0, True)
-    assert loaded.isdisjoint({"botocore", "grpc", "ipamd.config", "moto", "pydantic", "pyroute2"})
+    assert loaded.isdisjoint({"boto3", "grpc", "ipamd.config", "pyroute2"})
 
 
 def test_status_names_a_pod_whose_address_was_taken(launch, lab):

@@ -89,9 +89,15 @@ def test_a_packet_to_the_node_itself_stays_on_it(place):
     ("make", "undo", "reason"),
     [
         (
-            "iptables -t mangle -I ROUTED-ENI-SET-MARKS -j RETURN",
-            "iptables -t mangle -D ROUTED-ENI-SET-MARKS 1",
+            "ip rule add priority 1000 fwmark 0x80/0x80 lookup 2",
+            "ip rule del priority 1000",
             "the VPC drops it",
+        ),
+        (
+            "iptables -t nat -I AWS-SNAT-CHAIN-0 -j RETURN; "
+            "ip rule add priority 1000 fwmark 0x80/0x80 lookup 2",
+            "iptables -t nat -D AWS-SNAT-CHAIN-0 1; ip rule del priority 1000",
+            "without SNAT",
         ),
         (
             "echo 1 > /proc/sys/net/ipv4/conf/{primary}/rp_filter",
@@ -99,7 +105,7 @@ def test_a_packet_to_the_node_itself_stays_on_it(place):
             "rp_filter",
         ),
     ],
-    ids=["no connmark", "strict rp_filter"],
+    ids=["wrong ENI", "no SNAT", "strict rp_filter"],
 )
 def test_a_packet_that_is_lost_is_said_to_be(place, make, undo, reason):
     node, pod = place.node, place.on[1]
