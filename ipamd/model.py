@@ -60,7 +60,7 @@ class Subnet:
 
 
 @dataclass(frozen=True)
-class SubnetFacts:
+class SubnetInfo:
     subnet: Subnet
     zone: str
     free: int

@@ -6,18 +6,26 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 from ipamd.lab.client import Lab, LabSpec
+from tests import seeds
 from tests.nodes import LabNode
 from tests.vpc import Vpc
 
 settings.register_profile(
     "seeded",
-    derandomize=True,
+    max_examples=seeds.scaled(100),
+    derandomize=not seeds.SEED,
     deadline=None,
     database=None,
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
 os.environ["PATH"] += ":/usr/sbin:/sbin"
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_configure(config):
+    if seeds.SEED:
+        config.option.hypothesis_seed = str(seeds.SEED)
 
 
 @pytest.fixture(scope="session")

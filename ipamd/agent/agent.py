@@ -79,7 +79,7 @@ class Agent:
         self.sandboxes.finish_spooled_dels()
         await self.routing.start()
         await self.nat.start()
-        if not stored.continued:  # the cooldowns are lost, so any free address may be in one
+        if not stored.existed:  # the cooldowns are lost, so any free address may be in one
             enis = self.state.summary().serving
             addresses = (each for eni in enis for block in eni.blocks.values() for each in block)
             await cooldown.clear_conntrack([a.address for a in addresses if not a.allocation])
@@ -109,7 +109,7 @@ class Agent:
             tasks["subnets"] = self.subnets.run
         if settings.changes_ec2 and not settings.no_leak_sweep:
             tasks["leak sweep"] = partial(leaks.sweep_for_ever, ec2, settings.leak_sweep_period)
-        if settings.spare_peered_vpcs:
+        if settings.exclude_peered_vpcs:
             tasks["peering"] = partial(peering.watch, ec2, state)
         supervisor.start(tasks)
         # A bug here may leave the pool's state inconsistent. A new daemon rebuilds that state.
@@ -151,7 +151,9 @@ def assemble(found: Discovered) -> Agent:
     state = NodeState(pool, found.database, record)
     warm_pool = WarmPool(state, settings.add_timeout)
     subnets = SubnetDiscovery(settings, ec2, state, warm_pool, record.spec)
-    describe = startup.describe_from_metadata(settings) if settings.metadata_only else ec2.look
+    describe = (
+        startup.describe_from_metadata(settings) if settings.metadata_only else ec2.describe_enis
+    )
     reconciler = Reconciler(state, warm_pool, Ec2Steps(ec2, describe), subnets)
 
     tables, cluster = TableMonitor(), None

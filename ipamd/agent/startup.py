@@ -61,7 +61,7 @@ async def discover(given: dict[str, str], folder: Path) -> Discovered:
     elif limits == _UNKNOWN_LIMITS or record.instance.type != instance.type:
         limits = await ask_limits(ec2)
     features.fit_to_instance_type(instance.type, limits)
-    peered = record.instance.peered_cidrs if settings.spare_peered_vpcs else ()
+    peered = record.instance.peered_cidrs if settings.exclude_peered_vpcs else ()
     record = replace(record, instance=replace(instance, peered_cidrs=peered), limits=limits)
 
     host = Netlink()

@@ -23,7 +23,7 @@ from ipamd.model import (
     Ownership,
     Place,
     Subnet,
-    SubnetFacts,
+    SubnetInfo,
     is_prefix,
 )
 
@@ -67,10 +67,13 @@ class Ec2:
         reply = self.client.call("DescribeInstanceTypes", InstanceTypes=[self._instance.type])
         return descriptions.limits_from(reply["InstanceTypes"][0])
 
-    def look(self, thorough: bool) -> list[Eni]:
-        """The attached ENIs. With `thorough`, also the detached ones that this node created."""
+    def describe_enis(self, with_detached: bool) -> list[Eni]:
+        """The attached ENIs. `with_detached` adds the detached ones that this node created."""
         ours = {f"tag:{INSTANCE_TAG}": self._instance.id}
-        queries = [{"attachment.instance-id": self._instance.id}, *([ours] if thorough else [])]
+        queries = [
+            {"attachment.instance-id": self._instance.id},
+            *([ours] if with_detached else []),
+        ]
         found = {
             described["NetworkInterfaceId"]: described
             for filters in queries
@@ -143,7 +146,7 @@ class Ec2:
         )
         return self._eni(reply["NetworkInterface"])
 
-    def use_groups(self, groups: tuple[str, ...]) -> None:
+    def set_default_groups(self, groups: tuple[str, ...]) -> None:
         """Sets the default security groups of new ENIs, which are those of the primary ENI."""
         self._groups = groups
 
@@ -156,7 +159,7 @@ class Ec2:
         )
         return Attachment(reply["AttachmentId"], Place(card=0, device=device))
 
-    def bind(self, eni_id: str, attachment: Attachment) -> None:
+    def set_delete_on_termination(self, eni_id: str, attachment: Attachment) -> None:
         """Makes EC2 delete the ENI when the instance terminates."""
         self.client.call(
             "ModifyNetworkInterfaceAttribute",
@@ -173,10 +176,10 @@ class Ec2:
     def subnet_free(self, subnet_id: str) -> int:
         return int(self._describe_subnet(subnet_id)["AvailableIpAddressCount"])
 
-    def subnets(self) -> list[SubnetFacts]:
+    def subnets(self) -> list[SubnetInfo]:
         """The VPC's subnets that have an IPv4 CIDR."""
         found = [
-            SubnetFacts(
+            SubnetInfo(
                 Subnet(described["SubnetId"], IPv4Network(described["CidrBlock"])),
                 described["AvailabilityZone"],
                 described["AvailableIpAddressCount"],

@@ -66,7 +66,7 @@ def probe(
             (
                 "ModifyNetworkInterfaceAttribute",
                 attached,
-                partial(dry.bind, attached.id, attached.attachment),
+                partial(dry.set_delete_on_termination, attached.id, attached.attachment),
             ),
         ):
             probes[action] = call

@@ -170,7 +170,7 @@ class Settings(BaseModel):
         False,
         "Honour pods' `kubernetes.io/ingress-bandwidth` and `egress-bandwidth`.",
     )
-    spare_peered_vpcs: bool = switch(
+    exclude_peered_vpcs: bool = switch(
         "IPAMD_EXCLUDE_SNAT_PEERED_VPCS",
         False,
         "Peered VPCs see a pod's own address. The node asks EC2 for them about every ten minutes.",
@@ -374,7 +374,7 @@ class Settings(BaseModel):
                 "AWS_VPC_K8S_CNI_CUSTOM_NETWORK_CFG is 'true'",
                 "it must be false with IPAMD_SUBNET_TAGS or IPAMD_SECURITY_GROUPS",
             )
-        asks_ec2 = self.custom_networking or self.namespace_pools or self.spare_peered_vpcs
+        asks_ec2 = self.custom_networking or self.namespace_pools or self.exclude_peered_vpcs
         if self.metadata_only and (chosen or asks_ec2):
             raise SettingsError(
                 "ENABLE_IMDS_ONLY_MODE is 'true'",

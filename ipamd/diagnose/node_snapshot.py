@@ -60,7 +60,7 @@ class Cloud:
     def ec2_enis(self) -> list[Eni] | Problem:
         if self._settings.metadata_only:
             return Unknown("ENABLE_IMDS_ONLY_MODE rules out calls to EC2", "unset it")
-        return _or_problem(lambda: self.ec2.look(thorough=True))
+        return _or_problem(lambda: self.ec2.describe_enis(with_detached=True))
 
     @cached_property
     def metadata_enis(self) -> list[Eni] | Problem:

@@ -9,7 +9,7 @@ from ipamd.datapath.nat.evaluation import Packet, Verdict
 from ipamd.datapath.nat.rules import Chain
 from ipamd.datapath.netlink import kernel, lookup
 from ipamd.datapath.netlink.kernel import Link
-from ipamd.datapath.netlink.lookup import NoWay, Way
+from ipamd.datapath.netlink.lookup import Routed, Unroutable
 from ipamd.datapath.pods import ipvlan
 from ipamd.datapath.routing.declared import WiredPod
 from ipamd.diagnose.node_snapshot import NodeSnapshot, Unknown
@@ -27,11 +27,12 @@ class Leg:
 
     arrives_on: Link | None  # None for a packet of the host's own
     mark: int = 0
-    way: Way | None = None
+    way: Routed | None = None
     leaves_by: Link | None = None  # None for a packet to the host itself
     dropped: str | None = None
     verdict: Verdict | None = None  # of the rule that drops or translates it
     undecided: tuple[str, ...] = ()  # rules that cannot be evaluated, such as those on a port
+    connmark: int = 0  # after the pass
 
 
 @dataclass(frozen=True)
@@ -56,6 +57,10 @@ def follow(node: NodeSnapshot, pod: WiredPod, address: Address, destination: Add
     eni = next((eni for eni in node.attached_enis if link and eni.mac == link.mac), None)
     source = _source(node, out, address.version) or address
     if eni and (dropped := _dropped_by_vpc(node, eni, source, destination)):
+        return PacketPath(out, eni, source, dropped=dropped)
+    later = _route(node, address, destination, veth, "ESTABLISHED", out.connmark)
+    if eni and source != address and later.leaves_by and later.leaves_by != link:
+        dropped = f"the VPC drops the packets after the first: they leave by {later.leaves_by.name}"
         return PacketPath(out, eni, source, dropped=dropped)
     # conntrack has undone SNAT by the time that the reply is routed.
     by_ipvlan = eni and pod.uplink_of(source)  # ipvlan takes the reply before the host sees it
@@ -83,12 +88,12 @@ def _by_ipvlan(
     with namespace:
         inside = kernel.snapshot(namespace.netlink)
         link = ipvlan.links_of(inside.links.values(), pod.allocation).get(uplink.addresses[0])
-        way = lookup.way(namespace.netlink, inside, address, destination)
-        if isinstance(way, NoWay):
+        way = lookup.route_get(namespace.netlink, inside, address, destination)
+        if isinstance(way, Unroutable):
             return PacketPath(Leg(link), dropped=f"the pod drops it: {way.reason}", by_ipvlan=True)
         if link is None or way.ifindex != link.ifindex:
             return None
-        way_back = lookup.way(namespace.netlink, inside, destination, address, link.ifindex)
+        way_back = lookup.route_get(namespace.netlink, inside, destination, address, link.ifindex)
     path = PacketPath(Leg(link, way=way, leaves_by=parent), eni, address, by_ipvlan=True)
     if not parent.up:
         return replace(path, dropped=f"link {parent.name} is down")
@@ -110,7 +115,7 @@ def _by_ipvlan(
             return replace(path, back=back, dropped=lost)
     if path.dropped:
         return path
-    if isinstance(way_back, NoWay):
+    if isinstance(way_back, Unroutable):
         return replace(path, dropped=f"the reply is lost: the pod drops it: {way_back.reason}")
     return replace(path, back=Leg(parent, way=way_back, leaves_by=link))
 
@@ -120,14 +125,21 @@ def _uses_ipvlan(node: NodeSnapshot, address: Address) -> bool:
 
 
 def _route(
-    node: NodeSnapshot, source: Address, destination: Address, link: Link | None, state: str
+    node: NodeSnapshot,
+    source: Address,
+    destination: Address,
+    link: Link | None,
+    state: str,
+    connmark: int = 0,
 ) -> Leg:
     if link and not link.up:
         return Leg(link, dropped=f"link {link.name} is down")
     to_host = destination.is_loopback or any(
         own.address == destination for own in node.kernel.addresses
     )
-    packet = Packet(source, destination, link.name if link else "", to_host, state)
+    packet = Packet(
+        source, destination, link.name if link else "", to_host, state, connmark=connmark
+    )
     for chain in _BEFORE_ROUTING if link else ():
         if chain.table != "nat" or state == "NEW":
             packet, verdict = evaluation.follow(node.rulesets(source.version), chain, packet)
@@ -135,8 +147,8 @@ def _route(
                 return _ended(Leg(link, packet.mark), packet, verdict)
 
     ifindex = link.ifindex if link else 0
-    way = lookup.way(node.netlink, node.kernel, source, destination, ifindex, packet.mark)
-    if isinstance(way, NoWay):
+    way = lookup.route_get(node.netlink, node.kernel, source, destination, ifindex, packet.mark)
+    if isinstance(way, Unroutable):
         at = f" on {link.name}" if link else ""
         by = f" (see `ip rule` at priority {way.rule.priority})" if way.rule else ""
         return Leg(link, packet.mark, dropped=f"the kernel drops it{at}: {way.reason}{by}")
@@ -151,12 +163,14 @@ def _route(
             packet, verdict = evaluation.follow(node.rulesets(source.version), chain, packet)
             if verdict:
                 return _ended(leg, packet, verdict)
-    return replace(leg, undecided=packet.undecided)
+    return replace(leg, undecided=packet.undecided, connmark=packet.connmark)
 
 
 def _ended(leg: Leg, packet: Packet, verdict: Verdict) -> Leg:
     dropped = f"{verdict} drops it" if verdict.target in ("DROP", "REJECT") else None
-    return replace(leg, dropped=dropped, verdict=verdict, undecided=packet.undecided)
+    return replace(
+        leg, dropped=dropped, verdict=verdict, undecided=packet.undecided, connmark=packet.connmark
+    )
 
 
 def _source(node: NodeSnapshot, leg: Leg, family: int) -> Address | None:

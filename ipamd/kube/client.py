@@ -70,7 +70,7 @@ class Client:
         try:
             return decode(answer)
         except ApiError as error:
-            self.complain(error.cause, error)
+            self.log_failure(error.cause, error)
             raise
 
     @asynccontextmanager
@@ -99,7 +99,7 @@ class Client:
                 if error.status == 401 and not last_try:
                     continue
                 if error.status not in _EXPECTED:
-                    self.complain(_ALL_REQUESTS if error.status in (0, 401) else what, error)
+                    self.log_failure(_ALL_REQUESTS if error.status in (0, 401) else what, error)
                 raise
         self._logged.pop(what, None)
         if self._logged.pop(_ALL_REQUESTS, None):
@@ -107,7 +107,7 @@ class Client:
         async with aclosing(exchange.response):
             yield exchange
 
-    def complain(self, topic: str, error: ApiError) -> None:
+    def log_failure(self, topic: str, error: ApiError) -> None:
         """Counts a failure. Logs one warning per topic and status, until the topic succeeds."""
         metrics.ERRORS.labels("kubernetes").inc()
         known = self._logged.setdefault(topic, set())

@@ -24,7 +24,7 @@ class PodState:
     def needs_address(self) -> bool:
         return not (self.address or self.ending)
 
-    def answers_to(self, uid: str) -> bool:
+    def matches_uid(self, uid: str) -> bool:
         """Whether an ADD with `uid`, which may be empty, is for this instance of the pod."""
         return uid in (self.uid, self.static_uid) if uid else not self.ending
 

@@ -63,7 +63,7 @@ class Watch(Generic[T]):
         self._paged = paged
         self._listeners: list[Callable[[T | None, T | None], None]] = []
         self._list_listeners: list[Callable[[], None]] = []
-        self._news_listeners: list[Callable[[], None]] = []
+        self._update_listeners: list[Callable[[], None]] = []
         self._undelivered: deque[Callable[[], None]] = deque()  # calls to `_listeners`
         self._version = "0"
         self._must_list = True
@@ -77,9 +77,9 @@ class Watch(Generic[T]):
         """Calls `listener` after each complete list, even an empty one."""
         self._list_listeners.append(listener)
 
-    def on_news(self, listener: Callable[[], None]) -> None:
+    def on_update(self, listener: Callable[[], None]) -> None:
         """Calls `listener` after a watch event, a complete list, a failure or a reconnection."""
-        self._news_listeners.append(listener)
+        self._update_listeners.append(listener)
 
     async def run(self) -> None:
         """Runs until a listener raises. If restarted, it first repeats the call that failed."""
@@ -108,7 +108,7 @@ class Watch(Generic[T]):
         except (LookupError, TypeError, AttributeError, ValueError, RecursionError) as fault:
             cause = f"the API server's {self._resource} have an unexpected form ({fault!r})"
             error = ApiError(cause, "check the server's address")
-            self._client.complain(cause, error)
+            self._client.log_failure(cause, error)
             self._must_list = True
             raise error from None
 
@@ -116,7 +116,7 @@ class Watch(Generic[T]):
         log.debug("the watch of %s ended: %s", self._resource, error.cause)
         if error.status == 404:
             unknown = f"the API server has no {self._resource.path}"
-            self._client.complain(unknown, ApiError(unknown, "install its definition", 404))
+            self._client.log_failure(unknown, ApiError(unknown, "install its definition", 404))
             self._must_list = True
         # Our resource version is too old for the server, or too new after a restore of etcd.
         if error.status == 410 or "Too large resource version" in error.cause:
@@ -128,7 +128,7 @@ class Watch(Generic[T]):
             self._notify()
 
     def _notify(self) -> None:
-        for listener in self._news_listeners:
+        for listener in self._update_listeners:
             listener()
 
     async def _list(self) -> None:

@@ -127,7 +127,7 @@ class Scheduler:
             state, ours = node.state_of(eni.id), eni.is_removable
             unused = entry and not entry.used + entry.used6
             if state in LEAVING or (ours and unused and self._link_timed_out(eni.id, now)):
-                if not modifying:
+                if not any(getattr(step, "eni_id", None) == eni.id for step in node.running):
                     yield Remove(eni.id)
             elif eni.attachment is None:
                 if state is EniState.CREATED:

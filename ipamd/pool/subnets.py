@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from ipamd.config import Settings
 from ipamd.errors import Problem
-from ipamd.model import Instance, PoolChoice, PoolSpec, SubnetFacts
+from ipamd.model import Instance, PoolChoice, PoolSpec, SubnetInfo
 
 DISCOVERY_TAG = "kubernetes.io/role/cni"
 
@@ -18,7 +18,7 @@ def from_settings(settings: Settings) -> PoolChoice:
 
 
 def resolve(
-    choice: PoolChoice, subnets: Sequence[SubnetFacts], instance: Instance, settings: Settings
+    choice: PoolChoice, subnets: Sequence[SubnetInfo], instance: Instance, settings: Settings
 ) -> PoolSpec | Problem:
     """`subnets` are all those of the VPC."""
     near = [facts for facts in subnets if facts.zone == instance.zone]
@@ -80,7 +80,7 @@ def needs_subnet_list(choice: PoolChoice) -> bool:
 
 
 def _misplaced(
-    choice: PoolChoice, subnets: Sequence[SubnetFacts], instance: Instance
+    choice: PoolChoice, subnets: Sequence[SubnetInfo], instance: Instance
 ) -> Problem | None:
     zones = {facts.subnet.id: facts.zone for facts in subnets}
     remedy = f"give it a subnet of {instance.vpc_id} in {instance.zone}"
@@ -95,7 +95,7 @@ def _misplaced(
     return None
 
 
-def _has_tags(facts: SubnetFacts, choice: PoolChoice) -> bool:
+def _has_tags(facts: SubnetInfo, choice: PoolChoice) -> bool:
     return all(
         key in facts.tags and value in (None, facts.tags[key]) for key, value in choice.subnet_tags
     )

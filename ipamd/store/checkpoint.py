@@ -73,10 +73,6 @@ def peek(folder: Path) -> list[Allocation]:
     ]
 
 
-def write(folder: Path, allocations: Iterable[Allocation]) -> None:
-    write_encoded(folder, map(encode, allocations))
-
-
 def encode(allocation: Allocation) -> str:
     entry: dict[str, Any] = {
         "networkName": allocation.network,
@@ -94,6 +90,6 @@ def encode(allocation: Allocation) -> str:
     return json.dumps(entry)
 
 
-def write_encoded(folder: Path, entries: Iterable[str]) -> None:
+def write(folder: Path, entries: Iterable[str]) -> None:
     text = f'{{"version": "vpc-cni-ipam/1", "allocations": [{", ".join(entries)}]}}\n'
     files.replace(folder / FILE_NAME, text.encode(), 0o600)

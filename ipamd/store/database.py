@@ -101,7 +101,7 @@ class Stored:
     kept: dict[Address, Pod] = field(default_factory=dict)
     node: NodeRecord | None = None
     # False if the database was missing or damaged.
-    continued: bool = False
+    existed: bool = False
 
 
 _NODE = TypeAdapter(NodeRecord)
@@ -121,7 +121,7 @@ def read(connection: sqlite3.Connection) -> Stored:
         {ip_address(address): float(until) for address, until, *_ in cooling},
         {ip_address(address): Pod(*pod) for address, _, *pod in cooling if pod[1] is not None},
         _NODE.validate_json(node[0]) if node else None,
-        continued=True,
+        existed=True,
     )
 
 

@@ -17,13 +17,14 @@ from ipamd.agent.report import report
 from ipamd.agent.sandboxes.recovery import recover
 from ipamd.agent.startup import Discovered
 from ipamd.agent.supervisor import Supervisor
+from ipamd.agent.wakeup import now
 from ipamd.aws.client import Client
 from ipamd.aws.ec2 import Ec2
 from ipamd.datapath.namespace import scratch
 from ipamd.datapath.netlink import kernel
 from ipamd.datapath.netlink.sockets import Netlink
 from ipamd.model import Attachment, Confirmed, Eni, Instance, Limits, Ownership, Place, Subnet
-from ipamd.pool.steps import Describe
+from ipamd.pool.steps import Assign, Describe
 from ipamd.server.calls import Calls
 from ipamd.store.database import Database, NodeRecord
 from tests.nodes import Answer
@@ -31,6 +32,7 @@ from tests.nodes import Answer
 SUBNET = Subnet("subnet-1", IPv4Network("10.0.0.0/16"))
 LIMITS = Limits(enis=3, addresses_per_eni=10, prefixes=True)
 NOWHERE = "http://127.0.0.1:1"
+ENDPOINTS = {"AWS_EC2_ENDPOINT": NOWHERE, "AWS_EC2_METADATA_SERVICE_ENDPOINT": NOWHERE}
 
 
 def eni(device, addresses, ownership=Ownership.CREATED):
@@ -152,7 +154,7 @@ class Node:
         for task in self._tasks:
             task.cancel()
         await asyncio.gather(*self._tasks, return_exceptions=True)
-        given = {"IPAMD_NAT_BACKEND": "nftables", "IP_COOLDOWN_PERIOD": 0} | env
+        given = {"IPAMD_NAT_BACKEND": "nftables", "IP_COOLDOWN_PERIOD": 0} | ENDPOINTS | env
         features = Features({name: str(value) for name, value in given.items()})
         database, host = Database(self.folder), Netlink()
         recovered = recover(kernel.snapshot(host), database.stored.allocations, [], "eni")
@@ -174,6 +176,13 @@ class Node:
         steps, _ = state.begin_steps({}, None)
         [describe] = [step for step in steps if isinstance(step, Describe)]
         state.step_succeeded(describe, list(enis))
+
+    def ec2_assigns(self, count):
+        """Answers the pool's request for more addresses on the primary ENI."""
+        state = self.agent.state
+        steps, _ = state.begin_steps(self.agent.warm_pool.wanted, now())
+        [assign] = [step for step in steps if isinstance(step, Assign)]
+        state.step_succeeded(assign, eni(0, count).blocks)
 
     def pod(self, name="web", **annotations):
         self.pods.append(Pod(self, name, {f"routed-eni/{k}": v for k, v in annotations.items()}))

@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 
 from cni import grpc as client
 from ipamd.server.stubs.ipamd_pb2 import CniReply, CniRequest
+from tests import seeds
 
 
 @pytest.fixture(scope="module", params=[1024, 65535, 1 << 22], ids="window {}".format)
@@ -29,7 +30,7 @@ def socket_path(request, tmp_path_factory):
     server.stop(0).wait()
 
 
-@settings(max_examples=25)
+@settings(max_examples=seeds.scaled(25))
 @given(size=st.sampled_from([0, 16379, 16380, 65530, 65531]) | st.integers(0, 1 << 20))
 def test_a_message_of_any_size_comes_back_whole(socket_path, size):
     message = (bytes(range(251)) * (size // 251 + 1))[:size]

@@ -160,7 +160,7 @@ def advertisements():
     eventually(lambda: "uplink" in sh("ip -6 route show default"))
     assert pod.allocation.veth not in sh("ip -6 route show default")
     node = Node(config.load({"ENABLE_IPv6": "1"}), instance_with(mac), [], [pod])
-    assert not drift.mend(host, drift.compare(node, kernel.snapshot(host)))
+    assert not drift.repair(host, drift.compare(node, kernel.snapshot(host)))
     assert sh("sysctl -n net.ipv6.conf.all.forwarding") == "1\n"
     assert "uplink" in sh("ip -6 route show default")
 

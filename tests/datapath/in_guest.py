@@ -316,7 +316,7 @@ def check_and_doctor_pass_sound_pods_and_check_finds_a_missing_route(s):
 
 
 @thorough
-def doctor_finds_damage_in_pods_and_mends_it(s):
+def doctor_finds_damage_in_pods_and_repairs_it(s):
     s.a.sh("ip link delete eth0")
     assert s.remote.sees(s.a) == s.a.at[4]  # by the veth
     s.c.sh("nft flush chain ip routed-eni-eth0 arrive; ip route delete 10.0.0.0/16")
@@ -324,9 +324,9 @@ def doctor_finds_damage_in_pods_and_mends_it(s):
     assert "no ipvlan link eth0" in s.a.check().text
     examined = s.json("doctor", "--fix")
     assert examined["findings"] == []
-    mended = [(each["subject"], each["cause"]) for each in examined["fixed"]]
+    repaired = [(each["subject"], each["cause"]) for each in examined["fixed"]]
     for pod, word in (s.a, "no ipvlan link"), (s.c, "nftables"), (s.d, "down or renamed"):
-        assert any(who.endswith(pod.name) and word in cause for who, cause in mended), mended
+        assert any(who.endswith(pod.name) and word in cause for who, cause in repaired), repaired
         assert pod.check().status == 0, pod.check().text
         with crossing_veth(pod, False):
             assert s.remote.sees(pod) == pod.at[4]

@@ -45,7 +45,7 @@ def test_a_healthy_node_gives_no_finding_while_pods_churn_and_its_pool_grows():
                 worker.result()
 
 
-def test_fix_mends_what_a_running_daemon_does_not_watch(launch):
+def test_fix_repairs_what_a_running_daemon_does_not_watch(launch):
     node = launch()
     node.add("web")
     node.sh("rm /opt/cni/bin/aws-cni /etc/cni/net.d/10-aws.conflist; ip -n web route del default")

@@ -89,6 +89,11 @@ def test_a_packet_to_the_node_itself_stays_on_it(place):
     ("make", "undo", "reason"),
     [
         (
+            "iptables -t mangle -I ROUTED-ENI-SET-MARKS -j RETURN",
+            "iptables -t mangle -D ROUTED-ENI-SET-MARKS 1",
+            "the packets after the first",
+        ),
+        (
             "ip rule add priority 1000 fwmark 0x80/0x80 lookup 2",
             "ip rule del priority 1000",
             "the VPC drops it",
@@ -105,7 +110,7 @@ def test_a_packet_to_the_node_itself_stays_on_it(place):
             "rp_filter",
         ),
     ],
-    ids=["wrong ENI", "no SNAT", "strict rp_filter"],
+    ids=["no marks", "wrong ENI", "no SNAT", "strict rp_filter"],
 )
 def test_a_packet_that_is_lost_is_said_to_be(place, make, undo, reason):
     node, pod = place.node, place.on[1]

@@ -163,7 +163,7 @@ def test_both_addresses_outlast_a_lost_database_and_a_change_of_settings(launch)
     eventually(lambda: "fwmark" not in node.sh("ip -6 rule"))
 
 
-def test_doctor_mends_ipv6_and_bundle_and_uninstall_cover_it(launch):
+def test_doctor_repairs_ipv6_and_bundle_and_uninstall_cover_it(launch):
     node = launch(**DUAL)
     node.add("web")
     address = node.addresses("web")[6]

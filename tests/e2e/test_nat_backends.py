@@ -127,7 +127,7 @@ def test_our_nftables_table_is_mended_while_the_xtables_lock_is_held(launch):
             eventually(lambda: TABLE in node.sh("nft list tables"), 5)  # iptables waits for 10 s
 
 
-def test_doctor_and_trace_find_a_flushed_nftables_table_and_fix_mends_it(launch):
+def test_doctor_and_trace_find_a_flushed_nftables_table_and_fix_repairs_it(launch):
     node = launch(**NFTABLES)
     node.on_both_enis()
     node.settle(enis=3)

@@ -68,7 +68,7 @@ def test_eth0_stays_first_when_it_is_made_again_and_a_del_leaves_no_rule(pod):
     assert "1536:" not in node.sh(f"ip -n {pod.name} rule; ip -n {pod.name} -6 rule")
 
 
-def test_doctor_mends_an_interface_whose_default_route_rivals_eth0s(pod):
+def test_doctor_repairs_an_interface_whose_default_route_rivals_eth0s(pod):
     node, inside = pod.node, f"ip -n {pod.name}"
     node.stop()
     node.sh(f"""{inside} rule delete from {pod.at["net1"][0]}

@@ -9,7 +9,7 @@ import pytest
 
 from ipamd.lab.client import INTERNET_ADDRESS, PEER_ADDRESS
 from ipamd.model import NO_MANAGE_TAG, is_egress
-from tests.ctl.on_node import as_json, doctor
+from tests.ctl.on_node import as_json, doctor, named
 from tests.nodes import INTERNET, eventually
 
 IPV6_ONLY = {"ENABLE_IPv4": "false", "ENABLE_IPv6": "true"}
@@ -128,6 +128,9 @@ def test_a_reply_leaves_by_an_unmanaged_eni_if_its_connection_came_in_there(laun
         eventually(lambda a=address: seen("peer", a["PrivateIpAddress"]) == {PEER_ADDRESS})
     assert node.metric("ipamd_repairs_total") == 0
     assert doctor(node)["findings"] == []
+    node.sh("sysctl -qw net.ipv4.conf.all.rp_filter=0 net.ipv4.conf.ens7.rp_filter=1")
+    assert seen("peer", address["PrivateIpAddress"]) == {None}
+    assert named(doctor(node)["findings"], node.enis()[-1]["NetworkInterfaceId"], "rp_filter")
 
 
 def test_a_client_behind_a_bridge_gets_replies_from_any_address_of_the_node(launch):

@@ -28,7 +28,7 @@ class Relay:
             with contextlib.suppress(OSError):
                 connection.shutdown(socket.SHUT_RDWR)
 
-    def mend(self):
+    def repair(self):
         self._is_cut = False
 
     def silence(self):

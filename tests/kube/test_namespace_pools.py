@@ -135,7 +135,7 @@ def test_a_pool_is_never_guessed_while_the_api_server_is_away(join, admin, subne
     node.stop()
     member.start(watching=False)
     assert "is not known" in node.refused("c", namespace=known).text
-    member.relay.mend()
+    member.relay.repair()
     assert member.starts("d", namespace=unknown) in cidr
     assert as_bare_runtime(node, "web", uid).answer().address not in cidr
 

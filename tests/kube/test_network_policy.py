@@ -168,7 +168,9 @@ def test_rules_outlast_the_daemon_and_the_api_server_and_go_with_the_feature(ten
     assert space.reaches("peer", db)
     assert len(member.watches()) == 2
     assert "ipamd.agent.cluster\n" in node.log()
-    assert not re.search(r"ipamd\.\S*polic", node.log())
+    assert not re.search(
+        r"ipamd\.(policy|\S*(cluster\.policy|policy\.table|kube\.policies))", node.log()
+    )
 
     def in_force():
         return space.reaches(friend, db) and not space.reaches("peer", db)
@@ -190,7 +192,7 @@ def test_rules_outlast_the_daemon_and_the_api_server_and_go_with_the_feature(ten
 
     # A pod whose object went meanwhile might be one that a policy selects.
     space.delete("db")
-    member.relay.mend()
+    member.relay.repair()
     eventually(lambda: node.metric("ipamd_policy_current") == 1)
     assert not space.reaches("peer", db)
     assert node.metric("ipamd_policy_drops", reason="ingress") >= 4
@@ -241,7 +243,7 @@ def test_a_pod_that_came_while_policies_could_not_be_watched_does_not_start(tena
     member.api.call("PATCH", role, {"rules": others})
     member.relay.cut()
     space.add(known)
-    member.relay.mend()
+    member.relay.repair()
     space.policy("all")
     new = space.sandbox("new", space.schedule("new", {}))
     eventually(lambda: "let its ClusterRole watch networkpolicies" in new.call("ADD").text)

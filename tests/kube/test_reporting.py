@@ -97,5 +97,5 @@ def test_an_annotation_that_the_api_server_missed_is_written_later(join):
     member.schedule("web")
     address = str(member.node.add("web")["web"])
     member.report_status("web", podIP=address)
-    member.relay.mend()
+    member.relay.repair()
     eventually(lambda: member.annotation("web") == address, 60)

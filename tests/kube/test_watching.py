@@ -68,7 +68,7 @@ def test_pods_get_addresses_without_the_api_server_and_the_watch_resumes(join):
     eventually(lambda: member.relay.accepted >= 3)
     [loss] = member.warnings()
     assert f"cannot reach the API server at {URL}" in loss
-    member.relay.mend()
+    member.relay.repair()
     eventually(lambda: member.lists("pods") and member.lists("nodes"), 60)
     member.watches()
 
@@ -76,7 +76,7 @@ def test_pods_get_addresses_without_the_api_server_and_the_watch_resumes(join):
     tries = member.relay.accepted
     member.schedule("missed")
     eventually(lambda: member.relay.accepted >= tries + 4)
-    member.relay.mend()
+    member.relay.repair()
     member.node.settle(held=3)
     assert member.lists("pods") == 1
     assert len(member.warnings()) == 2
@@ -93,7 +93,7 @@ def test_a_watch_that_is_too_far_behind_lists_again(join):
     member.schedule("b")
     member.api.kill()  # its next life knows of no change before its own start
     member.api.start()
-    member.relay.mend()
+    member.relay.repair()
     eventually(lambda: member.lists("pods") == 2, 120)
     assert "answered 410 to watch pods" in member.node.log()
     member.node.settle(held=3)

@@ -5,21 +5,20 @@ from collections import Counter
 from ipaddress import ip_address
 from random import Random
 
-import pytest
-
 from ipamd.model import Pod, Sandbox
 from ipamd.policy import reading
 from ipamd.policy.api import PROTOCOLS
 from ipamd.policy.compiler import Compiler
 from ipamd.policy.explanation import Connection, explain
 from ipamd.policy.index import ClusterIndex, LocalSandbox
+from tests import seeds
 from tests.policy import naive
 from tests.policy.clusters import NODE, RandomCluster
 from tests.policy.table import Table
 
 
-def histories(seeds, steps):
-    for seed in seeds:
+def histories(chosen, steps):
+    for seed in chosen:
         cluster, table = RandomCluster(Random(seed)), Table()
         compiler = Compiler(cluster.index)
         for step in range(steps):
@@ -29,10 +28,9 @@ def histories(seeds, steps):
             cluster.change()
 
 
-@pytest.mark.parametrize("first", [0, 1000])
-def test_the_compiled_rules_agree_with_the_naive_evaluator_after_every_change(first):
+def test_the_compiled_rules_agree_with_the_naive_evaluator_after_every_change():
     verdicts = Counter()
-    for where, cluster, table in histories(range(first, first + 100), 8):
+    for where, cluster, table in histories(seeds.some(200), 8):
         for connection in cluster.connections(30):
             expected = naive.passes(cluster, NODE, *connection)
             assert table.passes(*connection) == expected, (where, connection)
@@ -41,7 +39,7 @@ def test_the_compiled_rules_agree_with_the_naive_evaluator_after_every_change(fi
 
 
 def test_changes_add_up_to_what_a_fresh_start_would_make():
-    for seed in range(60):
+    for seed in seeds.some(60):
         cluster, changed, fresh = RandomCluster(Random(seed)), Table(), Table()
         compiler = Compiler(cluster.index)
         for _ in range(25):
@@ -53,7 +51,7 @@ def test_changes_add_up_to_what_a_fresh_start_would_make():
 
 def test_an_explanation_names_the_policies_that_the_naive_evaluator_finds():
     named = 0
-    for where, cluster, _ in histories(range(60), 4):
+    for where, cluster, _ in histories(seeds.some(60), 4):
         for source, destination, protocol, port in cluster.connections(20):
             asked = Connection(
                 ip_address(source), ip_address(destination), PROTOCOLS[protocol], port

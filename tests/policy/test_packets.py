@@ -24,6 +24,7 @@ from ipamd.policy.compiler import Compiler
 from ipamd.policy.explanation import Connection, explain
 from ipamd.policy.index import ClusterIndex, LocalSandbox
 from ipamd.policy.ruleset import VETHS, Change, veth_key
+from tests import seeds
 from tests.policy import naive
 from tests.policy.clusters import NODE, OUTSIDE, PROTOCOLS, SLOTS, RandomCluster
 from tests.policy.wire import NODE_ADDRESSES, Wire
@@ -93,7 +94,7 @@ def nft(*words):
 @on_a_node
 def test_packets_pass_as_the_naive_evaluator_says_on_random_clusters(wire, table):
     verdicts = Counter()
-    for seed in range(40):
+    for seed in seeds.some(40):
         cluster = RandomCluster(Random(seed))
         compiler = Compiler(cluster.index)
         table.replace(compiler.advance())
@@ -293,7 +294,7 @@ def test_what_others_do_to_the_table_is_noticed_and_can_be_undone(wire, table, c
 def test_a_deaf_monitor_asks_the_kernel_for_no_notices_and_then_hears_again(wire, table):
     monitor, heard = listen(table)
     enforce(table)
-    with monitor.deaf():
+    with monitor.unsubscribed():
         nft("flush", "ruleset")
     assert heard() == [False]
     assert not table.has_all_rules()

@@ -18,6 +18,7 @@ from ipamd.pool.backoff import backoff_key
 from ipamd.pool.eni_states import LEAVING, TRANSITIONS, EniState
 from ipamd.pool.steps import Attach, Describe, Reclaim, Remove, Unassign
 from ipamd.pool.targets import Sizing, Targets
+from tests import seeds
 from tests.pool.world import DENIED, LOST, STICKY_SECONDS, THROTTLED, World
 
 TARGETS = st.builds(
@@ -228,5 +229,8 @@ class PoolUnderFaults(RuleBasedStateMachine):
 
 TestPoolUnderFaults = PoolUnderFaults.TestCase
 TestPoolUnderFaults.settings = settings(
-    max_examples=150, stateful_step_count=40, phases=[Phase.generate], report_multiple_bugs=False
+    max_examples=seeds.scaled(150),
+    stateful_step_count=40,
+    phases=[Phase.generate],
+    report_multiple_bugs=False,
 )

@@ -19,6 +19,7 @@ from ipamd.pool.steps import (
     Unassign,
 )
 from ipamd.pool.targets import Targets
+from tests import seeds
 from tests.pool.world import DENIED, LOST, M5_4XLARGE, THROTTLED, World, error
 
 CHANGES = (Assign, Attach, SetDeleteOnTermination, Create, Remove, Unassign)
@@ -61,7 +62,7 @@ def test_a_t3_small_settles_as_amazon_vpc_cni_k8s_does_going_up_and_coming_down(
         assert settled(world, pods) == shapes[pods], pods
 
 
-@settings(max_examples=40)
+@settings(max_examples=seeds.scaled(40))
 @given(
     enis=st.integers(1, 6),
     slots=st.integers(1, 14),

@@ -60,7 +60,7 @@ def test_a_database_of_version_2_opens_whole(tmp_path):
 def test_a_database_of_a_later_version_is_set_aside_and_not_lost(tmp_path):
     with sqlite3.connect(tmp_path / "ipamd.db") as connection:
         connection.executescript("CREATE TABLE later (x); PRAGMA user_version = 99")
-    assert not Database(tmp_path).stored.continued
+    assert not Database(tmp_path).stored.existed
     assert (
         sqlite3.connect(tmp_path / "ipamd.db.damaged").execute("SELECT * FROM later").fetchall()
         == []
@@ -72,7 +72,7 @@ def test_the_checkpoint_is_written_as_it_is_read(tmp_path):
     named, bare = allocations = checkpoint.read(tmp_path)
     assert (named.pod, named.address) == (Pod("default", "web-0"), IPv4Address("10.0.1.17"))
     assert (bare.pod, bare.sandbox) == (None, Sandbox("77aa", "eth0"))
-    checkpoint.write(tmp_path, allocations)
+    checkpoint.write(tmp_path, map(checkpoint.encode, allocations))
     assert checkpoint.read(tmp_path) == allocations
 
 

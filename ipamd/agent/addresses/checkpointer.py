@@ -41,7 +41,7 @@ class Checkpointer:
         known = self._encoded
         self._encoded = {id(a): known.get(id(a)) or (a, checkpoint.encode(a)) for a in allocations}
         try:
-            checkpoint.write_encoded(self._folder, [text for _, text in self._encoded.values()])
+            checkpoint.write(self._folder, [text for _, text in self._encoded.values()])
             self._written, self._failing = allocations, False
         except OSError as error:
             metrics.ERRORS.labels("checkpoint").inc()

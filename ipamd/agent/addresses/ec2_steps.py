@@ -73,7 +73,7 @@ class Ec2Steps:
                 await call(ec2.unassign, eni_id, blocks)
             case SetDeleteOnTermination(eni_id):
                 assert attachment
-                await call(ec2.bind, eni_id, attachment)
+                await call(ec2.set_delete_on_termination, eni_id, attachment)
             case Remove(eni_id):
                 await self._remove(eni_id, attachment)
         return None

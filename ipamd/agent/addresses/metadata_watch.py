@@ -64,7 +64,7 @@ async def watch(metadata: Metadata, ec2: Ec2, state: NodeState, ipv6: bool) -> N
             continue
         down, answered_at = False, now()
         if groups:
-            ec2.use_groups(groups)
+            ec2.set_default_groups(groups)
         if added := set(cidrs) - set(state.instance.vpc_cidrs):
             log.info("the VPC has gained %s", ", ".join(map(str, sorted(added))))
             state.add_vpc_cidrs(added)

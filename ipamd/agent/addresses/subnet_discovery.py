@@ -16,7 +16,7 @@ from ipamd.agent.wakeup import now
 from ipamd.aws.ec2 import Ec2
 from ipamd.config import Settings
 from ipamd.errors import Ec2Error, Problem
-from ipamd.model import NODE_POOL, PoolChoice, PoolSpec, SubnetFacts
+from ipamd.model import NODE_POOL, PoolChoice, PoolSpec, SubnetInfo
 from ipamd.pool import subnets
 from ipamd.pool.backoff import pause
 from ipamd.pool.state import Unavailable
@@ -42,7 +42,7 @@ class SubnetDiscovery:
         self.read_at = -math.inf
         self._settings, self._ec2, self._state, self._warm_pool = settings, ec2, state, warm_pool
         self._choices: dict[str, PoolChoice | Problem] = {}
-        self._subnets: list[SubnetFacts] | None = None
+        self._subnets: list[SubnetInfo] | None = None
         self._error: Ec2Error | None = None
         self._asked_at = -math.inf
         self._due = math.inf
@@ -156,7 +156,7 @@ class SubnetDiscovery:
                 return self._last
             if subnets.needs_subnet_list(choice):
                 return self._not_listed()
-            listed = [SubnetFacts(instance.subnet, instance.zone, 0, {}, ipv6=True)]
+            listed = [SubnetInfo(instance.subnet, instance.zone, 0, {}, ipv6=True)]
         resolved = subnets.resolve(choice, listed, instance, self._settings)
         if isinstance(resolved, PoolSpec):
             return resolved

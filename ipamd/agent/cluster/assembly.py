@@ -3,7 +3,6 @@
 import asyncio
 import logging
 from collections.abc import Mapping
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 from ipamd.agent.addresses.node_state import NodeState
@@ -20,8 +19,8 @@ from ipamd.agent.supervisor import Job, Supervisor
 from ipamd.config import Settings
 from ipamd.datapath.netlink.nft_monitor import TableMonitor
 from ipamd.errors import NoAddress
-from ipamd.kube import access, eniconfigs, namespaces, node, pods, version
-from ipamd.kube.client import Client
+from ipamd.kube import eniconfigs, namespaces, node, pods, version
+from ipamd.kube.connection import connect
 from ipamd.kube.events import Recorder
 from ipamd.model import Placement, Pod
 
@@ -45,7 +44,7 @@ class Cluster:
     ) -> None:
         """Raises SettingsError if the API server's address or credentials are given wrongly."""
         self._settings = settings
-        client = Client(_access(settings))
+        client = connect(settings)
         self._version = asyncio.create_task(version.ask(client), name="version")
         self._accepted = asyncio.Event()
 
@@ -120,11 +119,3 @@ class Cluster:
                 "the cluster has no Node %r; unless it is yet to join, correct MY_NODE_NAME",
                 self._settings.node_name,
             )
-
-
-def _access(settings: Settings) -> access.Access:
-    if not settings.kubeconfig:
-        return access.service_account(settings)
-    from ipamd.kube import kubeconfig  # it imports YAML, which a DaemonSet does not need
-
-    return kubeconfig.load(Path(settings.kubeconfig), access.endpoint(settings))

@@ -133,6 +133,6 @@ def record_refusal(
     events.warn(events.node, _REASON, f"{pod or 'a sandbox'} got no address: {error}")
     if pod:
         known = pods.objects.get((pod.namespace, pod.name))
-        if known and (not uid or known.answers_to(uid)):
+        if known and (not uid or known.matches_uid(uid)):
             uid = known.uid
         events.warn(Subject("Pod", pod.namespace, pod.name, uid), _REASON, str(error))

@@ -69,7 +69,7 @@ class Enforcer:
         self._pods.on_change(self._note_pod)
         self._namespaces.on_change(self._note_namespace)
         for watch in self._watches.values():
-            watch.on_news(self._note_news)
+            watch.on_update(self._note_news)
         metrics.REPAIRS.labels("policy")
         metrics.ERRORS.labels("policy")
 
@@ -217,7 +217,7 @@ class Enforcer:
         if change.elements < _MANY_ELEMENTS:
             send(change)
             return
-        with self._monitor.deaf():
+        with self._monitor.unsubscribed():
             send(change)
 
     def _note_sandbox(self, allocation: Allocation) -> None:

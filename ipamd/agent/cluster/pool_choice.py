@@ -33,13 +33,13 @@ class PoolChooser:
         self._namespaces = namespaces
         self._configs = configs
         self._cache_wait = CacheWait()
-        own_pods.on_news(self._cache_wait.wake)
+        own_pods.on_update(self._cache_wait.wake)
         self.on_change(self._cache_wait.wake)
 
     def on_change(self, listener: Callable[[], None]) -> None:
         """Called when a Node, a namespace or an ENIConfig has changed."""
         for watch in (self._node, self._namespaces, self._configs):
-            watch.on_news(listener)
+            watch.on_update(listener)
 
     async def place(
         self, pod: Pod, uid: str, annotations: Mapping[str, str] | None, deadline: float
@@ -62,7 +62,7 @@ class PoolChooser:
         if passed is not None:
             return passed
         state = self._pods.objects.get((pod.namespace, pod.name))
-        if state and state.answers_to(uid):
+        if state and state.matches_uid(uid):
             return state.requests
         if self._settings.namespace_pools:
             raise _unseen(pod, "the pod", self._pods)

@@ -62,8 +62,8 @@ class CustomNetworking:
         self._node = own_node
         self._configs = configs
         self._discovery = discovery
-        own_node.on_news(self._declare)
-        configs.on_news(self._declare)
+        own_node.on_update(self._declare)
+        configs.on_update(self._declare)
 
     def _declare(self) -> None:
         if choice := self._choice():

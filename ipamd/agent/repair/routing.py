@@ -145,9 +145,9 @@ class RoutingRepair:
         # The node's own rules follow the host's routes. A change to those is no repair either.
         for_node, self._for_node = self._for_node, set(declared.for_node(node, found))
         new |= {"the node"} if for_node != self._for_node else set()
-        mended, failed, left, found = self._mend(node, found)
+        repaired, failed, left, found = self._repair(node, found)
         if not is_own_change:
-            _count([each for each in mended if each.subject not in new])
+            _count([each for each in repaired if each.subject not in new])
         metrics.RECONCILES.labels("kernel").inc()
 
         failures += [f"{each} ({failed.get(each, 'the change did not last')})" for each in left]
@@ -157,25 +157,25 @@ class RoutingRepair:
         if not self._waits_for_nat:
             self._families = node.in_use.families
 
-    def _mend(
+    def _repair(
         self, node: Node, found: Snapshot
     ) -> tuple[list[Drift], dict[Drift, str], list[Drift], Snapshot]:
-        """Returns what was mended, the refusals with their reasons, what is left, and the state."""
+        """Returns what was repaired, what was refused and why, what is left, and the state."""
         left = self._compare(node, found)
         former = {**ipv6_sysctls.before_change(node, left), **self._state.former_sysctls}
         self._state.set_former_sysctls(ipv6_sysctls.restore(former, node, found))
-        mended: list[Drift] = []
+        repaired: list[Drift] = []
         refused: dict[Drift, str] = {}
         for _ in range(_PASSES):
             if refused.keys() == set(left):
                 break
-            tried, refusals = left, drift.mend(self._wiring.host, left)
+            tried, refusals = left, drift.repair(self._wiring.host, left)
             found = self._snapshot()
             left = self._compare(node, found)
             still_there = set(left)
             refused = {each: reason for each, reason in refusals if each in still_there}
-            mended += [each for each in tried if each not in still_there]
-        return mended, refused, left, found
+            repaired += [each for each in tried if each not in still_there]
+        return repaired, refused, left, found
 
     def _compare(self, node: Node, found: Snapshot) -> list[Drift]:
         # A host that never had a default route is not given one.
@@ -272,8 +272,8 @@ class RoutingRepair:
         return link is not None and any(eni.mac == link.mac for eni in self._state.attached_enis())
 
 
-def _count(mended: list[Drift]) -> None:
-    for difference in mended:
+def _count(repaired: list[Drift]) -> None:
+    for difference in repaired:
         metrics.REPAIRS.labels(difference.kind).inc()
-    if mended:
-        log.warning("repaired %s", some(mended, between="; "))
+    if repaired:
+        log.warning("repaired %s", some(repaired, between="; "))

@@ -185,7 +185,7 @@ def _leaving_the_vpc(node: Node, family: int, primary: str) -> _Placed:
 
     # After routing, a packet has its real destination.
     yield MANGLE_POSTROUTING, _rule(_PRIMARY_ENI, Jump(OUTBOUND), HasMark(by_destination))
-    for cidr in node.spared:
+    for cidr in node.excluded_from_snat:
         there = (Destination(cidr),) if cidr.prefixlen else ()
         kind = "" if cidr in instance.vpc_cidrs else " EXCLUSION"
         yield OUTBOUND, _rule("spared SNAT", Verdict.RETURN, *there)

@@ -116,7 +116,7 @@ class Address(NamedTuple):
         return f"address {self.address}/{self.length}"
 
 
-class HiddenAddress(Address):
+class HostScopeAddress(Address):
     """An address with host scope, which the kernel never chooses as a packet's source."""
 
     def add(self) -> bytes:

@@ -25,7 +25,7 @@ _REFUSALS = {
 }
 
 
-class Way(NamedTuple):
+class Routed(NamedTuple):
     rule: Rule | None
     table: int
     ifindex: int
@@ -33,19 +33,19 @@ class Way(NamedTuple):
     local: bool
 
 
-class NoWay(NamedTuple):
+class Unroutable(NamedTuple):
     rule: Rule | None
     reason: str
 
 
-def way(
+def route_get(
     netlink: Netlink,
     found: Snapshot,
     source: Ip,
     destination: Ip,
     arrives_on: int = 0,
     mark: int = 0,
-) -> Way | NoWay:
+) -> Routed | Unroutable:
     """`arrives_on` is the index of the input link, or 0 for a packet that the host sends."""
     query = rtmsg()
     family, bits = destination.version, destination.max_prefixlen
@@ -66,7 +66,7 @@ def way(
         if error.errno not in _REFUSALS:
             raise
         tableless = next((rule for rule in rules if not rule.table), None)
-        return NoWay(tableless, _REFUSALS[error.errno])
+        return Unroutable(tableless, _REFUSALS[error.errno])
     route = Route.parse(answer)
     rules = [rule for rule in rules if rule.table == route.table]
     # Prefer plain rules. The others have selectors that we do not parse, and may not match.
@@ -74,8 +74,8 @@ def way(
     local = answer[7] == rtnl.rt_type["local"]
     # An IPv6 route lookup ignores this sysctl. The kernel checks it only when it forwards.
     if family == 6 and arrives_on and not local and sysctl.read(FORWARDING[6]) == "0":
-        return NoWay(None, "forwarding is off")
-    return Way(rule, route.table, route.ifindex, route.gateway, local)
+        return Unroutable(None, "forwarding is off")
+    return Routed(rule, route.table, route.ifindex, route.gateway, local)
 
 
 def _matching_rules(found: Snapshot, source: Ip, destination: Ip, mark: int) -> Iterator[Rule]:

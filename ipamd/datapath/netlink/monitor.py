@@ -27,7 +27,7 @@ _ALL_LINKS = 0xFFFFFFFF
 
 
 @dataclass
-class Notices:
+class Changes:
     # The latest state of each changed link, by index. None means that the link was deleted.
     links: dict[int, Link | None] = field(default_factory=dict)
     # Every state that was reported for a link, including those that a later one replaced.
@@ -49,8 +49,8 @@ class Monitor:
     def fileno(self) -> int:
         return self._socket.fileno()
 
-    def read(self, eni_links: Collection[int]) -> Notices:
-        notices = Notices()
+    def read(self, eni_links: Collection[int]) -> Changes:
+        notices = Changes()
         for data in pending(self._socket, 4096):
             if data is None:
                 notices.routing = True
@@ -70,7 +70,7 @@ class Monitor:
         return notices
 
 
-def _note_link(notices: Notices, kind: int, body: bytes) -> None:
+def _note_link(notices: Changes, kind: int, body: bytes) -> None:
     ifindex = number(body[4:8])
     link = notices.links[ifindex] = None if kind == rtnl.RTM_DELLINK else Link.parse(body)
     if link:
@@ -80,7 +80,7 @@ def _note_link(notices: Notices, kind: int, body: bytes) -> None:
         notices.stripped.add(ifindex)
 
 
-def _note_ipv6(notices: Notices, kind: int, body: bytes, eni_links: Collection[int]) -> None:
+def _note_ipv6(notices: Changes, kind: int, body: bytes, eni_links: Collection[int]) -> None:
     """Filters by content: the kernel reports even the effects of our own changes with port 0."""
     if kind == rtnl.RTM_DELADDR and (address := Address.parse(body)).address == POD_GATEWAY6:
         notices.stripped.add(address.ifindex)

@@ -62,7 +62,7 @@ class TableMonitor:
                 listener(listener in changed)
 
     @contextmanager
-    def deaf(self) -> Iterator[None]:
+    def unsubscribed(self) -> Iterator[None]:
         """Unsubscribes during a large change of our own. Then calls each listener with False.
 
         While a subscriber exists, the kernel allocates 8 KiB for each set element's notification,

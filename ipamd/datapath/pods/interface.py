@@ -25,7 +25,7 @@ class PodWiring(Protocol):
 
     def faults(self, found: Snapshot, namespace: PodNamespace, pod: WiredPod) -> Iterator[str]: ...
 
-    def mend(
+    def repair(
         self, host: Netlink, found: Snapshot, namespace: PodNamespace, pod: WiredPod
     ) -> None: ...
 

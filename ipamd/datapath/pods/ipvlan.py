@@ -16,7 +16,7 @@ from ipamd.datapath.netlink import kernel, requests
 from ipamd.datapath.netlink.kernel import MAIN_TABLE, Link, Snapshot
 from ipamd.datapath.netlink.sockets import Netlink
 from ipamd.datapath.pods import ipvlan_declared, ipvlan_marks, naming, veth, veth_declared
-from ipamd.datapath.pods.ipvlan_declared import STEERED, PodLinks
+from ipamd.datapath.pods.ipvlan_declared import MARK_PRIORITY, PodLinks
 from ipamd.datapath.pods.veth import PENDING_DELETION, Ends, Interface
 from ipamd.datapath.routing import declared
 from ipamd.datapath.routing.declared import Sysctl, Uplink, WiredPod
@@ -125,9 +125,9 @@ def faults(found: Snapshot, namespace: PodNamespace, pod: WiredPod) -> Iterator[
                 yield f"in the pod, {fault}"
 
 
-def mend(host: Netlink, found: Snapshot, namespace: PodNamespace, pod: WiredPod) -> None:
+def repair(host: Netlink, found: Snapshot, namespace: PodNamespace, pod: WiredPod) -> None:
     """Repairs the inside of the pod without replacing its links, so its connections stay open."""
-    veth.mend(host, found, namespace, pod)
+    veth.repair(host, found, namespace, pod)
     follow(host, namespace, pod)
     links = links_of(kernel.snapshot(namespace.netlink, ()).links.values(), pod.allocation)
     for uplink in pod.uplinks:
@@ -201,7 +201,7 @@ def _faults_of(
         if actual not in (value, None):
             yield f"{key.replace('/', '.')} is {actual}, not {value}"
     for address in uplink.addresses:
-        if not ipvlan_marks.is_whole(namespace, ifname, address, links):
+        if not ipvlan_marks.is_installed(namespace, ifname, address, links):
             table = ipvlan_marks.table_name(ifname)
             yield f"the IPv{address.version} nftables table {table} is gone or changed"
 
@@ -209,7 +209,7 @@ def _faults_of(
 def _rerouting(
     inside: Snapshot, allocation: Allocation, uplink: Uplink, links: PodLinks
 ) -> list[bytes]:
-    wanted = list(ipvlan_declared.shortcuts(allocation, uplink, links))
+    wanted = list(ipvlan_declared.direct_routes(allocation, uplink, links))
     tables = (MAIN_TABLE, veth_declared.table_of(allocation, links.veth))
     ours = {
         route
@@ -275,7 +275,7 @@ def _disconnect(namespace: PodNamespace, allocation: Allocation) -> bool:
     changes = [own.delete() for own in inside.addresses if own.ifindex in indexes]
     changes += [requests.set_link(False, index=index, group=PENDING_DELETION) for index in indexes]
     for rule in inside.rules:
-        if rule.priority == STEERED and rule.source.network_address in allocation.addresses:
+        if rule.priority == MARK_PRIORITY and rule.source.network_address in allocation.addresses:
             changes.append(rule.delete())
     namespace.netlink.change(f"take {allocation} off its ENI", changes, tolerate=_GONE)
     for address in allocation.vpc_addresses if changes else ():

@@ -14,7 +14,7 @@ from ipamd.model import Allocation
 
 # The marks that `ipvlan_marks` sets. They are above the bits that service meshes use.
 BY_HOST, BY_ENI = 0x1000000, 0x2000000
-STEERED = 1024  # the priority of the routing rules that match these marks
+MARK_PRIORITY = 1024  # the priority of the routing rules that match these marks
 # The daemon does not read the VPC's IPv6 CIDRs. It assumes a /56, the size that Amazon assigns.
 _VPC_LENGTH6 = 56
 
@@ -51,7 +51,7 @@ def inside_pod(
     named = allocation.address in uplink.addresses
     for address in allocation.vpc_addresses if named else uplink.addresses:
         yield Address(links.ipvlan, address, address.max_prefixlen)
-    yield from shortcuts(allocation, uplink, links)
+    yield from direct_routes(allocation, uplink, links)
     for address in uplink.addresses:
         family, anywhere = address.version, ANYWHERE[address.version]
         if family == 6:
@@ -62,10 +62,10 @@ def inside_pod(
             (BY_ENI, links.ipvlan, eni.subnet.gateway if family == 4 else VPC_GATEWAY6),
         ):
             yield Route(links.table(mark), anywhere, ifindex, gateway, links.metric)
-            yield Rule(STEERED, links.table(mark), only(address), anywhere, Mark.bits(mark))
+            yield Rule(MARK_PRIORITY, links.table(mark), only(address), anywhere, Mark.bits(mark))
 
 
-def shortcuts(allocation: Allocation, uplink: Uplink, links: PodLinks) -> Iterator[Route]:
+def direct_routes(allocation: Allocation, uplink: Uplink, links: PodLinks) -> Iterator[Route]:
     """The routes through the ipvlan link, and the more specific routes through the host.
 
     CIDRs that are excluded from SNAT get no route: 172.16.0.0/12, say, may contain the Services.

@@ -106,7 +106,7 @@ def remove(namespace: PodNamespace, ifname: str, family: int) -> None:
         netfilter.change("delete the pod's nftables rules", deletion, tolerate=[errno.ENOENT])
 
 
-def is_whole(namespace: PodNamespace, ifname: str, address: Ip, links: PodLinks) -> bool:
+def is_installed(namespace: PodNamespace, ifname: str, address: Ip, links: PodLinks) -> bool:
     with _netfilter(namespace) as netfilter:
         table = nft.Table(address.version, table_name(ifname))
         found = [rule.comment for rule in table.rules(netfilter)]

@@ -174,7 +174,7 @@ def faults(found: Snapshot, namespace: PodNamespace, pod: WiredPod) -> Iterator[
             yield f"in the pod, {expected} is missing"
 
 
-def mend(host: Netlink, found: Snapshot, namespace: PodNamespace, pod: WiredPod) -> None:
+def repair(host: Netlink, found: Snapshot, namespace: PodNamespace, pod: WiredPod) -> None:
     """Repairs the inside of the pod without replacing its link, so its connections stay open."""
     allocation, host_end = pod.allocation, found.links[pod.ifindex]
     ifindex, name = host_end.peer, naming.pod_end(allocation)

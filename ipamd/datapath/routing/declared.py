@@ -29,7 +29,7 @@ from ipamd.datapath.family import (
 from ipamd.datapath.netlink.kernel import (
     MAIN_TABLE,
     Address,
-    HiddenAddress,
+    HostScopeAddress,
     Link,
     Route,
     Rule,
@@ -159,7 +159,7 @@ class Node:
         return 4 in self.in_use.native and not self.settings.external_snat
 
     @property
-    def spared(self) -> list[Network]:
+    def excluded_from_snat(self) -> list[Network]:
         """The destinations that see a pod's own IPv4 address."""
         instance, excluded = self.instance, self.settings.exclude_snat_cidrs
         return list(dict.fromkeys((*instance.vpc_cidrs, *excluded, *instance.peered_cidrs)))
@@ -277,7 +277,7 @@ def for_handing_over(pod: WiredPod) -> list[Sysctl | Address]:
     if pod.allocation.datapath != "ipvlan" or pod.allocation.address.version != 4:
         return []
     # On a link without an address, a loose rp_filter is as strict as a strict one.
-    return [loose(pod.allocation.veth), HiddenAddress(pod.ifindex, POD_GATEWAY, 32)]
+    return [loose(pod.allocation.veth), HostScopeAddress(pod.ifindex, POD_GATEWAY, 32)]
 
 
 def for_pod(pod: WiredPod) -> list[Item]:
@@ -340,7 +340,7 @@ def _rules_for_marks(node: Node, found: Snapshot) -> Iterator[Rule]:
     if node.does_snat:
         yield Rule.for_all(4, AFTER_MARKED, 0)._replace(goto=0)
         mark = marks.by_destination(connmark)
-        for cidr in node.spared:
+        for cidr in node.excluded_from_snat:
             # The kernel takes a rule without a destination for a copy of any other rule here.
             for part in [cidr] if cidr.prefixlen else cidr.subnets():
                 yield Rule(SPARED, 0, ANYWHERE[4], part, mark, AFTER_MARKED)

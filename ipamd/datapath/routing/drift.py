@@ -47,8 +47,8 @@ def compare(node: Node, found: Snapshot) -> list[Drift]:
     ]
 
 
-def mend(netlink: Netlink, drifts: Sequence[Drift]) -> list[tuple[Drift, str]]:
-    """Returns those that could not be mended, each with the reason."""
+def repair(netlink: Netlink, drifts: Sequence[Drift]) -> list[tuple[Drift, str]]:
+    """Returns those that could not be repaired, each with the reason."""
     failed = []
     for drift in drifts:
         if isinstance(drift.fix, Sysctl):

@@ -14,7 +14,7 @@ from ipamd.model import (
     Eni,
     Ownership,
     Subnet,
-    SubnetFacts,
+    SubnetInfo,
     is_egress,
 )
 from ipamd.pool import subnets
@@ -175,7 +175,7 @@ def _subnets_of_named_pools(node: NodeSnapshot) -> Results:
             )
 
 
-def _subnets_of_node_pool(node: NodeSnapshot) -> list[SubnetFacts]:
+def _subnets_of_node_pool(node: NodeSnapshot) -> list[SubnetInfo]:
     settings, listed = node.settings, node.cloud.ec2.subnets()
     # Prefer the settings to the daemon's report, which may not yet have a newly tagged subnet.
     if not settings.custom_networking:

@@ -13,8 +13,8 @@ from ipamd.diagnose.capacity import HOST_NETWORK_PODS
 from ipamd.diagnose.doctor.finding import Finding, Results
 from ipamd.diagnose.node_snapshot import NodeSnapshot, Unknown
 from ipamd.errors import Ec2Error, Problem
-from ipamd.kube import access, kubeconfig
-from ipamd.kube.client import Client, Resource
+from ipamd.kube.client import Resource
+from ipamd.kube.connection import connect
 from ipamd.model import NODE_POOL, Confirmed, Limits, PoolSpec
 from ipamd.pool import shortage
 from ipamd.pool.address_table import AddressTable
@@ -127,12 +127,8 @@ def _of_node(settings: Settings) -> MaxPods | None:
 
 
 async def _capacity_of_node(settings: Settings) -> int:
-    if settings.kubeconfig:
-        credentials = kubeconfig.load(Path(settings.kubeconfig), access.endpoint(settings))
-    else:
-        credentials = access.service_account(settings)
     # Use list, not get: the daemon's role needs to allow only list and watch on Nodes.
     query = {"fieldSelector": f"metadata.name={settings.node_name}"}
     async with asyncio.timeout(_API_SECONDS):
-        nodes = await Client(credentials).call("list", Resource("nodes"), query=query)
+        nodes = await connect(settings).call("list", Resource("nodes"), query=query)
     return int(nodes["items"][0]["status"]["capacity"]["pods"])

@@ -77,7 +77,7 @@ def _namespace_exists(allocation: Allocation) -> bool:
 def _repair(node: NodeSnapshot, pod: WiredPod) -> None:
     if namespace := node.namespace_of(pod):
         with namespace:
-            wirer(pod).mend(node.netlink, node.kernel, namespace, pod)
+            wirer(pod).repair(node.netlink, node.kernel, namespace, pod)
 
 
 def _rewire(node: NodeSnapshot, allocation: Allocation) -> None:

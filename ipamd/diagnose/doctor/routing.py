@@ -4,7 +4,7 @@ from functools import partial
 
 from ipamd.datapath import removal, sysctl
 from ipamd.datapath.routing import drift
-from ipamd.datapath.routing.declared import Sysctl
+from ipamd.datapath.routing.declared import Sysctl, loose, tables_by_link
 from ipamd.datapath.routing.drift import Drift
 from ipamd.diagnose.doctor.finding import EC2_GRACE, FIX, KERNEL_GRACE, Finding, Results
 from ipamd.diagnose.node_snapshot import NodeSnapshot, eni_with
@@ -36,6 +36,7 @@ def check(node: NodeSnapshot) -> Results:
             "assign it one and restart ipamd, or unset ENABLE_V6_EGRESS",
             grace=0,
         )
+    yield from _strict_unmanaged_enis(node)
     drifts = [
         *drift.compare(declared, found),
         *drift.stand_in_default_routes(
@@ -85,6 +86,22 @@ def pods_on(node: NodeSnapshot, eni_id: str) -> tuple[str, ...]:
     )
 
 
+def _strict_unmanaged_enis(node: NodeSnapshot) -> Results:
+    """The daemon does not change the sysctls of an ENI that it does not manage."""
+    with_tables = tables_by_link(node.kernel)
+    for eni in node.declared.unmanaged if node.declared.marks_replies else ():
+        link = node.kernel.link_with_mac(eni.mac)
+        if link and (link.ifindex, 4) in with_tables:
+            values = {sysctl.read(loose(name).name) for name in (link.name, "all")}
+            if "1" in values and "2" not in values:  # the kernel uses the larger of the two
+                yield Finding(
+                    eni.id,
+                    f"{link.name} has a strict rp_filter, so NodePorts do not work on this ENI",
+                    f"run `sysctl net.ipv4.conf.{link.name}.rp_filter=2`",
+                    grace=0,
+                )
+
+
 def _links_that_do_not_forward(node: NodeSnapshot) -> list[Drift]:
     """ip_forward turns forwarding on for every link, but a link can be turned off separately."""
     if sysctl.read("net/ipv4/ip_forward") != "1":
@@ -101,5 +118,5 @@ def _links_that_do_not_forward(node: NodeSnapshot) -> list[Drift]:
 
 
 def _repair(node: NodeSnapshot, difference: Drift) -> None:
-    for _, reason in drift.mend(node.netlink, [difference]):
+    for _, reason in drift.repair(node.netlink, [difference]):
         raise KernelError(f"the kernel refused ({reason})", "look at `dmesg` and `ip link`")

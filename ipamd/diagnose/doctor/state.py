@@ -72,7 +72,7 @@ def check_store(node: NodeSnapshot) -> Results:
         yield Finding("the node", cause, "delete what fills it; `du -x /run` finds that")
     if isinstance(node.database, Damaged):
         return
-    if not node.stored.continued:
+    if not node.stored.existed:
         if node.report:
             yield Finding("the node", f"the database in {STATE_FOLDER} is missing", _RESTART)
         yield "there is no database; ipamd builds one from the kernel when it starts"

@@ -152,7 +152,7 @@ class Cluster(Generic[L]):
         features = iam.Features(
             settings.families,
             pools=chosen or settings.custom_networking or settings.namespace_pools,
-            peered_vpcs=settings.spare_peered_vpcs,
+            peered_vpcs=settings.exclude_peered_vpcs,
         )
         vpc = self.lab.ec2("DescribeNetworkInterfaces")["NetworkInterfaces"][0]["VpcId"]
         self.lab.set_policy(iam.policy(env["CLUSTER_NAME"], vpc, features=features))

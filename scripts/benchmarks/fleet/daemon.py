@@ -78,7 +78,7 @@ class Daemon:
         self._state = state = NodeState(pool, _NoDisk(), NodeRecord(instance, limits, Confirmed()))
         self._warm_pool = warm_pool = WarmPool(state, _SETTINGS.add_timeout)
         subnets = SubnetDiscovery(_SETTINGS, ec2, state, warm_pool, None)
-        reconciler = Reconciler(state, warm_pool, Ec2Steps(ec2, ec2.look), subnets)
+        reconciler = Reconciler(state, warm_pool, Ec2Steps(ec2, ec2.describe_enis), subnets)
         await asyncio.gather(reconciler.first_describe(), subnets.start())
         self._report_links()
         state.events.subscribe(EnisChanged, lambda _: loop.call_soon(self._report_links))

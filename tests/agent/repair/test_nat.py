@@ -10,6 +10,7 @@ from ipamd.datapath.nat import declared
 from ipamd.datapath.netlink import kernel
 from ipamd.datapath.routing.declared import Node
 from tests.agent.node import INSTANCE, eni, sh, stop_clock, until
+from tests.nodes import eventually
 
 PEERED = IPv4Network("10.7.0.0/16")
 LISTINGS = {"nftables": "nft list ruleset", "iptables": "iptables-save"}
@@ -37,6 +38,5 @@ async def test_a_change_that_comes_while_another_is_being_written_is_not_delayed
     nat.declare(rules(PEERED))
     await asyncio.sleep(0)  # the write begins, in a thread
     nat.declare(rules())
-    while str(PEERED) not in sh("nft list ruleset"):
-        pass
+    eventually(lambda: str(PEERED) in sh("nft list ruleset"), 5)  # the event loop stands still
     await until(lambda: str(PEERED) not in sh("nft list ruleset"), 3)

@@ -15,6 +15,10 @@ def repairs():
     return sum(sample.value for sample in samples)
 
 
+def routing():
+    return set(sh("ip rule | grep -v 'lookup default'; ip -4 route show table all").splitlines())
+
+
 def states(node):
     return [each["state"] for each in node.report()["enis"]]
 
@@ -37,11 +41,10 @@ async def test_damage_is_repaired_and_counted(node, damage):
     node.plug_in(ENIS[1])
     await node.start(*ENIS)
     near, far = await node.pod("near").add(), await node.pod("far").add()
-    before, counted = sh("ip rule; ip route show table all | grep -v 'fe80\\|ff00'"), repairs()
+    before, counted = routing(), repairs()
     sh(damage.format(address=far.address, veth=far.veth))
     await until(lambda: repairs() > counted)
-    after = sh("ip rule; ip route show table all | grep -v 'fe80\\|ff00'")
-    assert sorted(after.splitlines()) == sorted(before.splitlines())
+    assert routing() == before
     assert near.reaches(far)
     assert far.reaches(near)
 

@@ -44,7 +44,7 @@ async def test_adds_of_one_sandbox_at_once_get_one_address(node):
     pod = node.pod()
     adds = [asyncio.create_task(pod.call("ADD")) for _ in range(3)]
     await until(lambda: node.report()["waiting"])
-    node.ec2_reports(eni(0, 3))
+    node.ec2_assigns(3)
     assert len({answer.address for answer in await asyncio.gather(*adds)}) == 1
 
 
@@ -52,7 +52,7 @@ async def test_waiting_pods_are_served_in_the_order_of_their_arrival(node):
     await node.start(eni(0, 0))
     adds = [asyncio.create_task(node.pod(name).call("ADD")) for name in "abc"]
     await until(lambda: len(node.report()["waiting"]) == 3)
-    node.ec2_reports(eni(0, 2))
+    node.ec2_assigns(2)
     assert [answer.status for answer in await asyncio.gather(*adds[:2])] == [0, 0]
     assert [each["pod"] for each in node.report()["waiting"]] == ["default/c"]
 
@@ -62,7 +62,7 @@ async def test_a_del_ends_a_waiting_add_even_if_an_address_has_just_come(node):
     pod = node.pod()
     add = asyncio.create_task(pod.call("ADD"))
     await until(lambda: node.report()["waiting"])
-    node.ec2_reports(eni(0, 1))
+    node.ec2_assigns(1)
     assert (await pod.call("DEL")).status == 0
     assert "the sandbox was deleted" in (await add).text
     assert (node.report()["pods"], node.report()["waiting"]) == ([], [])
@@ -133,10 +133,10 @@ def deleting_threads(monkeypatch):
     threads, send = set(), socket.socket.send
 
     def spy(self, data):
-        if (
-            self.proto == socket.NETLINK_ROUTE
-            and struct.unpack_from("=H", data, 4)[0] == RTM_DELLINK
-        ):
+        if (self.family, self.proto) == (
+            socket.AF_NETLINK,
+            socket.NETLINK_ROUTE,
+        ) and struct.unpack_from("=H", data, 4)[0] == RTM_DELLINK:
             threads.add(threading.current_thread())
         return send(self, data)
 
@@ -159,7 +159,8 @@ async def test_links_are_deleted_outside_the_event_loop(node, deleting_threads):
 async def test_other_calls_are_answered_while_an_ipv6_address_is_not_usable_yet(node):
     await node.start(ENABLE_IPv6="true")
     pod = node.pod()
-    # Without this rule, the lookup for the pod's own address never ends in the local table.
+    # Without the rule at 0, the lookup for the pod's own address never ends in the local table.
+    pod.sh("ip -6 rule add priority 5 table 9")
     pod.sh("ip -6 rule delete priority 0")
     stop_clock()
     add = asyncio.create_task(pod.call("ADD"))

@@ -5,7 +5,7 @@ from ipaddress import IPv4Network, IPv6Network
 from random import Random
 
 import pytest
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 from ipamd.lab.cloud.addresses import AddressSpace
@@ -167,7 +167,6 @@ def test_a_subnet_made_later_has_its_own_addresses(site, refused):
 STEPS = st.tuples(st.sampled_from(["addresses", "prefixes", "release"]), st.integers(1, 12))
 
 
-@settings(derandomize=True, max_examples=100, deadline=None, database=None)
 @given(st.integers(24, 28), st.integers(0, 999), st.lists(STEPS, max_size=25))
 def test_the_allocator_refuses_only_what_is_not_there_and_gives_nothing_twice(length, seed, steps):
     cidr = IPv4Network(f"10.0.3.0/{length}")
