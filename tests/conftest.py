@@ -7,6 +7,7 @@ from hypothesis import HealthCheck, settings
 
 from ipamd.lab.client import Lab, LabSpec
 from tests import seeds
+from tests.kube.fixtures import admin, api, join  # noqa: F401
 from tests.nodes import LabNode
 from tests.vpc import Vpc
 

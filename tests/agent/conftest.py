@@ -1,4 +1,4 @@
-"""Runs each test of this folder as a coroutine, in a network namespace of its own."""
+"""Runs tests that are coroutines, and gives them a node in a network namespace of their own."""
 
 import asyncio
 import inspect

@@ -18,7 +18,7 @@ OTHER_PREFIX = {"AWS_VPC_K8S_CNI_VETHPREFIX": "cali"}
 NFTABLES = {"IPAMD_NAT_BACKEND": "nftables"}
 IPV6 = {"ENABLE_IPv6": "true"}
 LOW_MTU = {"AWS_VPC_ENI_MTU": "1500"}
-# NetworkPolicy needs an API server, and ipvlan another kernel: tests/kube and tests/datapath turn
+# NetworkPolicy needs an API server, and ipvlan another kernel: tests/agent and tests/datapath turn
 # those on and off.
 CHANGES = [
     EXTERNAL_SNAT,

@@ -33,8 +33,8 @@ async def test_a_change_that_comes_while_another_is_being_written_is_not_delayed
         instance = replace(INSTANCE, peered_cidrs=peered)
         return declared.declare(Node(node.agent.settings, instance, [eni(0, 4)], []), found)
 
+    await asyncio.sleep(0.5)  # the comparison that follows the start is over
     stop_clock()
-    await asyncio.sleep(0)
     nat.declare(rules(PEERED))
     await asyncio.sleep(0)  # the write begins, in a thread
     nat.declare(rules())

@@ -12,8 +12,8 @@ import pytest
 from ipamd.lab.client import PEER_ADDRESS, PEER_ADDRESS6
 from tests.kube.apiserver import RBAC
 from tests.kube.tenancy import ON, Tenancy, having
-from tests.monitoring.test_metrics import families
 from tests.nodes import eventually
+from tests.server.test_metrics import families
 
 pytestmark = pytest.mark.xdist_group("apiserver")
 
@@ -76,7 +76,7 @@ def test_a_new_pod_is_closed_to_strangers_and_open_to_friends_from_its_first_pac
     assert drops["egress"] >= 1
     assert space.node.metric("ipamd_policy_drops", reason="forged") == 0
     assert space.node.metric("ipamd_policy_isolated_pods", direction="ingress") == 2
-    manual = (Path(__file__).parents[2] / "docs/policy.md").read_text()
+    manual = (Path(__file__).parents[3] / "docs/policy.md").read_text()
     listed = dict(re.findall(r"^\| `(ipamd_policy\S+)` \| (\w+) \|", manual, re.M))
     assert listed == {k: v for k, v in families(space.node).items() if "_policy_" in k}
 

@@ -1,4 +1,4 @@
-"""One API server for all these tests, and nodes that join it."""
+"""One API server for each test process, and nodes that join it."""
 
 import pytest
 
@@ -7,7 +7,7 @@ from tests.kube.apiserver import ApiServer
 from tests.kube.member import Member, rights
 
 
-@pytest.fixture(scope="package")
+@pytest.fixture(scope="session")
 def api(lab, tmp_path_factory):
     server = ApiServer(lab, tmp_path_factory.mktemp("apiserver"))
     yield server
