@@ -1,1 +1,1 @@
-"""The use cases, which join the pool, the store, EC2 and the kernel. All run on one event loop."""
+"""The daemon's logic: CNI calls, addresses, repair and Kubernetes."""

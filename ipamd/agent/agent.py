@@ -18,13 +18,12 @@ from ipamd.agent.addresses.subnet_discovery import SubnetDiscovery
 from ipamd.agent.addresses.warm_pool import WarmPool
 from ipamd.agent.repair.nat import NatRepair
 from ipamd.agent.repair.routing import RoutingRepair
-from ipamd.agent.sandboxes import recovery
+from ipamd.agent.sandboxes import placement, recovery
 from ipamd.agent.sandboxes.add import Adder
 from ipamd.agent.sandboxes.lifecycle import Sandboxes
-from ipamd.agent.sandboxes.placement import NodePoolPlacer
 from ipamd.agent.sandboxes.policy import NoPolicy
 from ipamd.agent.sandboxes.wiring import Wiring
-from ipamd.agent.startup import Discovered
+from ipamd.agent.startup import StartupInfo
 from ipamd.agent.supervisor import Job, Supervisor
 from ipamd.agent.wakeup import now
 from ipamd.aws.metadata import Metadata
@@ -49,7 +48,7 @@ _FINISH_SECONDS = 2.0
 @dataclass(frozen=True)
 class Agent:
     settings: Settings
-    found: Discovered
+    info: StartupInfo
     state: NodeState
     warm_pool: WarmPool
     subnets: SubnetDiscovery
@@ -64,14 +63,16 @@ class Agent:
     cluster: "Cluster | None"
     policy: "Enforcer | None"
 
+    def adopt_pods(self) -> None:
+        had_database = self.info.database.stored.node is not None
+        recovery.finish(self.wiring.host, self.info.recovered, had_database)
+
     async def learn_enis(self) -> None:
         """Nothing is served, and no rule is removed, before the node's ENIs are known."""
         await asyncio.gather(self.reconciler.first_describe(), self.subnets.start())
 
     async def take_over_kernel(self) -> None:
         """Returns once the kernel is as declared."""
-        stored = self.found.database.stored
-        recovery.finish(self.wiring.host, self.found.recovered, had_database=bool(stored.node))
         self.state.store_all()
         asyncio.get_running_loop().add_reader(self.tables.fileno(), self.tables.read)
         if not self.policy and presence.remove_policy_table():
@@ -79,7 +80,9 @@ class Agent:
         self.sandboxes.finish_spooled_dels()
         await self.routing.start()
         await self.nat.start()
-        if not stored.existed:  # the cooldowns are lost, so any free address may be in one
+        if (
+            not self.info.database.stored.existed
+        ):  # the cooldowns are lost, so any free address may be in one
             enis = self.state.summary().serving
             addresses = (each for eni in enis for block in eni.blocks.values() for each in block)
             await cooldown.clear_conntrack([a.address for a in addresses if not a.allocation])
@@ -101,7 +104,7 @@ class Agent:
         }
 
     def start_tasks(self, supervisor: Supervisor) -> None:
-        settings, state, ec2 = self.settings, self.state, self.found.ec2
+        settings, state, ec2 = self.settings, self.state, self.info.ec2
         metadata = Metadata(settings.metadata_endpoint)
         tasks = self.local_tasks()
         tasks["metadata"] = partial(metadata_watch.watch, metadata, ec2, state, settings.ipv6)
@@ -113,21 +116,23 @@ class Agent:
             tasks["peering"] = partial(peering.watch, ec2, state)
         supervisor.start(tasks)
         # A bug here may leave the pool's state inconsistent. A new daemon rebuilds that state.
-        supervisor.start_critical({"reconciler": self.reconciler.run})
+        supervisor.start({"reconciler": self.reconciler.run}, attempts=1)
         if self.cluster:
-            supervisor.start_critical({"kubernetes": partial(self.cluster.start, supervisor)})
+            supervisor.start({"kubernetes": partial(self.cluster.start, supervisor)}, attempts=1)
 
     async def until_ready(self) -> None:
         """Until an ADD can be served."""
         await self.state.until_ready()
         if self.cluster:
-            await self.cluster.until_accepted()
+            await self.cluster.until_version_checked()
         if self.policy:
             await self.policy.until_in_force()
 
-    def obstacle(self) -> NoAddress | None:
+    def why_add_fails(self) -> NoAddress | None:
         """Why an ADD would fail at once, from what is known already."""
-        return (self.policy.obstacle() if self.policy else None) or self.warm_pool.obstacle()
+        return (
+            self.policy.why_add_fails() if self.policy else None
+        ) or self.warm_pool.why_add_fails()
 
     async def stop(self) -> None:
         await self.reconciler.finish(_FINISH_SECONDS)
@@ -137,18 +142,18 @@ class Agent:
         veth.delete_pending(self.wiring.host)
 
 
-def assemble(found: Discovered) -> Agent:
+def assemble(info: StartupInfo) -> Agent:
     """Only builds the parts. Raises Problem if the settings do not fit the running pods."""
-    settings, record, ec2 = found.features.settings, found.record, found.ec2
+    settings, record, ec2 = info.features.settings, info.record, info.ec2
     uses_kubernetes = has_kubernetes(settings)
     if not uses_kubernetes:
         record = replace(record, overrides={})
         if settings.service_host:
             log.warning("not using Kubernetes, which takes MY_NODE_NAME and a service account")
 
-    table = startup.address_table(found.database.stored, found.recovered, settings)
+    table = startup.address_table(info.database.stored, info.recovered, settings)
     pool = Pool({}, record.limits, Targets.of(settings), table, record.confirmed, now())
-    state = NodeState(pool, found.database, record)
+    state = NodeState(pool, info.database, record)
     warm_pool = WarmPool(state, settings.add_timeout)
     subnets = SubnetDiscovery(settings, ec2, state, warm_pool, record.spec)
     describe = (
@@ -163,24 +168,25 @@ def assemble(found: Discovered) -> Agent:
         cluster = Cluster(settings, state, warm_pool, subnets, tables)
     enforcer = cluster.policy if cluster else None
     if enforcer:
-        enforcer.adopt(state.allocations, found.recovered.foreign_egress)
+        enforcer.adopt(state.allocations, info.recovered.foreign_egress)
 
-    placer, policy = cluster or NodePoolPlacer(settings), enforcer or NoPolicy()
-    wiring = Wiring(settings, state, found.host, found.recovered.pods)
-    spool_folder = str(found.folder / Path(spool.FOLDER).name)
+    place = cluster.place if cluster else partial(placement.without_kubernetes, settings)
+    policy = enforcer or NoPolicy()
+    wiring = Wiring(settings, state, info.host, info.recovered.pods)
+    spool_folder = str(info.folder / Path(spool.FOLDER).name)
     sandboxes = Sandboxes(state, warm_pool, policy, wiring, spool_folder)
     nat = NatRepair(settings.nat_backend, tables)
     return Agent(
         settings=settings,
-        found=found,
+        info=info,
         state=state,
         warm_pool=warm_pool,
         subnets=subnets,
         reconciler=reconciler,
-        checkpointer=Checkpointer(state, found.folder),
+        checkpointer=Checkpointer(state, info.folder),
         wiring=wiring,
         sandboxes=sandboxes,
-        adder=Adder(settings, state, placer, warm_pool, policy, wiring, sandboxes),
+        adder=Adder(settings, state, place, warm_pool, policy, wiring, sandboxes),
         tables=tables,
         nat=nat,
         routing=RoutingRepair(settings, state, wiring, sandboxes, nat),

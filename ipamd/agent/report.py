@@ -55,7 +55,7 @@ def report(agent: Agent, ready: bool) -> dict[str, Any]:
             "remedy": last_error[1].remedy,
         },
         "nat": {"backend": agent.settings.nat_backend, "draining": agent.routing.draining},
-        "missing_features": [feature._asdict() for feature in agent.found.features.missing],
+        "missing_features": [feature._asdict() for feature in agent.info.features.missing],
     }
 
 

@@ -35,7 +35,7 @@ _UNKNOWN_LIMITS = Limits(enis=0, addresses_per_eni=1, prefixes=True)
 
 
 @dataclass(frozen=True)
-class Discovered:
+class StartupInfo:
     features: Features
     folder: Path
     database: Database
@@ -45,7 +45,7 @@ class Discovered:
     recovered: Recovered
 
 
-async def discover(given: dict[str, str], folder: Path) -> Discovered:
+async def discover(given: dict[str, str], folder: Path) -> StartupInfo:
     features, database = Features(given), Database(folder)
     settings, stored = features.settings, database.stored
     instance = await _ask_metadata(Metadata(settings.metadata_endpoint), stored.node)
@@ -68,7 +68,7 @@ async def discover(given: dict[str, str], folder: Path) -> Discovered:
     recovered = recover(
         kernel.snapshot(host), stored.allocations, checkpoint.read(folder), settings.veth_prefix
     )
-    return Discovered(features, folder, database, record, ec2, host, recovered)
+    return StartupInfo(features, folder, database, record, ec2, host, recovered)
 
 
 async def ask_limits(ec2: Ec2) -> Limits:

@@ -135,8 +135,8 @@ class Calls:
             )
 
     def _status(self, ready: bool) -> None:
-        if obstacle := self._agent.obstacle():
-            raise CniError(spec.NOT_AVAILABLE, obstacle.cause, obstacle.remedy)
+        if problem := self._agent.why_add_fails():
+            raise CniError(spec.NOT_AVAILABLE, problem.cause, problem.remedy)
         if not ready:
             raise CniError(
                 spec.NOT_AVAILABLE, "ipamd has no address for a pod yet", "wait, or read its log"

@@ -75,8 +75,9 @@ def _lock(folder: int) -> None:
 async def _serve(settings: Settings, given: dict[str, str]) -> None:
     web = Web(settings)
     agent = assemble(await startup.discover(given, STATE_FOLDER))
+    agent.adopt_pods()
     await agent.learn_enis()
-    _save_settings(agent.found.features.in_force)
+    _save_settings(agent.info.features.in_force)
     _, plugins = await asyncio.gather(
         agent.take_over_kernel(), asyncio.to_thread(install.plugins, agent.settings)
     )
@@ -86,12 +87,11 @@ async def _serve(settings: Settings, given: dict[str, str]) -> None:
         await rpc.start()
         web.start(agent, lambda: rpc.ready)
         become_ready = partial(_become_ready, agent, rpc, plugins)
-        supervisor.start_critical({"readiness": become_ready, "socket": rpc.guard})
+        supervisor.start({"readiness": become_ready, "socket": rpc.guard}, attempts=1)
         await supervisor.until_failure()
     finally:
-        await (
-            rpc.stop()
-        )  # waiting ADDs lose their connection, and their plugins ask the next daemon
+        # Waiting ADDs lose their connection, and their plugins ask the next daemon.
+        await rpc.stop()
         await asyncio.sleep(AFTER_REPLY)  # lets the last call be logged
         await agent.stop()
 

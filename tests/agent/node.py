@@ -15,7 +15,7 @@ from ipamd.agent.agent import assemble
 from ipamd.agent.features import Features
 from ipamd.agent.report import report
 from ipamd.agent.sandboxes.recovery import recover
-from ipamd.agent.startup import Discovered
+from ipamd.agent.startup import StartupInfo
 from ipamd.agent.supervisor import Supervisor
 from ipamd.agent.wakeup import now
 from ipamd.aws.client import Client
@@ -161,8 +161,9 @@ class Node:
         record = NodeRecord(INSTANCE, LIMITS, Confirmed())
         ec2 = Ec2(Client(INSTANCE.region, NOWHERE), INSTANCE, "", {})
         self.agent = assemble(
-            Discovered(features, self.folder, database, record, ec2, host, recovered)
+            StartupInfo(features, self.folder, database, record, ec2, host, recovered)
         )
+        self.agent.adopt_pods()
         self.ec2_reports(*enis or [eni(0, 4)])
         await self.agent.take_over_kernel()
         others = asyncio.all_tasks()
@@ -172,7 +173,7 @@ class Node:
 
     def ec2_reports(self, *enis):
         state = self.agent.state
-        state.request_describe()
+        state.request_resync()
         steps, _ = state.begin_steps({}, None)
         [describe] = [step for step in steps if isinstance(step, Describe)]
         state.step_succeeded(describe, list(enis))

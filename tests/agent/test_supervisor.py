@@ -29,7 +29,7 @@ async def test_a_failing_task_restarts_after_growing_pauses(caplog):
     assert "'flaky' failed with KeyError('a bug')" in caplog.records[0].getMessage()
 
 
-async def test_the_failure_of_a_critical_task_is_raised():
+async def test_the_failure_of_a_task_without_more_attempts_is_raised():
     async def ends():
         pass
 
@@ -37,6 +37,6 @@ async def test_the_failure_of_a_critical_task_is_raised():
         raise Problem("the socket is gone", "start again")
 
     supervisor = Supervisor()
-    supervisor.start_critical({"ends": ends, "fails": fails})
+    supervisor.start({"ends": ends, "fails": fails}, attempts=1)
     with pytest.raises(Problem, match="the socket is gone"):
         await supervisor.until_failure()

@@ -6,7 +6,7 @@ import math
 from pathlib import Path
 
 from ipamd import metrics
-from ipamd.agent.addresses.events import AllocationEvent
+from ipamd.agent.addresses.events import AllocationChanged
 from ipamd.agent.addresses.node_state import NodeState
 from ipamd.agent.wakeup import now
 from ipamd.model import Allocation
@@ -28,7 +28,7 @@ class Checkpointer:
         self._failing = False
 
     async def run(self) -> None:
-        changed = self._state.events.wakeup(AllocationEvent)
+        changed = self._state.events.wakeup(AllocationChanged)
         while True:
             self.write()
             await changed.wait(now() + _RETRY_SECONDS if self._failing else math.inf)

@@ -17,24 +17,14 @@ class Event:
 
 
 @dataclass(frozen=True)
-class AllocationEvent(Event):
+class AllocationChanged(Event):
+    """A sandbox has got its addresses, has given them up, or has another veth."""
+
     allocation: Allocation
 
 
-class AddressesTaken(AllocationEvent):
-    """A sandbox has got its addresses."""
-
-
-class AddressesFreed(AllocationEvent):
+class AddressesFreed(AllocationChanged):
     """A sandbox has given its addresses up. Usually their cooldown begins."""
-
-
-class AllocationAmended(AllocationEvent):
-    """A sandbox has another veth name or namespace."""
-
-
-class CooldownEnded(Event):
-    pass
 
 
 class EnisChanged(Event):
@@ -53,7 +43,7 @@ class VpcChanged(Event):
 
 
 class PoolChanged(Event):
-    """Anything else that the pool's plan depends on: a finished step, a target, a subnet."""
+    """Anything else that the pool's plan depends on: a step, a target, a cooldown."""
 
 
 class DemandChanged(Event):
@@ -76,7 +66,7 @@ class Events:
         self._wakeups: WeakKeyDictionary[Wakeup, tuple[type[Event], ...]] = WeakKeyDictionary()
 
     def subscribe(self, kind: type[_Kind], listener: Callable[[_Kind], None]) -> None:
-        """The listener runs inside `publish`. It may take notes, but must not change the state."""
+        """The listener runs inside `publish`. It must not call a command of the state."""
         self._listeners.append((kind, listener))
 
     def wakeup(self, *kinds: type[Event]) -> Wakeup:

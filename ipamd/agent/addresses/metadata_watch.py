@@ -60,7 +60,7 @@ async def watch(metadata: Metadata, ec2: Ec2, state: NodeState, ipv6: bool) -> N
             down, unconfirmed = True, set()
             if now() - answered_at > _FALLBACK_SECONDS:
                 answered_at = now()
-                state.request_describe()
+                state.request_resync()
             continue
         down, answered_at = False, now()
         if groups:
@@ -75,7 +75,7 @@ async def watch(metadata: Metadata, ec2: Ec2, state: NodeState, ipv6: bool) -> N
         differences = _differences(held, listed) - checked
         if differences & unconfirmed and not state.running_steps:
             checked |= differences
-            state.request_describe()
+            state.request_resync()
         unconfirmed = differences - checked
 
 

@@ -8,7 +8,7 @@ import asyncio
 import logging
 import random
 from collections.abc import Callable, Collection, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from ipaddress import IPv4Network
 from types import MappingProxyType
@@ -46,6 +46,7 @@ class NodeState:
         self._pool, self._table, self._database = pool, pool.table, database
         self._record = record
         self._saved: NodeRecord | None = None
+        self._is_storing = False  # a daemon that is refused at start must change nothing stored
         self._is_stale = False  # the database missed a change, because its folder was full
         self._became_stale = Wakeup()
 
@@ -74,12 +75,12 @@ class NodeState:
         return self._pool.running.keys()
 
     @property
-    def needs_describe(self) -> bool:
+    def needs_resync(self) -> bool:
         """EC2 has yet to confirm what the node holds."""
         return self._pool.needs_resync
 
     async def until_ready(self) -> None:
-        """Until the node has or had an address for a pod, or wants none before a pod comes."""
+        """Until a pod can get an address or has had one, or the pool wants no spare address."""
         changed = self.events.wakeup(events.Event)
         await asyncio.sleep(0)  # lets the reconciler begin its first steps
         while not (self.pick() or self.allocations or self.cooling or self._pool.at_rest):
@@ -98,8 +99,8 @@ class NodeState:
     def eni_of(self, address: Address) -> Eni | None:
         return self._table.eni_of(address)
 
-    def state_of(self, eni_id: str) -> EniState:
-        """Whether or not the ENI is being removed: it keeps its link until EC2 detaches it."""
+    def link_state_of(self, eni_id: str) -> EniState:
+        """It ignores a removal in progress, since an ENI keeps its link until it is detached."""
         return self._pool.states.ignoring_removal(eni_id)
 
     def spec(self, pool: str) -> PoolSpec | None:
@@ -160,7 +161,7 @@ class NodeState:
         self._database.put(allocation)
         self._table.hold(allocation)
         try:
-            self.events.publish(events.AddressesTaken(allocation))
+            self.events.publish(events.AllocationChanged(allocation))
             yield
         except AddressClaimed:
             # The addresses are not kept for a sticky pod, so that its next ADD gets others.
@@ -176,7 +177,7 @@ class NodeState:
         """For the same sandbox and addresses."""
         self._table.allocations[allocation.sandbox] = allocation
         self._try_to_store(lambda: self._database.put(allocation))
-        self.events.publish(events.AllocationAmended(allocation))
+        self.events.publish(events.AllocationChanged(allocation))
 
     def release(self, allocation: Allocation) -> None:
         keep_until = now() + allocation.sticky_seconds if allocation.sticky_seconds else None
@@ -185,7 +186,7 @@ class NodeState:
     def end_cooldown(self, addresses: list[Address]) -> None:
         self._table.end_cooldown(addresses)
         self._try_to_store(lambda: self._database.end_cooldown(addresses))
-        self.events.publish(events.CooldownEnded())
+        self.events.publish(events.PoolChanged())
 
     # Commands for EC2's side
 
@@ -213,7 +214,7 @@ class NodeState:
         self._pool.failed(step, error, now(), random.random(), subnet_free)
         self._changed(events.PoolChanged())
 
-    def request_describe(self) -> None:
+    def request_resync(self) -> None:
         """For a sign that EC2 differs from what we know."""
         self._pool.resync_at(now())
         self.events.publish(events.PoolChanged())
@@ -249,7 +250,7 @@ class NodeState:
 
     def set_links_up(self, eni_ids: set[str]) -> None:
         """Names every ENI whose link is up and has its routes."""
-        before = {e.id for e in self.attached_enis() if self.state_of(e.id) is EniState.READY}
+        before = {e.id for e in self.attached_enis() if self.link_state_of(e.id) is EniState.READY}
         self._pool.set_linked(eni_ids, now())
         for eni_id in sorted(eni_ids - before):
             self.events.publish(events.EniReady(eni_id))
@@ -271,20 +272,23 @@ class NodeState:
             self._saved = record
 
     def store_all(self) -> None:
-        def rewrite() -> None:
-            self._database.rewrite(self.allocations.values(), self.cooling, self._table.kept)
-            self.store_enis()
-            self._is_stale = False
-
-        self._try_to_store(rewrite)
+        """Call this once at start. Until then, commands change nothing in the database."""
+        self._is_storing = True
+        self._try_to_store(self._rewrite)
 
     async def retry_storing(self) -> None:
         """Brings the database up to date once its folder has room again."""
         while True:
             while self._is_stale:
                 await asyncio.sleep(_STORE_RETRY_SECONDS)
-                self.store_all()
+                with suppress(StoreError):
+                    self._rewrite()
             await self._became_stale.wait()
+
+    def _rewrite(self) -> None:
+        self._database.rewrite(self.allocations.values(), self.cooling, self._table.kept)
+        self.store_enis()
+        self._is_stale = False
 
     def _free(self, allocation: Allocation, cooldown: float, keep_until: float | None) -> None:
         table = self._table
@@ -296,7 +300,8 @@ class NodeState:
         self.events.publish(events.AddressesFreed(allocation))
 
     def _changed(self, event: events.Event) -> None:
-        self._try_to_store(self.store_enis)
+        if self._is_storing:
+            self._try_to_store(self.store_enis)
         self.events.publish(event)
 
     def _try_to_store(self, write: Callable[[], None]) -> None:

@@ -1,4 +1,8 @@
-"""Carries out the pool's plan in EC2: asks for steps after every event, and reports each result."""
+"""Carries out the pool's plan in EC2: asks for steps after every event, and reports each result.
+
+An ENI's life goes through these modules: `pool.plan` asks for it, `ec2_steps` creates and attaches
+it, `repair.routing` sets up its link after `EnisChanged`, and `pool.eni_states` tracks its state.
+"""
 
 import asyncio
 import logging
@@ -48,7 +52,7 @@ class Reconciler:
     async def first_describe(self) -> None:
         """Raises Ec2Error if no ENI is stored and EC2 refuses for a reason that will last."""
         state, has_stored_enis = self._state, bool(self._state.attached_enis())
-        while state.needs_describe:
+        while state.needs_resync:
             steps, next_at = state.begin_steps({}, None)
             if not steps:
                 await asyncio.sleep(next_at - now())

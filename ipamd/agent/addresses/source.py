@@ -1,4 +1,4 @@
-"""Where a sandbox's addresses come from. ADD and DEL know only this interface."""
+"""Where a sandbox's addresses come from. Today the only source is `warm_pool.WarmPool`."""
 
 from collections.abc import Callable
 from contextlib import AbstractAsyncContextManager

@@ -112,6 +112,9 @@ class SubnetDiscovery:
             if not self._error:
                 log.warning("cannot list the VPC's subnets: %s", error)
             self._error = error
+        except Exception:
+            self._due = now()  # for when the task restarts
+            raise
         for name in self._choices:
             self._configure(name)
         self._retest = _RETEST_SECONDS

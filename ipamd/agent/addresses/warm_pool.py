@@ -61,7 +61,7 @@ class WarmPool:
         self._expected = {pod: pool for pod, pool in pods.items() if pod not in counted}
         self._state.events.publish(DemandChanged())
 
-    def obstacle(self) -> NoAddress | None:
+    def why_add_fails(self) -> NoAddress | None:
         """Why an ADD in the node's own pool would fail at once, from what is known already."""
         if self._state.pick():
             return None

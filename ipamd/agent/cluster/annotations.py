@@ -5,7 +5,7 @@ import math
 import time
 from collections import defaultdict
 
-from ipamd.agent.addresses.events import AllocationEvent
+from ipamd.agent.addresses.events import AllocationChanged
 from ipamd.agent.addresses.node_state import NodeState
 from ipamd.agent.wakeup import now
 from ipamd.kube import pods
@@ -25,7 +25,7 @@ _REFUSED_SECONDS = 60.0
 
 
 class Annotator:
-    """A pod and its replacement have the same name, so the name does not tell whose a sandbox is.
+    """A pod and its replacement have the same name, so the name does not identify the pod.
 
     A sandbox belongs to a pod if the runtime gave that pod's UID, or if the pod's status has its
     address. It also does if it was made after the pod appeared, unless an ADD for an earlier pod of
@@ -36,7 +36,7 @@ class Annotator:
         self._client = client
         self._allocations = node_state.allocations
         self._pods = own_pods
-        self._wakeup = node_state.events.wakeup(AllocationEvent)
+        self._wakeup = node_state.events.wakeup(AllocationChanged)
         self._appeared_ns: dict[str, float] = {}  # by UID
         self._late_adds: dict[Pod, float] = {}
         self._written: dict[str, str] = {}  # by UID, until the watch shows it

@@ -84,7 +84,6 @@ class Cluster:
             from ipamd.agent.cluster import policy
 
             self.policy = policy.Enforcer(settings, client, tables)
-            self._tasks |= self.policy.tasks()
 
     @property
     def eni_config(self) -> str:
@@ -97,8 +96,10 @@ class Cluster:
         version.check(await self._version)
         self._accepted.set()
         supervisor.start(self._tasks)
+        if self.policy:  # rules that no longer follow the cluster are worse than a restart
+            supervisor.start(self.policy.tasks(), attempts=5)
 
-    async def until_accepted(self) -> None:
+    async def until_version_checked(self) -> None:
         """It never returns if the server answers in time and is too old."""
         await asyncio.wait([self._version], timeout=_VERSION_SECONDS)
         if self._version.done():

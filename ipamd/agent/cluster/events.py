@@ -53,8 +53,8 @@ class ShortageReporter:
         self._pods = pods
         self._forecast = forecast
         self._node: OwnNode | None = None
-        # It stays until an address is free, although `obstacle` is None during each retry in EC2.
-        self._trouble = ""
+        # It stays until an address is free. `why_add_fails` is None during each retry in EC2.
+        self._message = ""
         self._reword_at = 0.0
         self._wakeup = Wakeup()
         node_state.events.subscribe(Event, self._pool_changed)
@@ -64,20 +64,20 @@ class ShortageReporter:
     async def run(self) -> None:
         backoff = Backoff()
         while True:
-            if obstacle := self._warm_pool.obstacle():
-                self._trouble = str(obstacle)
-            self._forecast.want_one_more(bool(self._trouble))
+            if problem := self._warm_pool.why_add_fails():
+                self._message = str(problem)
+            self._forecast.want_one_more(bool(self._message))
             # Both are tried, even if the first fails.
             if not all([await self._show_condition(), await self._show_taint()]):
                 await backoff.pause()
                 continue
             backoff.reset()
             await asyncio.sleep(_PACE_SECONDS)
-            outdated = self._node and self._node.trouble != self._trouble
+            outdated = self._node and self._node.trouble != self._message
             await self._wakeup.wait(self._reword_at if outdated else math.inf)
 
     async def _show_condition(self) -> bool:
-        shown, trouble = self._node, self._trouble
+        shown, trouble = self._node, self._message
         if shown is None or shown.trouble == trouble:
             return True
         if shown.trouble and trouble and now() < self._reword_at:
@@ -90,7 +90,7 @@ class ShortageReporter:
         return True
 
     async def _show_taint(self) -> bool:
-        wanted = bool(self._trouble)
+        wanted = bool(self._message)
         if not self._taints or self._node is None or self._node.tainted == wanted:
             return True
         try:
@@ -102,17 +102,16 @@ class ShortageReporter:
 
     def _pool_changed(self, _: Event) -> None:
         # This cannot wait for `run`: a waiting pod may take the address first.
-        if self._trouble and self._state.pick() is not None:
-            self._trouble = ""
+        if self._message and self._state.pick() is not None:
+            self._message = ""
         self._wakeup.notify()
 
     def _node_changed(self, old: OwnNode | None, new: OwnNode | None) -> None:
         self._node = new
         if new and not old:
-            if (
-                self._state.pick() is None
-            ):  # keep the last daemon's message until an address is free
-                self._trouble = self._trouble or new.trouble
+            # Keep the last daemon's message until an address is free.
+            if self._state.pick() is None:
+                self._message = self._message or new.trouble
             if new.tainted and not self._taints:
                 log.warning(
                     "the node has our taint, and IPAMD_TAINT_WHEN_FULL is off; remove it with "
@@ -123,7 +122,7 @@ class ShortageReporter:
 
     def _refused(self, refusal: AddressRefused) -> None:
         if refusal.pool == NODE_POOL and self._state.pick() is None:
-            self._trouble = str(refusal.error)
+            self._message = str(refusal.error)
         record_refusal(self._events, self._pods, refusal.pod, refusal.error)
 
 

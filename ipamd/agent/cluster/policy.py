@@ -42,13 +42,13 @@ _MANY_ELEMENTS = 1000
 class Enforcer:
     def __init__(self, settings: Settings, client: Client, monitor: TableMonitor) -> None:
         self._settings = settings
-        self._directory = directory = ClusterIndex(settings.enforcing_mode == "strict")
+        self._index = index = ClusterIndex(settings.enforcing_mode == "strict")
         self._allocations: Mapping[Sandbox, Allocation] = {}
         self._by_veth: dict[str, Sandbox] = {}
         self._table = PolicyTable()
         self._monitor = monitor
-        monitor.watch([POLICY], self._table.port, self._note_notice)
-        self._remote_conntrack = RemoteConntrack(directory)
+        monitor.watch([POLICY], self._table.port, self._on_table_change)
+        self._remote_conntrack = RemoteConntrack(index)
         self._compiler: Compiler | None = None  # None while the table is not known to be ours
         self._failure: KernelError | None = None
         self._must_check_table = False
@@ -65,11 +65,11 @@ class Enforcer:
             "the cluster's pods": self._pods,
             "the namespaces": self._namespaces,
         }
-        self._policies.on_change(directory.put_policy)
+        self._policies.on_change(index.put_policy)
         self._pods.on_change(self._note_pod)
         self._namespaces.on_change(self._note_namespace)
         for watch in self._watches.values():
-            watch.on_update(self._note_news)
+            watch.on_update(self._on_watch_update)
         metrics.REPAIRS.labels("policy")
         metrics.ERRORS.labels("policy")
 
@@ -116,7 +116,7 @@ class Enforcer:
     async def until_known(self, pod: Pod | None, uid: str, deadline: float) -> None:
         await self._cache_wait.until_seen(lambda: self._check_known(pod, uid), deadline)
 
-    def obstacle(self) -> Unseen | None:
+    def why_add_fails(self) -> Unseen | None:
         """Why no pod can start."""
         for what, watch in self._watches.items():
             if not watch.synced:
@@ -124,14 +124,14 @@ class Enforcer:
         return None
 
     @contextmanager
-    def covering(self, allocation: Allocation) -> Iterator[None]:
+    def with_rules(self, allocation: Allocation) -> Iterator[None]:
         older = self._by_veth.get(allocation.veth)
         self._note_sandbox(allocation)
         try:
             self._enforce()
             yield
         except BaseException:
-            self.uncover(allocation)
+            self.remove_rules(allocation)
             raise
         finally:
             if older:
@@ -140,10 +140,10 @@ class Enforcer:
             with suppress(KernelError):  # which has been logged, and is tried again
                 self._enforce()
 
-    def uncover(self, allocation: Allocation) -> None:
+    def remove_rules(self, allocation: Allocation) -> None:
         if self._by_veth.get(allocation.veth) == allocation.sandbox:
             del self._by_veth[allocation.veth]
-        self._directory.put_sandbox(allocation.sandbox, None)
+        self._index.put_sandbox(allocation.sandbox, None)
         self._changed.notify()
 
     def drops(self) -> dict[str, int]:
@@ -160,10 +160,10 @@ class Enforcer:
         return bool(self._compiler) and all(watch.live for watch in self._watches.values())
 
     def explain(self, source: str, destination: str, protocol: str, port: int) -> dict[str, Any]:
-        if problem := self.obstacle() or self._failure:
+        if problem := self.why_add_fails() or self._failure:
             return {"cause": problem.cause, "remedy": problem.remedy}
         ends = ip_address(source), ip_address(destination)
-        rulings = explain(self._directory, Connection(*ends, PROTOCOLS[protocol], port))
+        rulings = explain(self._index, Connection(*ends, PROTOCOLS[protocol], port))
         return {"rulings": [ruling._asdict() for ruling in rulings]}
 
     async def _run(self) -> None:
@@ -183,7 +183,7 @@ class Enforcer:
         if not all(watch.synced for watch in self._watches.values()):
             return
         if not self._compiler or self._compiler.isolates_any:
-            self._remote_conntrack.note(self._directory.before)
+            self._remote_conntrack.note(self._index.before)
         try:
             self._commit()
         except KernelError as error:
@@ -202,7 +202,7 @@ class Enforcer:
                 return self._send(self._table.apply, self._compiler.advance())
             except KernelError as error:
                 log.debug("%s", error.cause)
-        self._compiler = Compiler(self._directory)
+        self._compiler = Compiler(self._index)
         self._send(self._table.replace, self._compiler.advance())
         if self._in_force.is_set():
             metrics.REPAIRS.labels("policy").inc()
@@ -224,28 +224,28 @@ class Enforcer:
         # A running veth gets its spare name when a newer sandbox of the same pod is added.
         spare = naming.spare_name(self._settings.veth_prefix, allocation.sandbox)
         addresses = tuple(address.packed for address in allocation.addresses)
-        resident = LocalSandbox(
+        local = LocalSandbox(
             allocation.pod, allocation.pod_uid, addresses, (allocation.veth, spare)
         )
-        self._directory.put_sandbox(allocation.sandbox, resident)
+        self._index.put_sandbox(allocation.sandbox, local)
         self._by_veth[allocation.veth] = allocation.sandbox
 
     def _check_known(self, pod: Pod | None, uid: str) -> None:
-        if obstacle := self.obstacle():
-            raise obstacle
+        if problem := self.why_add_fails():
+            raise problem
         if pod is None:
             return
         unknown = f"the NetworkPolicy of {pod} is not known"
-        if (found := self._directory.local_pod(pod, uid)) is None:
+        if (found := self._index.local_pod(pod, uid)) is None:
             raise Unseen(unknown, "that pod on this node", self._pods)
-        if not self._directory.knows_namespace(pod.namespace):
+        if not self._index.knows_namespace(pod.namespace):
             raise Unseen(unknown, f"namespace {pod.namespace}", self._namespaces)
         if found.uid in self._early:
             behind = self._namespaces if self._policies.live else self._policies
             raise Unseen(unknown, "the policies and namespaces since that pod came", behind)
 
     def _note_pod(self, old: Workload | None, new: Workload | None) -> None:
-        self._directory.put_pod(old, new)
+        self._index.put_pod(old, new)
         if new and new.local and not (old and old.uid == new.uid):
             self._early.add(new.uid)
 
@@ -253,18 +253,18 @@ class Enforcer:
         self, old: tuple[str, Labels] | None, new: tuple[str, Labels] | None
     ) -> None:
         if new:
-            self._directory.put_namespace(*new)
+            self._index.put_namespace(*new)
         elif old:
-            self._directory.put_namespace(old[0], None)
+            self._index.put_namespace(old[0], None)
 
-    def _note_news(self) -> None:
+    def _on_watch_update(self) -> None:
         if self._policies.live and self._namespaces.live:
             self._early.clear()
-        if self._directory.before or self._directory.namespaces_to_compile or not self._compiler:
+        if self._index.before or self._index.namespaces_to_compile or not self._compiler:
             self._changed.notify()
         self._cache_wait.wake()
 
-    def _note_notice(self, changed: bool) -> None:
+    def _on_table_change(self, changed: bool) -> None:
         if changed:
             self._compiler = None
         else:

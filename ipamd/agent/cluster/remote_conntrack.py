@@ -19,8 +19,8 @@ _LONGEST_REST_SECONDS = 10.0
 
 
 class RemoteConntrack:
-    def __init__(self, directory: ClusterIndex) -> None:
-        self._directory = directory
+    def __init__(self, index: ClusterIndex) -> None:
+        self._index = index
         self._left: dict[Packed, str] = {}  # with the UID of the pod that was there
         self._wakeup = Wakeup()
 
@@ -42,5 +42,5 @@ class RemoteConntrack:
             await asyncio.sleep(min(20 * (now() - began), _LONGEST_REST_SECONDS))
 
     def _uid_at(self, address: Packed) -> str:
-        endpoint = self._directory.endpoints.get(address)
+        endpoint = self._index.endpoints.get(address)
         return endpoint.pod.uid if endpoint else ""

@@ -95,7 +95,7 @@ class NatRepair:
         self._applied = None if is_new else wanted
         try:
             changes = await _apply(partial(self._backend.compare, wanted, rewrite=edited))
-        except KernelError:
+        except BaseException:
             self._edited |= edited
             raise
         self._applied = wanted

@@ -35,7 +35,7 @@ _SETTLE_SECONDS = 0.02
 _RETRY_SECONDS = 1.5
 # How often conntrack is read while marks stay only for connections that are still open.
 _DRAIN_SECONDS = 5.0
-# One repair can uncover the next: a link that was down has also lost its routes.
+# One repair can remove_rules the next: a link that was down has also lost its routes.
 _PASSES = 3
 
 
@@ -75,7 +75,7 @@ class RoutingRepair:
         self.draining = await self._connections_need_marks()
         self._converge(is_own_change=True)
         primary = [eni for eni in self._state.attached_enis() if eni.is_primary]
-        if not any(self._state.state_of(eni.id) is EniState.READY for eni in primary):
+        if not any(self._state.link_state_of(eni.id) is EniState.READY for eni in primary):
             raise KernelError(
                 "; ".join(self.failures)
                 or f"no link has the primary ENI's MAC {self._state.instance.mac}",
@@ -90,13 +90,10 @@ class RoutingRepair:
             while now() < self._due_at:
                 await self._wakeup.wait(self._due_at)
             is_own_change, self._is_own_change, began = self._is_own_change, False, now()
-            self._due_at = began + _RETRY_SECONDS
             try:
                 self._converge(is_own_change)
-            except KernelError as error:
+            except (KernelError, OSError) as error:
                 self._note_failures([str(error)])
-            if not self.failures:
-                self._due_at = math.inf
             if not is_own_change:
                 # If other software keeps changing routes, most of the time is left for ADDs.
                 self._paused_until = now() + min(4 * (now() - began), 1)
@@ -137,12 +134,12 @@ class RoutingRepair:
                 except (KernelError, OSError) as error:
                     failures.append(f"{allocation} ({error})")
             found = self._snapshot()
-        node, state_of = self._node(), self._state.state_of
+        node, state_of = self._node(), self._state.link_state_of
         if found.link_with_mac(node.instance.mac):
             self._nat.declare(nat.declare(node, found))
 
         new = {eni.id for eni in node.enis if state_of(eni.id) is EniState.WAITING_FOR_LINK}
-        # The node's own rules follow the host's routes. A change to those is no repair either.
+        # The node's own rules follow the host's routes. Do not count such changes as repairs.
         for_node, self._for_node = self._for_node, set(declared.for_node(node, found))
         new |= {"the node"} if for_node != self._for_node else set()
         repaired, failed, left, found = self._repair(node, found)
@@ -215,6 +212,7 @@ class RoutingRepair:
         for failure in set(failures) - set(self.failures):
             metrics.ERRORS.labels("repair").inc()
             log.error("cannot repair %s", failure)
+        self._due_at = now() + _RETRY_SECONDS if failures else math.inf
         if failures and not self.failures:
             self._after_outside_change()  # the first retry comes at once
         self.failures = failures
@@ -232,7 +230,7 @@ class RoutingRepair:
         before, self._macs_with_tables = self._macs_with_tables, macs
         known = {eni.mac for eni in (*node.enis, *node.unmanaged)}
         if lost or (before is not None and macs - before - known):
-            self._state.request_describe()
+            self._state.request_resync()
         self._state.set_links_up(links.keys() - broken)
 
     def _listen(self) -> None:

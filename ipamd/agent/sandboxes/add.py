@@ -1,6 +1,6 @@
 """ADD: gives a sandbox its addresses and its interfaces.
 
-An ADD awaits only before it has an allocation, and after its sandbox is wired. So no other task
+Nothing awaits between taking the addresses and wiring the pod, or undoing both. So no other task
 ever sees a sandbox that is half made.
 """
 
@@ -36,7 +36,7 @@ class AddRequest(NamedTuple):
 class Adder:
     settings: Settings
     state: NodeState
-    placer: Placer
+    place: Placer
     source: AddressSource
     policy: PodPolicy
     wiring: Wiring
@@ -44,7 +44,7 @@ class Adder:
 
     async def add(self, request: AddRequest) -> WiredSandbox:
         deadline = now() + self.settings.add_timeout
-        async with self.sandboxes.adding(request.sandbox):
+        async with self.sandboxes.adding(request.sandbox), self.wiring.deleter.after_failure():
             if existing := self.state.allocations.get(request.sandbox):
                 wired = self._add_again(existing, request.netns)
             else:
@@ -57,14 +57,14 @@ class Adder:
         cookie = cookie_of(request.netns)  # refuses a bad namespace before any wait
         placement = Placement()
         if pod:
-            placement = await self.placer.place(pod, uid, request.annotations, deadline)
+            placement = await self.place(pod, uid, request.annotations, deadline)
         await self.policy.until_known(pod, uid, deadline)
-        veth = self.wiring.name_for(sandbox, pod)
-        allocation_with = partial(self._allocation, request, placement, veth, cookie)
+        await self.wiring.deleter.until_deleted(self.wiring.name_for(sandbox, pod))
+        allocation_with = partial(self._allocation, request, placement, cookie)
         claim = Claim(sandbox, pod, placement, deadline, allocation_with)
         # If a step fails, each step before it undoes its own work.
-        async with self.wiring.using_name(veth), self.source.acquire(claim) as allocation:
-            with self.policy.covering(allocation):
+        async with self.source.acquire(claim) as allocation:
+            with self.policy.with_rules(allocation):
                 return self.wiring.wire(allocation)
 
     def _add_again(self, allocation: Allocation, netns: str) -> WiredSandbox:
@@ -80,18 +80,13 @@ class Adder:
             raise
 
     def _allocation(
-        self,
-        request: AddRequest,
-        placement: Placement,
-        veth: str,
-        cookie: int,
-        addresses: tuple[Address, ...],
+        self, request: AddRequest, placement: Placement, cookie: int, addresses: tuple[Address, ...]
     ) -> Allocation:
         return Allocation(
             sandbox=request.sandbox,
             address=addresses[0],
             second=addresses[1] if len(addresses) > 1 else None,
-            veth=veth,
+            veth=self.wiring.name_for(request.sandbox, request.pod),
             pod=request.pod,
             pod_uid=request.pod_uid,
             network=request.network,

@@ -11,7 +11,7 @@ from ipamd import metrics
 from ipamd.agent.addresses.node_state import NodeState
 from ipamd.agent.addresses.source import AddressSource
 from ipamd.agent.sandboxes.policy import PodPolicy
-from ipamd.agent.sandboxes.recovery import is_nameless
+from ipamd.agent.sandboxes.recovery import has_no_container_id
 from ipamd.agent.sandboxes.wiring import Wiring
 from ipamd.datapath.netlink.kernel import Snapshot
 from ipamd.errors import BadNamespace, KernelError, NoAddress, some
@@ -44,7 +44,7 @@ class Sandboxes:
     async def adding(self, sandbox: Sandbox) -> AsyncIterator[None]:
         """Wraps an ADD, so that a DEL of the same sandbox cancels it."""
         if spool.holds(sandbox.container_id, sandbox.ifname, self._spool):
-            self._finish_spooled_del(sandbox)  # or that older DEL would undo this ADD
+            self._finish_spooled_del(sandbox)  # if it ran later, it would remove this sandbox
         task = asyncio.current_task()
         assert task
         tasks, lock = self._adds.setdefault(sandbox, (set(), asyncio.Lock()))
@@ -71,7 +71,7 @@ class Sandboxes:
         for address in allocation.vpc_addresses:
             if (eni := self._state.eni_of(address)) is None:
                 faults.append(f"no ENI of this node holds {address} any longer")
-            elif self._state.state_of(eni.id) is not EniState.READY:
+            elif self._state.link_state_of(eni.id) is not EniState.READY:
                 faults.append(f"the link of {eni.id} is not up")
         return allocation, faults
 
@@ -85,13 +85,13 @@ class Sandboxes:
     def release(self, allocation: Allocation) -> None:
         self._wiring.cut(allocation)
         self._source.release(allocation)
-        self._policy.uncover(allocation)
+        self._policy.remove_rules(allocation)
 
     def collect_garbage(self, network: str, valid: Collection[Sandbox]) -> None:
         """Frees every sandbox that it can, and then raises KernelError if some failed."""
         failures = []
         for allocation in list(self._state.allocations.values()):
-            known = not is_nameless(allocation.sandbox)
+            known = not has_no_container_id(allocation.sandbox)
             if known and allocation.network == network and allocation.sandbox not in valid:
                 try:
                     self._free(allocation, "GC", "the runtime no longer lists it")
@@ -144,7 +144,7 @@ class Sandboxes:
             return allocation
         # A pod that was adopted without a checkpoint is known only by its veth.
         found = self._wiring.in_namespace(netns, sandbox.ifname) if netns else None
-        return found if found and is_nameless(found.sandbox) else None
+        return found if found and has_no_container_id(found.sandbox) else None
 
     def _free(self, allocation: Allocation, reason: str, why: str) -> None:
         self.release(allocation)

@@ -2,7 +2,8 @@
 
 import asyncio
 import logging
-from contextlib import closing
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, closing
 
 from ipamd.agent.wakeup import Wakeup
 from ipamd.datapath.netlink.sockets import Netlink
@@ -17,7 +18,7 @@ _LONGEST_WAIT_SECONDS = 2.0
 
 class LinkDeleter:
     def __init__(self, datapath: Datapath) -> None:
-        self._datapaths = {datapath}  # the last daemon may have left some links
+        self._datapaths = {datapath}  # of all the links that may need deletion
         self._deleted: dict[str, asyncio.Future[None]] = {}  # by the name of the host's veth
         self._wakeup = Wakeup()
 
@@ -32,11 +33,21 @@ class LinkDeleter:
         if deleted := self._deleted.get(veth):
             await asyncio.wait([deleted], timeout=_LONGEST_WAIT_SECONDS)
 
+    @asynccontextmanager
+    async def after_failure(self) -> AsyncIterator[None]:
+        """If the block raises, this waits until the links that it left are deleted."""
+        try:
+            yield
+        except Exception:
+            if self._deleted:
+                await asyncio.wait(self._deleted.values(), timeout=_LONGEST_WAIT_SECONDS)
+            raise
+
     async def run(self) -> None:
         with closing(Netlink()) as netlink:  # the event loop's socket must stay free
             while True:
-                names, datapaths, self._datapaths = list(self._deleted), self._datapaths, set()
-                for datapath in datapaths:
+                names = list(self._deleted)
+                for datapath in list(self._datapaths):
                     try:
                         await asyncio.to_thread(WIRERS[datapath].delete_pending, netlink)
                     except KernelError as error:

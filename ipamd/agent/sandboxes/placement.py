@@ -1,9 +1,7 @@
 """Which pool a pod's addresses come from, and how long they are kept for it after its DEL."""
 
 import re
-from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import Protocol
+from collections.abc import Awaitable, Callable, Mapping
 
 from ipamd.config import Settings
 from ipamd.errors import NoAddress
@@ -16,23 +14,14 @@ _DURATION = re.compile(r"(\d{1,9})\s*([smh]?)")
 _UNITS = {"": 1, "s": 1, "m": 60, "h": 3600}
 
 
-class Placer(Protocol):
-    async def place(
-        self, pod: Pod, uid: str, annotations: Mapping[str, str] | None, deadline: float
-    ) -> Placement:
-        """Raises NoAddress. `annotations` are None if the runtime passes none."""
+# It takes the pod, its UID, its annotations (None if the runtime passes none) and a deadline.
+Placer = Callable[[Pod, str, Mapping[str, str] | None, float], Awaitable[Placement]]
 
 
-@dataclass(frozen=True)
-class NodePoolPlacer:
-    """For a node without Kubernetes."""
-
-    settings: Settings
-
-    async def place(
-        self, pod: Pod, uid: str, annotations: Mapping[str, str] | None, deadline: float
-    ) -> Placement:
-        return in_node_pool(self.settings, pod, annotations or {})
+async def without_kubernetes(
+    settings: Settings, pod: Pod, uid: str, annotations: Mapping[str, str] | None, deadline: float
+) -> Placement:
+    return in_node_pool(settings, pod, annotations or {})
 
 
 def sticky_seconds(settings: Settings, annotations: Mapping[str, str]) -> float:

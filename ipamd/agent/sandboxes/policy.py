@@ -10,10 +10,10 @@ class PodPolicy(Protocol):
     async def until_known(self, pod: Pod | None, uid: str, deadline: float) -> None:
         """Waits until the pod's rules can be worked out. Raises NoAddress."""
 
-    def covering(self, allocation: Allocation) -> AbstractContextManager[None]:
+    def with_rules(self, allocation: Allocation) -> AbstractContextManager[None]:
         """Puts the pod's rules in the kernel. If the block raises, they are removed again."""
 
-    def uncover(self, allocation: Allocation) -> None:
+    def remove_rules(self, allocation: Allocation) -> None:
         """Removes the rules of a pod that has been disconnected."""
 
 
@@ -21,8 +21,8 @@ class NoPolicy:
     async def until_known(self, pod: Pod | None, uid: str, deadline: float) -> None:
         pass
 
-    def covering(self, allocation: Allocation) -> AbstractContextManager[None]:
+    def with_rules(self, allocation: Allocation) -> AbstractContextManager[None]:
         return nullcontext()
 
-    def uncover(self, allocation: Allocation) -> None:
+    def remove_rules(self, allocation: Allocation) -> None:
         pass

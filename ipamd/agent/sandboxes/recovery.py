@@ -4,6 +4,7 @@ The kernel decides, since it carries the packets. The database and the checkpoin
 does not record. Either of them may be missing or out of date.
 """
 
+import errno
 import logging
 from collections.abc import Sequence
 from dataclasses import replace
@@ -17,6 +18,7 @@ from ipamd.datapath.pods import ipvlan, naming, veth
 from ipamd.datapath.pods.interface import wirer
 from ipamd.datapath.pods.veth import PENDING_DELETION
 from ipamd.datapath.routing.declared import WiredPod
+from ipamd.errors import KernelError
 from ipamd.model import Address, Allocation, Sandbox, is_egress
 
 log = logging.getLogger(__name__)
@@ -36,7 +38,7 @@ class Recovered(NamedTuple):
     foreign_egress: frozenset[Address]
 
 
-def is_nameless(sandbox: Sandbox) -> bool:
+def has_no_container_id(sandbox: Sandbox) -> bool:
     return sandbox.container_id.startswith(_NAMELESS)
 
 
@@ -96,8 +98,12 @@ def finish(host: Netlink, recovered: Recovered, had_database: bool) -> None:
     for pod in recovered.half_made:
         wirer(pod).cut(host, pod)
     for pod in recovered.unlabelled:
-        veth.label(host, pod)
-        log.info("adopted %s at %s", pod.allocation, pod.allocation.address)
+        try:
+            veth.label(host, pod)
+            log.info("adopted %s at %s", pod.allocation, pod.allocation.address)
+        except KernelError as error:
+            if error.errno != errno.ENODEV:  # the pod may have just gone
+                raise
 
 
 def _routed(found: Snapshot) -> dict[int, list[Address]]:

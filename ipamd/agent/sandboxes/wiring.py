@@ -2,8 +2,8 @@
 
 import asyncio
 import logging
-from collections.abc import AsyncIterator, Iterable
-from contextlib import asynccontextmanager, suppress
+from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -71,16 +71,6 @@ class Wiring:
         is_second_interface = owner is not None and owner.container_id == sandbox.container_id
         return naming.spare_name(prefix, sandbox) if is_second_interface else name
 
-    @asynccontextmanager
-    async def using_name(self, name: str) -> AsyncIterator[None]:
-        """Waits until an old veth of that name is deleted and, if the block fails, the new one."""
-        await self.deleter.until_deleted(name)
-        try:
-            yield
-        except Exception:
-            await self.deleter.until_deleted(name)
-            raise
-
     def wire(self, allocation: Allocation) -> WiredSandbox:
         """All or nothing. An older sandbox of the pod gives up its veth's name, and runs on."""
         pod, keep_ipv6 = self._pod(allocation), not self._settings.disable_pod_v6
@@ -146,7 +136,7 @@ class Wiring:
         self._eni_links = {link.mac: link for link in links if link}
 
     def recheck_ipvlan_pods(self) -> None:
-        """For a change to an ENI's link. Even one that is undone by now may have harmed pods."""
+        """For a change to an ENI's link. Pods lose routes even if it was down only briefly."""
         self._ipvlan_inputs.clear()
 
     def update_ipvlan_pods(self) -> list[str]:
@@ -164,7 +154,7 @@ class Wiring:
                         metrics.REPAIRS.labels("link").inc()
                         log.warning("repaired %s: %s", allocation, damage)
                 self._ipvlan_inputs[allocation.sandbox] = inputs
-            except KernelError as error:
+            except (KernelError, OSError) as error:
                 failures.append(f"{allocation}: {error}")
         return failures
 

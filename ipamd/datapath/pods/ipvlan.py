@@ -149,7 +149,7 @@ def follow(host: Netlink, namespace: PodNamespace, pod: WiredPod) -> str | None:
         try:
             for uplink in pod.uplinks:
                 _attach(host, namespace, allocation, uplink)
-        except KernelError:
+        except BaseException:
             _disconnect(namespace, allocation)  # or the next attempt would think it complete
             raise
         return "an ipvlan link was missing, or on another ENI"

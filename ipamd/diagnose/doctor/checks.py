@@ -34,7 +34,7 @@ CHECKS: dict[str, Callable[[NodeSnapshot], Results]] = {
 # The fixes of all the others change the kernel or iptables.
 _FIX_ONLY_FILES = ("store", "plugin")
 _NO_SETTINGS = (
-    f"{START}, or restart it; --fix leaves the kernel and iptables locked, since without "
+    f"{START}, or restart it; --fix leaves the kernel and iptables alone, since without "
     f"{daemon.SETTINGS} the node's settings are unknown"
 )
 _PAUSE_SECONDS = 0.8

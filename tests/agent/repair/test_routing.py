@@ -5,7 +5,7 @@ import pytest
 from ipamd import metrics
 from ipamd.agent.addresses.events import EniReady
 from ipamd.model import Ownership
-from tests.agent.node import eni, sh, stop_clock, until
+from tests.agent.node import advance_clock, eni, sh, stop_clock, until
 
 ENIS = eni(0, 1), eni(1, 1)
 
@@ -47,6 +47,18 @@ async def test_damage_is_repaired_and_counted(node, damage):
     assert routing() == before
     assert near.reaches(far)
     assert far.reaches(near)
+
+
+async def test_a_repair_that_fails_is_tried_again_later(node):
+    await node.start()
+    pod = await node.pod().add()
+    stop_clock()
+    with node.failing_request(1):
+        sh(f"ip route delete {pod.address}")
+        while not node.agent.routing.failures:
+            await advance_clock(0.01)
+    await advance_clock(2)
+    assert (node.agent.routing.failures, (await pod.check()).status) == ([], 0)
 
 
 async def test_a_sandbox_that_vanishes_without_a_del_is_freed(node):

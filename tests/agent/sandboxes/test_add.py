@@ -48,6 +48,17 @@ async def test_adds_of_one_sandbox_at_once_get_one_address(node):
     assert len({answer.address for answer in await asyncio.gather(*adds)}) == 1
 
 
+async def test_two_interfaces_that_wait_together_get_different_veths(node):
+    await node.start(eni(0, 0))
+    pod = node.pod()
+    adds = [asyncio.create_task(pod.call("ADD", CNI_IFNAME=name)) for name in ("eth0", "net1")]
+    await until(lambda: len(node.report()["waiting"]) == 2)
+    node.ec2_assigns(2)
+    for answer in await asyncio.gather(*adds):
+        host_end = answer.document["interfaces"][0]
+        assert host_end["mac"] in sh(f"ip link show {host_end['name']}")
+
+
 async def test_waiting_pods_are_served_in_the_order_of_their_arrival(node):
     await node.start(eni(0, 0))
     adds = [asyncio.create_task(node.pod(name).call("ADD")) for name in "abc"]
@@ -80,19 +91,19 @@ async def test_an_add_whose_plugin_has_gone_stops_waiting(node):
 
 
 async def test_all_waits_of_an_add_share_one_deadline(node):
-    class SlowPlacer:
-        async def place(self, *_):
-            await asyncio.sleep(8)
-            return Placement()
+    async def place_slowly(*_):
+        await asyncio.sleep(8)
+        return Placement()
 
     await node.start(eni(0, 0), IPAMD_ADD_TIMEOUT=10)
-    node.agent = replace(node.agent, adder=replace(node.agent.adder, placer=SlowPlacer()))
+    node.agent = replace(node.agent, adder=replace(node.agent.adder, place=place_slowly))
     stop_clock()
     add, began = asyncio.create_task(node.pod().call("ADD")), now()
     await advance_clock(0)
     while not add.done():
         await advance_clock(1.001)
     assert "no address came within 10 s" in add.result().text
+    assert "WARM_IP_TARGET keeps more addresses" in add.result().text
     assert round(now() - began) == 10
 
 
