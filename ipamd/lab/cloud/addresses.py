@@ -1,6 +1,6 @@
 """Which addresses of a subnet are free, and which ones EC2 would choose next.
 
-Choosing marks nothing, so a call that is refused half option has nothing to undo.
+Choosing marks nothing, so a call that is refused halfway has nothing to undo.
 """
 
 from collections.abc import Iterable

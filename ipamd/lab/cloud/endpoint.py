@@ -4,7 +4,7 @@ import time
 from collections import Counter, deque
 from collections.abc import Mapping
 from dataclasses import replace
-from ipaddress import IPv4Address
+from urllib.parse import parse_qsl
 
 from ipamd.lab.cloud import access, actions, replies
 from ipamd.lab.cloud.active_faults import ActiveFaults
@@ -19,6 +19,7 @@ from ipamd.lab.cloud.model import (
     no_such_eni,
 )
 from ipamd.lab.cloud.policy import Policy
+from ipamd.lab.cloud.servers import Reply, Request
 from ipamd.lab.cloud.timing import Delays, RateLimits
 
 _LOG_LENGTH = 50_000
@@ -34,12 +35,14 @@ class Ec2Endpoint:
         self._delays = delays
         self._limits = RateLimits()
 
-    def answer(self, source: IPv4Address, query: dict[str, str]) -> tuple[int, str]:
-        """The HTTP status and the XML. Raises DropConnection if the client must get no reply."""
+    def answer(self, request: Request) -> Reply:
+        """Raises DropConnection if the client must get no reply."""
+        form = request.body.decode(errors="replace") or request.query
+        query = dict(parse_qsl(form, keep_blank_values=True))
         action = query.get("Action", "")
         entry: Document = {"start": time.monotonic(), "action": action, "error": None}
         with self._inventory.lock:
-            caller = self._inventory.instance_at(source)
+            caller = self._inventory.instance_at(request.source)
             entry["instance"] = who = caller.id if caller else None
             self.calls[action] += 1
             self.log.append(entry)
@@ -56,14 +59,14 @@ class Ec2Endpoint:
             with self._inventory.changing():
                 lost = self._faults.trigger("lose-reply", who, action)
                 result = self._perform(action, query, caller)
-            reply = 200, replies.result_xml(operation, result)
+            status, xml = 200, replies.result_xml(operation, result)
         except ApiError as error:
             entry["error"] = error.code
-            reply = error.status, replies.error_xml(error)
+            status, xml = error.status, replies.error_xml(error)
         if lost:
             entry["error"] = entry["error"] or "ReplyLost"
             raise DropConnection
-        return reply
+        return Reply(status, xml, "text/xml;charset=UTF-8")
 
     def _wait(self, seconds: float) -> None:
         if self._inventory.closed.wait(seconds):

@@ -32,7 +32,7 @@ from ipamd.lab.cloud.model import (
     Subnet,
 )
 from ipamd.lab.cloud.policy import Policy
-from ipamd.lab.cloud.servers import Server, answer_ec2, answer_metadata
+from ipamd.lab.cloud.servers import Server
 from ipamd.lab.cloud.timing import DELAYS
 
 
@@ -85,8 +85,8 @@ class Cloud:
 
     def serve(self, host: str, ec2_port: int = 0, metadata_port: int = 0) -> tuple[str, str]:
         """Listens in the calling thread's network namespace. Returns EC2's URL and metadata's."""
-        self._servers.append(Server(host, ec2_port, partial(answer_ec2, self._ec2)))
-        self._servers.append(Server(host, metadata_port, partial(answer_metadata, self._metadata)))
+        self._servers.append(Server(host, ec2_port, self._ec2.answer))
+        self._servers.append(Server(host, metadata_port, self._metadata.answer))
         return self._servers[-2].url, self._servers[-1].url
 
     def stand_in(self, source: str, instance_id: str) -> None:
@@ -137,11 +137,10 @@ class Cloud:
 
     def fault(self, name: str, /, **args: Any) -> Document:
         """Turns a fault on, replacing one of the same name and target. A one-off runs at once."""
-        kind = faults.named(name)
-        arguments = faults.checked_arguments(kind, args)
+        arguments = faults.checked_arguments(faults.named(name), args)
         with self._as_administrator(name):
             self._check_targets(arguments)
-            if kind.one_off:
+            if name in external_changes.EVENTS:
                 external_changes.EVENTS[name](self._inventory, **arguments)
             else:
                 self._end(self._faults.turn_off(name, target=arguments))

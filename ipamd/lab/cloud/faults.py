@@ -21,12 +21,9 @@ class Parameter:
 
 @dataclass(frozen=True)
 class Fault:
-    """A kind of fault. One that is `one_off` happens once, and cannot be cleared."""
-
     name: str
     help: str
     parameters: tuple[Parameter, ...]
-    one_off: bool = False
 
 
 def _seconds(meaning: str, default: float) -> Parameter:
@@ -79,6 +76,7 @@ _TABLE = (
         (Parameter("leave", int, "How many addresses stay free", 0), _SUBNET),
     ),
     Fault("subnet-fragmented", "Other people's ENIs take one address of each free /28", (_SUBNET,)),
+    # The rest happen once, and cannot be cleared. `external_changes.EVENTS` carries them out.
     Fault(
         "take-address",
         "Someone unassigns a secondary address or a prefix",
@@ -86,31 +84,26 @@ _TABLE = (
             Parameter("address", str, "The address, the /28 or the /80", required=True),
             Parameter("keep", bool, "Give it to another ENI, so it cannot be reclaimed", False),
         ),
-        one_off=True,
     ),
     Fault(
         "take-eni",
         "Someone detaches an ENI by force",
         (_ENI, Parameter("delete", bool, "Delete it too", False)),
-        one_off=True,
     ),
     Fault(
         "add-cidr",
         "Someone adds a CIDR block to the VPC",
         (Parameter("cidr", str, "The block, such as 100.64.0.0/16", required=True),),
-        one_off=True,
     ),
     Fault(
         "crowd",
         "Other people create many ENIs, of one address each",
         (Parameter("enis", int, "How many", 1000), _SUBNET),
-        one_off=True,
     ),
     Fault(
         "terminate",
         "Someone terminates an instance",
         (replace(_INSTANCE, help="The instance", required=True),),
-        one_off=True,
     ),
 )
 

@@ -6,15 +6,15 @@ import time
 from collections.abc import Callable, Iterable, Mapping
 from datetime import UTC, datetime, timedelta
 from functools import partial
-from ipaddress import IPv4Address
 from typing import TypeAlias
 
 from ipamd.lab.cloud.active_faults import ActiveFaults
 from ipamd.lab.cloud.inventory import Inventory
 from ipamd.lab.cloud.model import IMAGE, REGION, DropConnection, Eni, Instance, VpcBlocks
+from ipamd.lab.cloud.servers import Reply, Request
 
-TOKEN_HEADER = "x-aws-ec2-metadata-token"
-TTL_HEADER = "x-aws-ec2-metadata-token-ttl-seconds"
+_TOKEN_HEADER = "x-aws-ec2-metadata-token"
+_TTL_HEADER = "x-aws-ec2-metadata-token-ttl-seconds"
 _LONGEST_TTL = 21600
 _ROLE = "lab-node"
 
@@ -30,38 +30,38 @@ class Metadata:
         # When each (instance, token) expires.
         self._tokens: dict[tuple[str, str], float] = {}
 
-    def answer(
-        self, source: IPv4Address, method: str, path: str, headers: Mapping[str, str]
-    ) -> tuple[int, str]:
-        """The HTTP status and the text, given headers in lower case. May raise DropConnection."""
+    def answer(self, request: Request) -> Reply:
+        """Raises DropConnection if the client must get no reply."""
         with self._inventory.lock:
-            instance = self._inventory.instance_at(source)
+            instance = self._inventory.instance_at(request.source)
             if not instance:
-                return 403, f"{source} is not an address of a running instance"
+                return Reply(403, f"{request.source} is not an address of a running instance")
             if self._faults.trigger("metadata-down", instance.id):
                 raise DropConnection
-            steps = [step for step in path.split("/") if step]
+            steps = [step for step in request.path.split("/") if step]
             wants_token = steps == ["latest", "api", "token"]
-            if method != ("PUT" if wants_token else "GET"):
-                return 405, "Method Not Allowed"
+            if request.method != ("PUT" if wants_token else "GET"):
+                return Reply(405, "Method Not Allowed")
             if wants_token:
-                return self._new_token(instance, headers)
-            if self._tokens.get((instance.id, headers.get(TOKEN_HEADER, "")), 0) < time.monotonic():
-                return 401, "Unauthorized"
+                return self._new_token(instance, request.headers)
+            token = request.headers.get(_TOKEN_HEADER, "")
+            if self._tokens.get((instance.id, token), 0) < time.monotonic():
+                return Reply(401, "Unauthorized")
             text = _look_up(self._tree(instance), steps)
-            return (200, text) if text else (404, "Not Found")
+            return Reply(200, text) if text else Reply(404, "Not Found")
 
-    def _new_token(self, instance: Instance, headers: Mapping[str, str]) -> tuple[int, str]:
+    def _new_token(self, instance: Instance, headers: Mapping[str, str]) -> Reply:
         if "x-forwarded-for" in headers:
-            return 403, "Forbidden"
-        ttl = headers.get(TTL_HEADER, "")
+            return Reply(403, "Forbidden")
+        ttl = headers.get(_TTL_HEADER, "")
         if not (ttl.isdecimal() and len(ttl) < 10 and 1 <= int(ttl) <= _LONGEST_TTL):
-            return 400, "Bad Request"
+            return Reply(400, "Bad Request")
         now = time.monotonic()
         self._tokens = {key: expiry for key, expiry in self._tokens.items() if expiry > now}
         token = secrets.token_urlsafe(42)
         self._tokens[instance.id, token] = now + int(ttl)
-        return 200, token
+        # The SDK for Go does not accept a token without its lifetime.
+        return Reply(200, token, headers={_TTL_HEADER: ttl})
 
     def _tree(self, instance: Instance) -> Node:
         stale = self._faults.trigger("metadata-stale", instance.id)

@@ -6,17 +6,13 @@ import socketserver
 import sys
 import threading
 from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import dataclass, field
 from http import HTTPStatus
 from http.server import BaseHTTPRequestHandler
 from ipaddress import IPv4Address
 from typing import Any
-from urllib.parse import parse_qsl
 
 from ipamd.errors import Problem
-from ipamd.lab.cloud.endpoint import Ec2Endpoint
-from ipamd.lab.cloud.metadata import TTL_HEADER, Metadata
 from ipamd.lab.cloud.model import DropConnection
 
 log = logging.getLogger(__name__)
@@ -30,7 +26,7 @@ class Request:
     method: str
     path: str
     query: str
-    headers: dict[str, str]
+    headers: dict[str, str]  # with names in lower case
     body: bytes
 
 
@@ -40,19 +36,6 @@ class Reply:
     text: str
     content_type: str = "text/plain"
     headers: dict[str, str] = field(default_factory=dict)
-
-
-def answer_ec2(endpoint: Ec2Endpoint, request: Request) -> Reply:
-    form = request.body.decode(errors="replace") or request.query
-    status, xml = endpoint.answer(request.source, dict(parse_qsl(form, keep_blank_values=True)))
-    return Reply(status, xml, "text/xml;charset=UTF-8")
-
-
-def answer_metadata(metadata: Metadata, request: Request) -> Reply:
-    status, text = metadata.answer(request.source, request.method, request.path, request.headers)
-    # The SDK for Go does not accept a token without its lifetime.
-    issued = request.method == "PUT" and status == 200
-    return Reply(status, text, headers={TTL_HEADER: request.headers[TTL_HEADER]} if issued else {})
 
 
 class Server(socketserver.ThreadingTCPServer):
@@ -75,29 +58,20 @@ class Server(socketserver.ThreadingTCPServer):
             ) from error
         self.answer = answer
         self.url = f"http://{host}:{self.server_address[1]}"
-        self._connections: set[socket.socket] = set()
+        self.stopped = False
         threading.Thread(target=self.serve_forever, args=(60,), name="cloud", daemon=True).start()
-
-    def process_request(self, request: Any, client_address: Any) -> None:
-        self._connections.add(request)
-        super().process_request(request, client_address)
-
-    def close_request(self, request: Any) -> None:
-        self._connections.discard(request)
-        super().close_request(request)
 
     def handle_error(self, request: Any, client_address: Any) -> None:
         if not isinstance(sys.exception(), ConnectionError):
             log.exception("The lab's cloud failed on a request from %s", client_address[0])
 
     def stop(self) -> None:
+        """Connections that are still open are dropped at their next request."""
+        self.stopped = True
         # Shutting the listening socket down wakes the loop, which therefore need not poll.
         self.socket.shutdown(socket.SHUT_RDWR)
         self.shutdown()
         self.server_close()
-        for connection in list(self._connections):
-            with suppress(OSError):
-                connection.shutdown(socket.SHUT_RDWR)
 
 
 class _Handler(BaseHTTPRequestHandler):
@@ -116,7 +90,7 @@ class _Handler(BaseHTTPRequestHandler):
         source = IPv4Address(self.client_address[0])
         try:
             # A truncated form can be a valid call, but not the one that the client meant.
-            if len(body) < int(length):
+            if len(body) < int(length) or self.server.stopped:
                 raise DropConnection
             self._send(
                 self.server.answer(Request(source, self.command, path, query, headers, body))
