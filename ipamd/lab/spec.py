@@ -24,6 +24,7 @@ API_PORT = 6443
 API_SERVER = f"https://{CONTROL_PLANE_ADDRESS}:{API_PORT}"
 SERVICE_CIDR = IPv4Network("172.20.0.0/16")
 ProxyMode = Literal["iptables", "nftables"]
+Latency = Literal["realistic", "none"]
 
 MTU = 9001
 MAX_NODES = 32
@@ -48,7 +49,7 @@ class LabSpec:
     nodes: int = 2
     instance_type: str = "m5.large"
     subnet_size: int = 20
-    ec2_latency: Literal["realistic", "none"] = "none"
+    ec2_latency: Latency = "none"
     env: Mapping[str, str] = field(default_factory=dict)
     start_daemons: bool = True
     seed: int = 0

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from enum import StrEnum
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -10,7 +9,7 @@ import typer
 from ipamd.ctl.lab import demo, faults, pods, programs
 from ipamd.ctl.lab.options import Env, NodeName, example, running_lab, variables
 from ipamd.ctl.output import Format, Output, show, table
-from ipamd.lab.spec import MAX_NODES, SUBNET_SIZES, LabSpec
+from ipamd.lab.spec import MAX_NODES, SUBNET_SIZES, LabSpec, Latency, ProxyMode
 
 if TYPE_CHECKING:
     from ipamd.lab.client import Lab
@@ -28,16 +27,6 @@ app.add_typer(pods.daemon, name="daemon")
 app.add_typer(faults.app, name="fault")
 
 
-class Latency(StrEnum):
-    REALISTIC = "realistic"
-    NONE = "none"
-
-
-class Proxy(StrEnum):
-    IPTABLES = "iptables"
-    NFTABLES = "nftables"
-
-
 @app.command(epilog=example("up --instance-type t3.small --env WARM_IP_TARGET=2"))
 def up(
     nodes: Annotated[int, typer.Option(min=1, max=MAX_NODES, help="How many nodes.")] = 2,
@@ -50,7 +39,7 @@ def up(
     ] = 20,
     ec2_latency: Annotated[
         Latency, typer.Option(help="Whether EC2 calls are as slow as real ones.")
-    ] = Latency.REALISTIC,
+    ] = "realistic",
     env: Env = None,
     daemons: Annotated[bool, typer.Option(help="Start each node's daemon.")] = True,
     kubernetes: Annotated[
@@ -58,7 +47,7 @@ def up(
         typer.Option("--kubernetes", help="Run Kubernetes, with the daemon as its DaemonSet."),
     ] = False,
     kube_proxy: Annotated[
-        Proxy | None, typer.Option(help="With --kubernetes, its mode: iptables unless given.")
+        ProxyMode | None, typer.Option(help="With --kubernetes, its mode: iptables unless given.")
     ] = None,
     output: Output = Format.TEXT,
 ) -> None:
@@ -71,11 +60,11 @@ def up(
         nodes,
         instance_type,
         subnet_size,
-        ec2_latency.value,
+        ec2_latency,
         variables(env),
         daemons,
         kubernetes=kubernetes,
-        kube_proxy=(kube_proxy or Proxy.IPTABLES).value,
+        kube_proxy=kube_proxy or "iptables",
     )
     _print_status(Lab.up(spec, detach=True), output)
 
