@@ -5,6 +5,7 @@ import fcntl
 import os
 import socket
 import struct
+from contextlib import ExitStack
 from pathlib import Path
 
 CLONE_FS = 0x200
@@ -40,18 +41,13 @@ def unshare(flags: int) -> None:
 
 def join(*namespaces: Path) -> None:
     """Move the calling thread into these namespaces, in order."""
-    descriptors = []
-    try:
+    with ExitStack() as stack:
         # All are opened first, since joining a mount namespace changes what the paths mean.
-        for path in namespaces:
-            descriptors.append(os.open(path, os.O_RDONLY))
+        files = [stack.enter_context(path.open("rb", buffering=0)) for path in namespaces]
         # A thread that shares its root and current folder may not change mount namespace.
         unshare(CLONE_FS)
-        for descriptor in descriptors:
-            _check(_libc.setns(descriptor, 0), "setns")
-    finally:
-        for descriptor in descriptors:
-            os.close(descriptor)
+        for file in files:
+            _check(_libc.setns(file.fileno(), 0), "setns")
 
 
 def mount(

@@ -68,13 +68,10 @@ class Router:
         self._indexes = itertools.count(1_000_000)
         set_loopback_up()
         set_sysctl("ipv4/ip_forward", 1)
-        for name, value in {
-            "all/rp_filter": 0,
-            "all/send_redirects": 0,
-            "default/rp_filter": 1,
-            "default/send_redirects": 0,
-        }.items():
-            set_sysctl(f"ipv4/conf/{name}", value)
+        set_sysctl("ipv4/conf/all/rp_filter", 0)
+        set_sysctl("ipv4/conf/all/send_redirects", 0)
+        set_sysctl("ipv4/conf/default/rp_filter", 1)
+        set_sysctl("ipv4/conf/default/send_redirects", 0)
         try:
             set_sysctl("ipv6/conf/all/forwarding", 1)
         except FileNotFoundError:

@@ -24,10 +24,10 @@ from ipamd.lab.spec import LabSpec
 class Supervisor:
     def __init__(self, folder: StateFolder) -> None:
         self._folder = folder
-        self._detached = False
+        self._detached = threading.Event()
         self._operations: dict[str, Callable[..., object]] = {
             "build": self._build,
-            "detach": self._detach,
+            "detach": self._detached.set,
         }
 
     def end(self) -> NoReturn:
@@ -42,7 +42,7 @@ class Supervisor:
         poll.register(parent, select.POLLIN)
         while os.fstat(lock).st_nlink:
             if poll.poll(1000):
-                if not self._detached:
+                if not self._detached.is_set():
                     self.end()
                 poll.unregister(parent)
         # The state folder has been deleted, so nobody could reach this lab to end it.
@@ -60,9 +60,6 @@ class Supervisor:
 
     def _build(self, spec: Mapping[str, Any], keep: list[str]) -> None:
         self._operations.update(RunningLab(LabSpec(**spec), list(map(Path, keep))).operations())
-
-    def _detach(self) -> None:
-        self._detached = True
 
 
 def main() -> None:
