@@ -140,7 +140,7 @@ def as_nobody(code, shown):
 
 def test_an_ordinary_user_gets_a_lab_through_a_user_namespace():
     python = [sys.executable]
-    code = [str(Path(ipamd.__file__).parents[1]), sysconfig.get_path("purelib")]
+    code = [str(Path(ipamd.__file__).parents[1]), *map(sysconfig.get_path, ["purelib", "scripts"])]
     with (
         tempfile.TemporaryDirectory(dir="/tmp") as home,
         tempfile.TemporaryDirectory(dir="/tmp") as shown,
@@ -150,7 +150,11 @@ def test_an_ordinary_user_gets_a_lab_through_a_user_namespace():
             python, code = as_nobody(code, shown)
         done = subprocess.run(
             [*python, "-c", USE_A_LAB],
-            env={"PATH": "/usr/bin:/bin", "PYTHONPATH": ":".join(code), "TMPDIR": home},
+            env={
+                "PATH": f"/usr/bin:/bin:{code[-1]}",
+                "PYTHONPATH": ":".join(code[:-1]),
+                "TMPDIR": home,
+            },
             cwd=home,
             capture_output=True,
             text=True,
