@@ -53,7 +53,7 @@ class Group:
     enis: frozenset[str]
     referrers: tuple[Rule, ...]  # other groups' rules; its own are deleted with it
 
-    def excluded_from_snat(self, deleted: Collection[str]) -> str | None:
+    def spared(self, deleted: Collection[str]) -> str | None:
         """The reason to keep the group even after the ENIs in `deleted` are gone, or None."""
         if self.shared:
             return self.shared

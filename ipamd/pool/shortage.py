@@ -162,7 +162,7 @@ def timeout_error(pool: Pool, seconds: float, arrived: float, name: str = NODE_P
             )
     return NoAddress(
         f"{cause}: EC2 is slow to answer",
-        "the kubelet will try again; WARM_IP_TARGET unassign_refused more addresses at hand",
+        "the kubelet will try again; WARM_IP_TARGET keeps more addresses at hand",
     )
 
 
