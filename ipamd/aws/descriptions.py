@@ -4,17 +4,8 @@ from datetime import datetime, timedelta
 from ipaddress import IPv4Network
 from typing import Any
 
-from ipamd.model import (
-    CREATED_TAG,
-    INSTANCE_TAG,
-    NO_MANAGE_TAG,
-    PRIMARY_PLACE,
-    Attachment,
-    Block,
-    Limits,
-    Ownership,
-    Place,
-)
+from ipamd import model
+from ipamd.model import Attachment, Block, Limits, Ownership, Place
 
 DESCRIPTION = "aws-K8S-"
 # A younger detached ENI has not leaked: its node may be about to attach it.
@@ -54,7 +45,7 @@ def attachment_of(described: dict[str, Any]) -> Attachment | None:
 
 def ownership_of(described: dict[str, Any], instance_id: str) -> Ownership:
     attachment = attachment_of(described)
-    if attachment and attachment.place == PRIMARY_PLACE:
+    if attachment and attachment.place == model.PRIMARY_PLACE:
         return Ownership.ADOPTED  # SNAT and NodePorts need the primary ENI, whatever its tags
     if (
         _is_excluded(described)
@@ -64,14 +55,14 @@ def ownership_of(described: dict[str, Any], instance_id: str) -> Ownership:
         return Ownership.UNMANAGED
     if described.get("Description") == DESCRIPTION + instance_id:
         return Ownership.CREATED
-    if tags_of(described).get(INSTANCE_TAG) == instance_id:
+    if tags_of(described).get(model.INSTANCE_TAG) == instance_id:
         return Ownership.ADOPTED
     return Ownership.UNTAGGED
 
 
 def created_at(described: dict[str, Any]) -> datetime | None:
     try:
-        parsed = datetime.fromisoformat(tags_of(described).get(CREATED_TAG, ""))
+        parsed = datetime.fromisoformat(tags_of(described).get(model.CREATED_TAG, ""))
     except ValueError:
         return None
     return parsed if parsed.tzinfo else None
@@ -82,7 +73,7 @@ def why_spared(described: dict[str, Any], now: datetime) -> str | None:
     if _opted_out(described):
         return "tagged no_manage"
     by_a_node = described.get("Description", "").startswith(DESCRIPTION)
-    if not by_a_node or INSTANCE_TAG not in tags_of(described) or _is_excluded(described):
+    if not by_a_node or model.INSTANCE_TAG not in tags_of(described) or _is_excluded(described):
         return "not a node's"
     if (created := created_at(described)) is None:
         return "age unknown"
@@ -90,7 +81,7 @@ def why_spared(described: dict[str, Any], now: datetime) -> str | None:
 
 
 def _opted_out(described: dict[str, Any]) -> bool:
-    return tags_of(described).get(NO_MANAGE_TAG, "").strip().lower() == "true"
+    return tags_of(described).get(model.NO_MANAGE_TAG, "").strip().lower() == "true"
 
 
 def _is_excluded(described: dict[str, Any]) -> bool:

@@ -5,27 +5,12 @@ from datetime import UTC, datetime
 from ipaddress import IPv4Address, IPv4Network, IPv6Network
 from typing import Any
 
+from ipamd import model
 from ipamd.aws import descriptions
 from ipamd.aws.client import Client
 from ipamd.aws.descriptions import DESCRIPTION, tags_of
 from ipamd.errors import Ec2Error, MetadataError
-from ipamd.model import (
-    CLUSTER_TAG,
-    CREATED_TAG,
-    INSTANCE_TAG,
-    NODE_POOL,
-    POOL_TAG,
-    Attachment,
-    Block,
-    Eni,
-    Instance,
-    Limits,
-    Ownership,
-    Place,
-    Subnet,
-    SubnetInfo,
-    is_prefix,
-)
+from ipamd.model import Attachment, Block, Eni, Instance, Limits, Ownership, Place, Subnet
 
 ACTIONS = (
     "AssignPrivateIpAddresses",
@@ -57,9 +42,8 @@ class Ec2:
         self.client = client
         self._instance = instance
         self._cluster = cluster
-        self._tags = {**tags, INSTANCE_TAG: instance.id} | (
-            {CLUSTER_TAG: cluster} if cluster else {}
-        )
+        cluster_tag = {model.CLUSTER_TAG: cluster} if cluster else {}
+        self._tags = {**tags, model.INSTANCE_TAG: instance.id, **cluster_tag}
         self._subnets = {instance.subnet.id: instance.subnet}
         self._groups = instance.security_groups
 
@@ -69,11 +53,9 @@ class Ec2:
 
     def describe_enis(self, with_detached: bool) -> list[Eni]:
         """The attached ENIs. `with_detached` adds the detached ones that this node created."""
-        ours = {f"tag:{INSTANCE_TAG}": self._instance.id}
-        queries = [
-            {"attachment.instance-id": self._instance.id},
-            *([ours] if with_detached else []),
-        ]
+        queries = [{"attachment.instance-id": self._instance.id}]
+        if with_detached:
+            queries.append({f"tag:{model.INSTANCE_TAG}": self._instance.id})
         found = {
             described["NetworkInterfaceId"]: described
             for filters in queries
@@ -124,12 +106,12 @@ class Ec2:
         token: str,
         at: datetime,
         subnet_id: str = "",
-        pool: str = NODE_POOL,
+        pool: str = model.NODE_POOL,
         groups: frozenset[str] = frozenset(),
     ) -> Eni:
         """`token` makes this idempotent: a repeat with the same arguments returns the same ENI."""
-        tags = self._tags | {CREATED_TAG: at.astimezone(UTC).strftime("%Y-%m-%dT%H:%M:%SZ")}
-        tags |= {POOL_TAG: pool} if pool != NODE_POOL else {}
+        tags = self._tags | {model.CREATED_TAG: at.astimezone(UTC).strftime("%Y-%m-%dT%H:%M:%SZ")}
+        tags |= {model.POOL_TAG: pool} if pool != model.NODE_POOL else {}
         reply = self.client.call(
             "CreateNetworkInterface",
             SubnetId=subnet_id or self._instance.subnet.id,
@@ -176,10 +158,10 @@ class Ec2:
     def subnet_free(self, subnet_id: str) -> int:
         return int(self._describe_subnet(subnet_id)["AvailableIpAddressCount"])
 
-    def subnets(self) -> list[SubnetInfo]:
+    def subnets(self) -> list[model.SubnetInfo]:
         """The VPC's subnets that have an IPv4 CIDR."""
         found = [
-            SubnetInfo(
+            model.SubnetInfo(
                 Subnet(described["SubnetId"], IPv4Network(described["CidrBlock"])),
                 described["AvailabilityZone"],
                 described["AvailableIpAddressCount"],
@@ -205,14 +187,15 @@ class Ec2:
 
     def leaked(self, now: datetime) -> list[str]:
         """The IDs of ENIs that other nodes of this cluster have left detached."""
-        filters = {"status": "available", "vpc-id": self._instance.vpc_id, "tag-key": INSTANCE_TAG}
+        vpc_id = self._instance.vpc_id
+        filters = {"status": "available", "vpc-id": vpc_id, "tag-key": model.INSTANCE_TAG}
         if self._cluster:
-            filters[f"tag:{CLUSTER_TAG}"] = self._cluster
+            filters[f"tag:{model.CLUSTER_TAG}"] = self._cluster
         return [
             described["NetworkInterfaceId"]
             for described in self.client.describe("NetworkInterfaces", filters)
-            if tags_of(described).get(CLUSTER_TAG, "") == self._cluster
-            and tags_of(described)[INSTANCE_TAG] != self._instance.id
+            if tags_of(described).get(model.CLUSTER_TAG, "") == self._cluster
+            and tags_of(described)[model.INSTANCE_TAG] != self._instance.id
             and not descriptions.why_spared(described, now)
         ]
 
@@ -234,7 +217,7 @@ class Ec2:
             ownership=ownership,
             attachment=descriptions.attachment_of(described),
             groups=frozenset(group["GroupId"] for group in described.get("Groups", ())),
-            pool=tags_of(described).get(POOL_TAG, NODE_POOL),
+            pool=tags_of(described).get(model.POOL_TAG, model.NODE_POOL),
             prefixes6=frozenset(
                 IPv6Network(p["Ipv6Prefix"]) for p in described.get("Ipv6Prefixes", ())
             ),
@@ -271,7 +254,7 @@ def _by_count(count: int, prefixes: bool) -> dict[str, Any]:
 
 def _by_name(blocks: frozenset[Block]) -> dict[str, Any]:
     names = {
-        "PrivateIpAddresses": [str(b.network_address) for b in blocks if not is_prefix(b)],
-        "Ipv4Prefixes": [str(block) for block in blocks if is_prefix(block)],
+        "PrivateIpAddresses": [str(b.network_address) for b in blocks if not model.is_prefix(b)],
+        "Ipv4Prefixes": [str(block) for block in blocks if model.is_prefix(block)],
     }
     return {key: sorted(values) for key, values in names.items() if values}

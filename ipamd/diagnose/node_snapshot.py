@@ -191,8 +191,7 @@ class NodeSnapshot:
     @cached_property
     def declared(self) -> Node:
         """The node as the daemon would declare it, to compare with the kernel."""
-        ours = (Ownership.CREATED, Ownership.ADOPTED)
-        enis = [eni for eni in self.attached_enis if eni.ownership in ours]
+        enis = [eni for eni in self.attached_enis if eni.is_managed]
         pods = [self.wired_pod(pod.allocation, pod.ifindex, enis) for pod in self.sandboxes]
         others = [eni for eni in self.attached_enis if eni not in enis]
         node = Node(self.settings, self.instance, enis, pods, others)
@@ -263,8 +262,7 @@ class NodeSnapshot:
 def eni_with(enis: list[Eni], address: Address) -> Eni | None:
     """The attached ENI to which the VPC delivers an address."""
     for eni in enis:
-        blocks = eni.blocks if address.version == 4 else eni.prefixes6
-        if eni.attachment and (address == eni.address or any(address in b for b in blocks)):
+        if eni.attachment and (address == eni.address or eni.holds(address)):
             return eni
     return None
 

@@ -98,9 +98,8 @@ def _by_ipvlan(
     if not parent.up:
         return replace(path, dropped=f"link {parent.name} is down")
     # A packet to another pod of this node comes back from the VPC, or ipvlan delivers it directly.
-    if destination not in node.pod_addresses and not any(
-        destination == e.address for e in node.attached_enis
-    ):
+    on_this_node = {*node.pod_addresses, *(e.address for e in node.attached_enis)}
+    if destination not in on_this_node:
         path = replace(path, dropped=_dropped_by_vpc(node, eni, address, destination))
     elif (owner := node.eni_of(destination)) and not _uses_ipvlan(node, destination):
         entrance = node.kernel.link_with_mac(owner.mac)
@@ -134,12 +133,9 @@ def _route(
 ) -> Leg:
     if link and not link.up:
         return Leg(link, dropped=f"link {link.name} is down")
-    to_host = destination.is_loopback or any(
-        own.address == destination for own in node.kernel.addresses
-    )
-    packet = Packet(
-        source, destination, link.name if link else "", to_host, state, connmark=connmark
-    )
+    to_host = destination.is_loopback or destination in (a.address for a in node.kernel.addresses)
+    arrives_on = link.name if link else ""
+    packet = Packet(source, destination, arrives_on, to_host, state, connmark=connmark)
     for chain in _BEFORE_ROUTING if link else ():
         if chain.table != "nat" or state == "NEW":
             packet, verdict = evaluation.follow(node.rulesets(source.version), chain, packet)
@@ -203,17 +199,11 @@ def _dropped_by_vpc(
         if pod := node.pod_addresses.get(destination):
             return f"it leaves by {eni.id}, although {pod} is on this node"
         return f"this node holds {destination}, and no pod has it"
-    settings = node.settings
-    no_snat = (
-        *node.instance.vpc_cidrs,
-        *node.instance.peered_cidrs,
-        *settings.exclude_snat_cidrs,
-    )
     if not (
-        settings.external_snat
+        node.settings.external_snat
         or source.version == 6
         or source == node.instance.address
-        or any(destination in cidr for cidr in no_snat)
+        or any(destination in cidr for cidr in node.declared.excluded_from_snat)
     ):
         return (
             f"it leaves the VPC from {source}, without SNAT to the node's address, "

@@ -9,23 +9,18 @@ _NAME = r"secret|token|passw(?:or)?d|credential|authorization|signature|(?:api|a
 _SECRET_NAME = re.compile(_NAME, re.IGNORECASE)
 _MIN_LENGTH = 8
 # Each match is replaced by its group 1 and the mask.
-_PATTERNS = tuple(
-    map(
-        re.compile,
-        (
-            r"(?s)()-----BEGIN [A-Z ]*PRIVATE KEY-----.*?(?:-----END [A-Z ]*KEY-----|\Z)",
-            r"(?i)(\b(?:bearer|basic) )[\w.~+/=-]{8,}",
-            rf"""(?i)((?:{_NAME}|key-data)[\w.-]{{0,40}}\\?["']?[ \t]*[=:][ \t]*\\?["'])[^"'\n]+""",
-            rf"""(?i)((?:{_NAME}|key-data)[\w.-]{{0,40}}\\?["']?[ \t]*[=:][ \t]*)[^\s"'\\]+""",
-            r"(://)[^\s/]+(?=@)",
-            r"()\b(?:AKIA|ASIA)[A-Z0-9]{16}\b",
-            r"()\beyJ[\w-]+\.[\w-]+\.[\w-]*",
-            r"()\bk8s-aws-v1\.[\w-]+",
-            # A secret key or a session token. Unlike IDs and paths, these mix cases and digits.
-            r"()(?<![A-Za-z0-9+/])(?=[a-z0-9+/]*[A-Z])(?=[A-Z0-9+/]*[a-z])(?=[A-Za-z+/]*\d)"
-            r"[A-Za-z0-9+/]{40,}=*",
-        ),
-    )
+_PATTERNS = (
+    r"(?s)()-----BEGIN [A-Z ]*PRIVATE KEY-----.*?(?:-----END [A-Z ]*KEY-----|\Z)",
+    r"(?i)(\b(?:bearer|basic) )[\w.~+/=-]{8,}",
+    rf"""(?i)((?:{_NAME}|key-data)[\w.-]{{0,40}}\\?["']?[ \t]*[=:][ \t]*\\?["'])[^"'\n]+""",
+    rf"""(?i)((?:{_NAME}|key-data)[\w.-]{{0,40}}\\?["']?[ \t]*[=:][ \t]*)[^\s"'\\]+""",
+    r"(://)[^\s/]+(?=@)",
+    r"()\b(?:AKIA|ASIA)[A-Z0-9]{16}\b",
+    r"()\beyJ[\w-]+\.[\w-]+\.[\w-]*",
+    r"()\bk8s-aws-v1\.[\w-]+",
+    # A secret key or a session token. Unlike IDs and paths, these mix cases and digits.
+    r"()(?<![A-Za-z0-9+/])(?=[a-z0-9+/]*[A-Z])(?=[A-Z0-9+/]*[a-z])(?=[A-Za-z+/]*\d)"
+    r"[A-Za-z0-9+/]{40,}=*",
 )
 
 
@@ -40,7 +35,7 @@ class Redactor:
         for secret in self._known:
             text = text.replace(secret, MASK)
         for pattern in _PATTERNS:
-            text = pattern.sub(rf"\1{MASK}", text)
+            text = re.sub(pattern, rf"\1{MASK}", text)
         return text
 
     def document(self, value: object) -> object:

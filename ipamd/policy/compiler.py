@@ -136,7 +136,8 @@ class Compiler:
             new = self._index.endpoints.get(address)
             was = selectors_in(old.namespace) if old else {}
             now = selectors_in(new.namespace) if new else {}
-            if old and new and _same_pod(old, new):
+            if old and new and old.pod is new.pod and old.veths == new.veths:
+                # At most the labels of the pod's namespace have changed.
                 affected = groups_changed_by(old.namespace, new.namespace)
             else:
                 affected = list(was | now)
@@ -164,8 +165,3 @@ class Compiler:
 
 def _veths(endpoint: Endpoint | None) -> tuple[str, ...]:
     return endpoint.veths if endpoint else ()
-
-
-def _same_pod(old: Endpoint | None, new: Endpoint | None) -> bool:
-    """True if at most the labels of the pod's namespace have changed."""
-    return bool(old and new and old.pod is new.pod and old.veths == new.veths)

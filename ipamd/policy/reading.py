@@ -6,19 +6,8 @@ from functools import lru_cache
 from ipaddress import IPv4Network, IPv6Network, ip_address, ip_network
 from typing import Any, TypeVar
 
-from ipamd.policy.api import (
-    PROTOCOLS,
-    Block,
-    Labels,
-    Packed,
-    Peer,
-    Policy,
-    PolicyRule,
-    Port,
-    Selector,
-    Term,
-    Workload,
-)
+from ipamd.policy import api
+from ipamd.policy.api import Block, Peer, Policy, PolicyRule, Port, Selector, Term, Workload
 
 Json = dict[str, Any]
 T = TypeVar("T")
@@ -60,7 +49,7 @@ def workload(item: Json, node: str, annotation: str = "") -> Workload | None:
         Port(protocol, port["containerPort"], port["containerPort"], port["name"])
         for container in (*spec.get("containers", ()), *sidecars)
         for port in container.get("ports") or ()
-        if port.get("name") and (protocol := PROTOCOLS.get(port.get("protocol", "TCP")))
+        if port.get("name") and (protocol := api.PROTOCOLS.get(port.get("protocol", "TCP")))
     }
     return Workload(
         _intern(metadata["namespace"]),
@@ -77,7 +66,7 @@ def workload(item: Json, node: str, annotation: str = "") -> Workload | None:
     )
 
 
-def labels(item: Json) -> Labels:
+def labels(item: Json) -> api.Labels:
     found = item["metadata"].get("labels") or {}
     return {_intern(key): _intern(value) for key, value in found.items()}
 
@@ -123,7 +112,7 @@ def _selector(selector: Json | None) -> Selector:
 
 
 def _port(entry: Json) -> Port | None:
-    protocol, port = PROTOCOLS.get(entry.get("protocol") or "TCP"), entry.get("port")
+    protocol, port = api.PROTOCOLS.get(entry.get("protocol") or "TCP"), entry.get("port")
     if protocol is None:
         return None
     if port is None:
@@ -149,7 +138,7 @@ def _network(text: str) -> IPv4Network | IPv6Network:
     return network
 
 
-def _addresses(texts: Iterable[str]) -> tuple[Packed, ...]:
+def _addresses(texts: Iterable[str]) -> tuple[api.Packed, ...]:
     try:
         return tuple(dict.fromkeys(ip_address(text).packed for text in texts if text))
     except ValueError:

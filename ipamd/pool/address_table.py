@@ -7,19 +7,8 @@ from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 from ipaddress import IPv4Address, IPv4Network, IPv6Network
 
-from ipamd.model import (
-    PREFIX_SIZE,
-    PRIMARY_PLACE,
-    V4_EGRESS,
-    Address,
-    Allocation,
-    Block,
-    Eni,
-    Pod,
-    Sandbox,
-    is_egress,
-    is_prefix,
-)
+from ipamd import model
+from ipamd.model import Address, Allocation, Block, Eni, Pod, Sandbox, is_egress, is_prefix
 
 
 @dataclass(eq=False)
@@ -43,7 +32,9 @@ class EniAddresses:
         return len(self.singles) + sum(map(len, self.prefixes.values()))
 
     def whole_prefixes(self) -> tuple[Block, ...]:
-        return tuple(block for block, free in self.prefixes.items() if len(free) == PREFIX_SIZE)
+        return tuple(
+            block for block, free in self.prefixes.items() if len(free) == model.PREFIX_SIZE
+        )
 
     def put(self, address: IPv4Address, block: Block) -> None:
         if is_prefix(block):
@@ -70,7 +61,7 @@ class AddressTable:
     ) -> None:
         """`foreign` are egress addresses that an earlier plugin gave to pods."""
         # While amazon-vpc-cni-k8s has a pod, the range's first address is the node's own.
-        self._foreign = frozenset([*foreign, V4_EGRESS[1]])
+        self._foreign = frozenset([*foreign, model.V4_EGRESS[1]])
         self.allocations = {allocation.sandbox: allocation for allocation in allocations}
         self.pods = Counter(allocation.pod for allocation in self.allocations.values())
         self.holders = {
@@ -110,7 +101,9 @@ class AddressTable:
         for eni in enis:
             entry = self.entries[eni.id]
             if eni.blocks is not entry.eni.blocks or not entry.held:
-                entry.held = sum(PREFIX_SIZE if is_prefix(block) else 1 for block in eni.blocks)
+                entry.held = sum(
+                    model.PREFIX_SIZE if is_prefix(block) else 1 for block in eni.blocks
+                )
             entry.eni, entry.pool = eni, pool_of(eni)
             new = blocks[eni.id] - (entry.blocks - entry.duplicated)
             entry.blocks, entry.duplicated = blocks[eni.id], set()
@@ -277,7 +270,7 @@ def fullest_first(entries: Iterable[EniAddresses], prefixes: bool) -> IPv4Addres
         if not (entry.singles or entry.prefixes):
             continue
         place = entry.eni.place
-        rank = (place != PRIMARY_PLACE, -entry.used, place)
+        rank = (place != model.PRIMARY_PLACE, -entry.used, place)
         if entry.singles:
             choices.append((prefixes, 0, rank, next(iter(entry.singles))))
         if entry.prefixes:

@@ -8,17 +8,8 @@ from dataclasses import dataclass, field
 from ipaddress import IPv6Network
 from typing import NamedTuple
 
-from ipamd.model import (
-    NODE_POOL,
-    PREFIX_SIZE,
-    Block,
-    Eni,
-    Limits,
-    Place,
-    PoolSpec,
-    Subnet,
-    block_size,
-)
+from ipamd import model
+from ipamd.model import Block, Eni, Limits, Place, PoolSpec, Subnet, block_size
 from ipamd.pool.steps import Assign, AssignPrefix6, Attach, Create, Reclaim, Remove, Step, Unassign
 from ipamd.pool.targets import Counts, Demand, Sizing, Targets, by_demand, shortfall
 
@@ -90,7 +81,7 @@ def plan(pool: PoolView, demand: Demand, limits: Limits, targets: Targets) -> Pl
     needs_place = not draft.places and draft.available_without_new_eni() < demand.wanted
     short = shortfall(draft.counts(), demand, limits, targets)
     draft.grow(short, demand)
-    needs_prefix6 = 6 in pool.spec.families and (wanted or pool.name == NODE_POOL)
+    needs_prefix6 = 6 in pool.spec.families and (wanted or pool.name == model.NODE_POOL)
     if not draft.reclaim_prefix6() and needs_prefix6:
         needs_place |= not draft.ensure_prefix6()
     quiet = not (draft.steps or pool.growing or wanted or short > 0)
@@ -135,7 +126,7 @@ class _Draft:
 
     def spare(self, view: EniView) -> int:
         singles = len(view.singles) if self.singles_count else 0
-        in_prefixes = len(view.prefixes) * PREFIX_SIZE + view.fragments
+        in_prefixes = len(view.prefixes) * model.PREFIX_SIZE + view.fragments
         return singles + (in_prefixes if self.targets.prefixes else 0)
 
     def counts(self, less: int = 0) -> Counts:
@@ -294,7 +285,7 @@ class _Draft:
         size = block_size(self.targets.prefixes and not self.pool.lacks_prefixes)
         kept = list(self.attached)
         removed = 0
-        needs_prefix6 = 6 in self.pool.spec.families and self.pool.name == NODE_POOL
+        needs_prefix6 = 6 in self.pool.spec.families and self.pool.name == model.NODE_POOL
         with_prefix6 = next((v for v in kept if v.eni.prefixes6 and needs_prefix6), None)
         for v in reversed(self.attached):
             if not v.is_idle or v is with_prefix6:

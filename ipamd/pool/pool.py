@@ -7,23 +7,9 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 from ipaddress import IPv6Network
 
+from ipamd import model
 from ipamd.errors import SHORTAGES, THROTTLED, Ec2Error
-from ipamd.model import (
-    NODE_POOL,
-    V4_EGRESS,
-    V6_EGRESS,
-    Address,
-    Attachment,
-    Block,
-    Confirmed,
-    Eni,
-    Limits,
-    Ownership,
-    Pod,
-    PoolSpec,
-    Subnet,
-    is_prefix,
-)
+from ipamd.model import NODE_POOL, Address, Attachment, Block, Confirmed, Eni, PoolSpec, Subnet
 from ipamd.pool.address_table import AddressTable, fullest_first
 from ipamd.pool.backoff import Backoff, BackoffKey, Failure, backoff_key
 from ipamd.pool.eni_states import LEAVING, EniState, Event
@@ -59,7 +45,7 @@ class Pool(PoolState):
     def __init__(
         self,
         specs: Mapping[str, PoolSpec],
-        limits: Limits,
+        limits: model.Limits,
         targets: Targets,
         table: AddressTable,
         confirmed: Confirmed,
@@ -106,7 +92,9 @@ class Pool(PoolState):
     def arrive(self, name: str, now: float) -> None:
         self._scheduler.arrivals[name].note(now)
 
-    def pick(self, name: str = NODE_POOL, pod: Pod | None = None) -> tuple[Address, ...] | None:
+    def pick(
+        self, name: str = NODE_POOL, pod: model.Pod | None = None
+    ) -> tuple[Address, ...] | None:
         """All the addresses that a pod needs, or None. Pass `pod` for a sticky pod."""
         if (spec := self.specs.get(name)) is None:
             return None
@@ -123,7 +111,9 @@ class Pool(PoolState):
                 prefixes = [prefix for entry in entries for prefix in entry.eni.prefixes6]
                 picked.append(table.next_in(min(prefixes)) if prefixes else None)
         if self.targets.egress:
-            picked.append(table.next_in(V4_EGRESS if self.targets.egress == 4 else V6_EGRESS))
+            picked.append(
+                table.next_in(model.V4_EGRESS if self.targets.egress == 4 else model.V6_EGRESS)
+            )
         addresses = tuple(address for address in picked if address is not None)
         return addresses if len(addresses) == len(picked) else None
 
@@ -195,9 +185,8 @@ class Pool(PoolState):
             case Attach(eni_id), Attachment() as attachment:
                 inventory.attached(eni_id, attachment, now)
             case SetDeleteOnTermination(eni_id), _ if (eni := inventory.enis[eni_id]).attachment:
-                inventory.attached(
-                    eni_id, replace(eni.attachment, deleted_on_termination=True), now
-                )
+                attachment = replace(eni.attachment, deleted_on_termination=True)
+                inventory.attached(eni_id, attachment, now)
             case Remove(eni_id), _:
                 inventory.deleted(eni_id, now)
             case _:
@@ -229,7 +218,7 @@ class Pool(PoolState):
             self.resync_at(now + SETTLE_SECONDS)
         if isinstance(step, Attach) and not error.transient:
             self.states.apply(step.eni_id, Event.ATTACH_REFUSED, now)
-        elif isinstance(step, Reclaim) and not error.transient and is_prefix(step.block):
+        elif isinstance(step, Reclaim) and not error.transient and model.is_prefix(step.block):
             # Somebody else has part of the prefix. Try to reclaim its addresses one by one.
             self.former_blocks = {a: b for a, b in self.former_blocks.items() if b != step.block}
         elif isinstance(step, Remove):
@@ -284,7 +273,7 @@ class Pool(PoolState):
         detached = {eni.id for eni in self.detached()}
         self.former_subnets |= {p: eni.subnet for eni in known.values() for p in eni.prefixes6}
         for address, sandbox in self.table.holders.items():
-            if (block := self.table.block_of(address)) and is_prefix(block):
+            if (block := self.table.block_of(address)) and model.is_prefix(block):
                 self.former_blocks[address] = block
             # An allocation that was rebuilt from the kernel does not know its pool.
             allocation = self.table.allocations[sandbox]
@@ -311,12 +300,12 @@ class Pool(PoolState):
     def _with_ownership(self, eni: Eni) -> Eni:
         """Adopts an untagged ENI if pods use it, or if the daemon may not provision its own."""
         known = self.inventory.enis.get(eni.id)
-        if eni.ownership is Ownership.UNTAGGED and (
+        if eni.ownership is model.Ownership.UNTAGGED and (
             not self.targets.changes_ec2
-            or (known and known.ownership is Ownership.ADOPTED)
+            or (known and known.ownership is model.Ownership.ADOPTED)
             or any(map(eni.holds, self.table.stranded))
         ):
-            return replace(eni, ownership=Ownership.ADOPTED)
+            return replace(eni, ownership=model.Ownership.ADOPTED)
         return eni
 
     def _refresh(self, now: float) -> None:

@@ -45,12 +45,9 @@ class Scheduler:
             if (planned.needs_place and demand.wanted) and not (
                 node.states.leaving() or node.cordoned or node.create_refused(name, now)
             ):
-                idle = [
-                    v
-                    for v in view.others(name)
-                    if v.is_idle and node.pool_of(v.eni) not in in_demand
-                ]
-                yield from (Remove(v.eni.id) for v in idle[:1])
+                idle = [v.eni for v in view.others(name) if v.is_idle]
+                spare = [eni for eni in idle if node.pool_of(eni) not in in_demand]
+                yield from (Remove(eni.id) for eni in spare[:1])
         unwanted = self._unwanted(view)
         if self._release_delays[None].allows(bool(unwanted), now):
             yield from unwanted

@@ -2,19 +2,11 @@
 
 from ipamd.errors import NoAddress
 from ipamd.model import NODE_POOL, PREFIX_SIZE, V4_EGRESS, Ownership, Subnet
+from ipamd.pool import steps
 from ipamd.pool.backoff import BackoffKey, backoff_key
 from ipamd.pool.eni_states import LEAVING, EniState
 from ipamd.pool.plan import plan
 from ipamd.pool.pool import NEVER, Pool
-from ipamd.pool.steps import (
-    GROWTH,
-    RELEASE,
-    Assign,
-    AssignPrefix6,
-    Create,
-    Describe,
-    SetDeleteOnTermination,
-)
 from ipamd.pool.targets import Demand
 from ipamd.pool.view import NodeView
 
@@ -33,12 +25,8 @@ def capacity(pool: Pool, name: str = NODE_POOL, by: float = NEVER) -> int:
         return held
     attached = len(pool.on_first_card())
     leaving = sum(pool.state_of(eni.id) in LEAVING for eni in pool.managed())
-    more = (
-        pool.targets.eni_limit(pool.limits)
-        - attached
-        + leaving
-        + _idle_in_other_pools(pool, name, by)
-    )
+    idle_elsewhere = _idle_in_other_pools(pool, name, by)
+    more = pool.targets.eni_limit(pool.limits) - attached + leaving + idle_elsewhere
     slots = pool.limits.slots
     empty = max(more, 0) * slots + sum(max(slots - len(s.eni.blocks), 0) for s in entries)
     if not pool.targets.prefixes:
@@ -92,10 +80,10 @@ def reason_to_fail(
         return None  # the usual case needs no plan
     view = NodeView(pool, now, refusals, ceilings).pool(name)
     planned = plan(view, Demand(wanted=1), pool.limits, pool.targets_of(name))
-    growth = [step for step in planned.now if isinstance(step, GROWTH)]
+    growth = [step for step in planned.now if isinstance(step, steps.GROWTH)]
     refused = [refusals[backoff_key(step)] for step in growth if backoff_key(step) in refusals]
-    if pool.needs_resync and (Describe, None) in refusals:
-        refused = [refusals[Describe, None]]
+    if pool.needs_resync and (steps.Describe, None) in refusals:
+        refused = [refusals[steps.Describe, None]]
     elif planned.needs_place and (refusal := pool.create_refused(name, now)):
         refused = [refusal]
     elif lacks_prefix6 and refused and not view.growing:
@@ -104,7 +92,7 @@ def reason_to_fail(
         view.growing
         or len(refused) < len(growth)
         or (any(entry.free for entry in entries) and not lacks_prefix6)  # its link is not up yet
-        or any(isinstance(step, RELEASE) for step in pool.running)  # which makes room
+        or any(isinstance(step, steps.RELEASE) for step in pool.running)  # which makes room
         or any(v.busy and v.room for v in view.attached)
         or (
             planned.needs_place and _idle_in_other_pools(pool, name, deadline) and not pool.cordoned
@@ -115,7 +103,7 @@ def reason_to_fail(
         return _full(pool, name, most, instance_type, 0, now)
     # An ENI that EC2 refuses to fill has been left out of the plan.
     own = {None, *(entry.eni.id for entry in entries)}
-    refused += [s for (kind, about), s in refusals.items() if kind in GROWTH and about in own]
+    refused += [s for (kind, about), s in refusals.items() if kind in steps.GROWTH and about in own]
     if refused:
         error, origin = refused[0].error, f" for {spec.origin}" if spec.origin else ""
         return NoAddress(f"no address is free{origin}, and {error.cause}", error.remedy)
@@ -169,11 +157,11 @@ def timeout_error(pool: Pool, seconds: float, arrived: float, name: str = NODE_P
 def _can_delay(pool: Pool, name: str, key: BackoffKey) -> bool:
     """Whether a pod of this pool may have to wait for such a step. A release can make room."""
     kind, about = key
-    if kind is Create:
+    if kind is steps.Create:
         return isinstance(about, tuple) and about[0] == name
-    if kind in (Assign, AssignPrefix6):
+    if kind in (steps.Assign, steps.AssignPrefix6):
         return any(entry.eni.id == about for entry in pool.table.entries_of(name))
-    return kind is not SetDeleteOnTermination
+    return kind is not steps.SetDeleteOnTermination
 
 
 def _used(pool: Pool, name: str) -> int:

@@ -8,27 +8,14 @@ from dataclasses import dataclass, replace
 from ipaddress import IPv4Address, IPv4Network, IPv6Network
 from itertools import count
 
-from ipamd.model import (
-    NODE_POOL,
-    PREFIX_SIZE,
-    PRIMARY_PLACE,
-    Allocation,
-    Attachment,
-    Block,
-    Confirmed,
-    Eni,
-    Limits,
-    Ownership,
-    PoolSpec,
-    Sandbox,
-    Subnet,
-)
+from ipamd import model
+from ipamd.model import NODE_POOL, PREFIX_SIZE, Attachment, Block, Eni, Limits, Ownership
 from ipamd.pool.address_table import AddressTable
 from ipamd.pool.pool import NEVER, Pool, Reply
 from ipamd.pool.steps import Assign, AssignPrefix6, Attach, Create, Describe, Step
 from ipamd.pool.targets import Targets
 
-_SUBNET = Subnet("subnet-ideal", IPv4Network("10.0.0.0/8"))
+_SUBNET = model.Subnet("subnet-ideal", IPv4Network("10.0.0.0/8"))
 _SUBNET6 = IPv6Network("2001:db8::/64")
 
 
@@ -75,7 +62,7 @@ def settle(limits: Limits, targets: Targets, pods: int, layout: Layout = _PLAIN)
     for _, name in turns:
         if name in full:
             continue
-        if node.add(name, Sandbox(f"{served[name]}-{name}", "eth0")):
+        if node.add(name, model.Sandbox(f"{served[name]}-{name}", "eth0")):
             served[name] += 1
         else:
             full.add(name)
@@ -101,13 +88,13 @@ class _Node:
         self, limits: Limits, targets: Targets, layout: Layout, names: Collection[str]
     ) -> None:
         self.now = 0.0
-        spec = PoolSpec((_SUBNET,), families=layout.families, primary=False)
+        spec = model.PoolSpec((_SUBNET,), families=layout.families, primary=False)
         specs = dict.fromkeys(names, spec) | {NODE_POOL: replace(spec, primary=layout.primary)}
-        self.pool = Pool(specs, limits, targets, AddressTable(), Confirmed(), self.now)
+        self.pool = Pool(specs, limits, targets, AddressTable(), model.Confirmed(), self.now)
         self.peaks: dict[str | None, Footprint] = dict.fromkeys((None, *names), Footprint(0, 0))
         self._starts = count(int(_SUBNET.gateway) - 1 + PREFIX_SIZE, PREFIX_SIZE)
         self._prefixes6 = _SUBNET6.subnets(new_prefix=80)
-        attachment = Attachment("primary", PRIMARY_PLACE, deleted_on_termination=True)
+        attachment = Attachment("primary", model.PRIMARY_PLACE, deleted_on_termination=True)
         self._primary = self._eni(frozenset(), Ownership.ADOPTED, attachment)
 
     def footprint(self, name: str | None) -> Footprint:
@@ -116,7 +103,7 @@ class _Node:
         held = sum(block.num_addresses for eni in enis for block in eni.blocks)
         return Footprint(len(enis), held, sum(len(eni.prefixes6) for eni in enis))
 
-    def add(self, name: str, sandbox: Sandbox) -> bool:
+    def add(self, name: str, sandbox: model.Sandbox) -> bool:
         self.now += 1
         self.pool.arrive(name, self.now)
         if self.pool.pick(name) is None:
@@ -125,7 +112,8 @@ class _Node:
             self.work()
             return False
         second = addresses[1] if addresses[1:] else None
-        self.pool.table.hold(Allocation(sandbox, addresses[0], veth="", second=second, pool=name))
+        allocation = model.Allocation(sandbox, addresses[0], veth="", second=second, pool=name)
+        self.pool.table.hold(allocation)
         self.work()
         return True
 

@@ -12,27 +12,8 @@ from collections.abc import Iterator
 
 from ipamd.datapath import marks
 from ipamd.datapath.family import Ip, Network, only
-from ipamd.datapath.nat.rules import (
-    Action,
-    ArrivesOn,
-    Chain,
-    Destination,
-    HasConnmark,
-    HasMark,
-    Is,
-    Jump,
-    LeavesBy,
-    Match,
-    ReplyAs,
-    Rule,
-    Rules,
-    SentAs,
-    SetConnmark,
-    SetMark,
-    Snat,
-    Source,
-    Verdict,
-)
+from ipamd.datapath.nat import rules
+from ipamd.datapath.nat.rules import Action, Chain, Is, Match, Rule, Rules, Verdict
 from ipamd.datapath.netlink.kernel import Snapshot
 from ipamd.datapath.pods import naming
 from ipamd.datapath.routing.declared import Node, own_addresses
@@ -87,22 +68,22 @@ def declare(node: Node, found: Snapshot) -> dict[int, Rules]:
     in_use = node.in_use
     declared: dict[int, Rules] = {family: {} for family in in_use.families}
     for family in in_use.native | in_use.egress:
-        rules = declared[family]
+        chains = declared[family]
         for chain, rule in (
             *_egress(node, family),
             *_known_connections(node, found, family, primary.name),
             *_leaving_the_vpc(node, family, primary.name),
             *_forwarding(node),
         ):
-            rules.setdefault(chain, []).append(rule)
-        if MARK in rules:
-            rules[MANGLE_PREROUTING] = [_rule(_PRIMARY_ENI, Jump(MARK))]
-        if SNAT in rules:
-            rules[POSTROUTING] = [_rule("AWS SNAT CHAIN", Jump(SNAT))]
+            chains.setdefault(chain, []).append(rule)
+        if MARK in chains:
+            chains[MANGLE_PREROUTING] = [_rule(_PRIMARY_ENI, rules.Jump(MARK))]
+        if SNAT in chains:
+            chains[POSTROUTING] = [_rule("AWS SNAT CHAIN", rules.Jump(SNAT))]
         elif family == 4:
             # The kernel runs conntrack and NAT only while some rule needs them. Without them, a
             # change of AWS_VPC_K8S_CNI_EXTERNALSNAT would break the connections that are open.
-            rules[POSTROUTING] = [_rule(f"{OWN}keep conntrack on", None, Is.NEW)]
+            chains[POSTROUTING] = [_rule(f"{OWN}keep conntrack on", None, Is.NEW)]
     return declared
 
 
@@ -116,7 +97,7 @@ def _veths(node: Node) -> list[str]:
 
 
 def _snat(node: Node, address: Ip, *matches: Match) -> Rule:
-    action = Snat(address, node.settings.randomize_snat)
+    action = rules.Snat(address, node.settings.randomize_snat)
     return _rule("AWS, SNAT", action, *matches, Is.NOT_FOR_NODE)
 
 
@@ -124,7 +105,7 @@ def _egress(node: Node, family: int) -> _Placed:
     """An egress address is for a pod's own connections, and nothing beyond the node knows it."""
     if family not in node.in_use.egress:
         return
-    source, destination = Source(_EGRESS[family]), Destination(_EGRESS[family])
+    source, destination = rules.Source(_EGRESS[family]), rules.Destination(_EGRESS[family])
     if address := node.instance.address if family == 4 else node.instance.address6:
         yield SNAT, _snat(node, address, source)
     blocked = f"{OWN}Block Node Local Pod access via IPv{family}"
@@ -147,23 +128,22 @@ def _known_connections(node: Node, found: Snapshot, family: int, primary: str) -
     primary_eni = {eni.id for eni in node.enis if eni.is_primary}
     for own in addresses:
         if node.marks_replies:
-            yield (
-                TRANSLATED,
-                _rule(f"reply by {own.eni_id}", SetMark(own.mark), ReplyAs(own.address)),
-            )
+            reply = rules.ReplyAs(own.address)
+            yield TRANSLATED, _rule(f"reply by {own.eni_id}", rules.SetMark(own.mark), reply)
         if own.eni_id in primary_eni:
-            yield TRANSLATED, _rule("has SNAT", SetMark(by_primary), SentAs(own.address))
+            sent = rules.SentAs(own.address)
+            yield TRANSLATED, _rule("has SNAT", rules.SetMark(by_primary), sent)
     if any(node.marks_replies or own.eni_id in primary_eni for own in addresses):
-        yield MARK, _rule("connection with NAT", Jump(TRANSLATED), Is.TRANSLATED)
+        yield MARK, _rule("connection with NAT", rules.Jump(TRANSLATED), Is.TRANSLATED)
         if node.marks_replies:  # a Service's endpoint may be a program of the node
-            yield MANGLE_OUTPUT, _rule(_PRIMARY_ENI, Jump(TRANSLATED), Is.TRANSLATED)
+            yield MANGLE_OUTPUT, _rule(_PRIMARY_ENI, rules.Jump(TRANSLATED), Is.TRANSLATED)
     if node.settings.node_port_support:
         # After a rollback, amazon-vpc-cni-k8s routes the replies by this connmark.
-        arrives = ArrivesOn(primary), Is.FOR_THIS_LINK
-        yield MARK, _rule("came by the primary ENI", SetConnmark(by_primary), *arrives)
+        arrives = rules.ArrivesOn(primary), Is.FOR_THIS_LINK
+        yield MARK, _rule("came by the primary ENI", rules.SetConnmark(by_primary), *arrives)
     for veth in _veths(node):
-        marked = ArrivesOn(veth), HasConnmark(by_primary)
-        yield MARK, _rule("goes by the primary ENI", SetMark(by_primary), *marked)
+        marked = rules.ArrivesOn(veth), rules.HasConnmark(by_primary)
+        yield MARK, _rule("goes by the primary ENI", rules.SetMark(by_primary), *marked)
 
 
 def _leaving_the_vpc(node: Node, family: int, primary: str) -> _Placed:
@@ -173,48 +153,47 @@ def _leaving_the_vpc(node: Node, family: int, primary: str) -> _Placed:
     by_primary, by_destination = marks.by_primary_eni(connmark), marks.by_destination(connmark)
     for veth in _veths(node):
         for state in (Is.FIRST_PACKET, Is.INVALID):
-            yield (
-                MARK,
-                _rule("goes by destination", SetMark(by_destination), ArrivesOn(veth), state),
-            )
+            from_pod = rules.ArrivesOn(veth), state
+            yield MARK, _rule("goes by destination", rules.SetMark(by_destination), *from_pod)
         # A `CONNMARK --restore-mark` of other software, such as a VPN, wipes that mark. Later
         # packets are safe from it, since their connmark has the right value.
-        wiped = ArrivesOn(veth), Is.FIRST_PACKET, HasMark(marks.overwritten(connmark))
-        yield PREROUTING, _rule(_CONNMARK, Jump(MARK_AGAIN), *wiped)
-    yield MARK_AGAIN, _rule("goes by destination", SetMark(by_destination))
+        wiped = rules.ArrivesOn(veth), Is.FIRST_PACKET, rules.HasMark(marks.overwritten(connmark))
+        yield PREROUTING, _rule(_CONNMARK, rules.Jump(MARK_AGAIN), *wiped)
+    yield MARK_AGAIN, _rule("goes by destination", rules.SetMark(by_destination))
 
     # After routing, a packet has its real destination.
-    yield MANGLE_POSTROUTING, _rule(_PRIMARY_ENI, Jump(OUTBOUND), HasMark(by_destination))
+    marked = rules.HasMark(by_destination)
+    yield MANGLE_POSTROUTING, _rule(_PRIMARY_ENI, rules.Jump(OUTBOUND), marked)
     for cidr in node.excluded_from_snat:
-        there = (Destination(cidr),) if cidr.prefixlen else ()
+        there = (rules.Destination(cidr),) if cidr.prefixlen else ()
         kind = "" if cidr in instance.vpc_cidrs else " EXCLUSION"
         yield OUTBOUND, _rule("spared SNAT", Verdict.RETURN, *there)
         yield SNAT, _rule(f"AWS SNAT CHAIN{kind}", Verdict.RETURN, *there)
     yield OUTBOUND, _rule("cannot get SNAT", Verdict.DROP, Is.INVALID)
-    yield OUTBOUND, _rule("leaves the VPC", SetConnmark(by_primary))
+    yield OUTBOUND, _rule("leaves the VPC", rules.SetConnmark(by_primary))
 
     # Without this, the node's open connections would get new ports when conntrack first meets
     # them, and break.
-    yield SNAT, _rule("AWS SNAT CHAIN", Verdict.RETURN, Source(only(instance.address)))
+    yield SNAT, _rule("AWS SNAT CHAIN", Verdict.RETURN, rules.Source(only(instance.address)))
     if node.settings.nat_backend == "nftables":
         # After a rollback, amazon-vpc-cni-k8s leaves our table in place, but takes our mark off
         # each packet that it does not translate itself. In iptables, it rewrites this chain.
-        cleared = HasMark(marks.cleared_by_upstream(connmark))
+        cleared = rules.HasMark(marks.cleared_by_upstream(connmark))
         yield SNAT, _rule("another plugin decides", Verdict.RETURN, cleared)
     # The first is for pods' traffic by the host's other links, such as a tunnel. What else leaves
     # by those links, or by another ENI, keeps its source.
-    from_pods = LeavesBy(BRANCH_LINKS, negated=True), HasMark(by_destination)
+    from_pods = rules.LeavesBy(BRANCH_LINKS, negated=True), marked
     yield SNAT, _snat(node, instance.address, *from_pods)
-    yield SNAT, _snat(node, instance.address, LeavesBy(primary))
+    yield SNAT, _snat(node, instance.address, rules.LeavesBy(primary))
 
 
 def _forwarding(node: Node) -> _Placed:
     """These are appended, so that they stand in for a DROP policy and overrule nobody's rules."""
     for veth in _veths(node):
-        for way in (ArrivesOn(veth), LeavesBy(veth)):
+        for way in (rules.ArrivesOn(veth), rules.LeavesBy(veth)):
             yield FORWARD, _rule(POD_TRAFFIC, Verdict.ACCEPT, way)
 
 
-def accepts(rules: Rules) -> list[Rule]:
+def accepts(chains: Rules) -> list[Rule]:
     """The rules that are needed wherever iptables has a FORWARD policy of DROP."""
-    return [rule for rule in rules.get(FORWARD, ()) if rule.action is Verdict.ACCEPT]
+    return [rule for rule in chains.get(FORWARD, ()) if rule.action is Verdict.ACCEPT]

@@ -8,7 +8,6 @@ from ipamd.datapath.nat import rules
 from ipamd.datapath.nat.rules import Action, Chain, Is, Match, Rule, Verdict
 from ipamd.datapath.netlink import nftcode as nft
 
-_SOURCE_OFFSET, _DESTINATION_OFFSET = {4: 12, 6: 8}, {4: 16, 6: 24}
 _LINK_NAME_BYTES = 16
 # Of linux/netfilter/nf_conntrack_common.h, nf_tables.h and nf_nat.h.
 _CONFIRMED, _HAS_SNAT, _HAS_DNAT = 8, 16, 32
@@ -35,9 +34,9 @@ def _match(match: Match) -> bytes:
         case Is():
             return _condition(match)
         case rules.Source(network):
-            return _within(_SOURCE_OFFSET[network.version], network)
+            return _within("source", network)
         case rules.Destination(network):
-            return _within(_DESTINATION_OFFSET[network.version], network)
+            return _within("destination", network)
         case rules.ArrivesOn(link):
             return nft.packet(nft.IN_LINK_NAME) + nft.equals(_link_name(link))
         case rules.LeavesBy(link, negated):
@@ -89,10 +88,9 @@ def _action(family: int, action: Action) -> bytes:
     assert_never(action)
 
 
-def _within(offset: int, network: Network) -> bytes:
-    first = network.network_address.packed
+def _within(which: str, network: Network) -> bytes:
     mask = b"" if is_single(network) else nft.masked(network.netmask.packed)
-    return nft.header(nft.NETWORK_HEADER, offset, len(first)) + mask + nft.equals(first)
+    return nft.address(which, network.version) + mask + nft.equals(network.network_address.packed)
 
 
 def _link_name(link: str) -> bytes:
@@ -108,14 +106,10 @@ def _has(mark: Mark) -> bytes:
 def _translated(status: int, direction: bytes, other_direction: bytes, address: Ip) -> bytes:
     """After NAT, a packet's source is the destination of the other direction."""
     key = _CONNECTIONS_DESTINATION[address.version]
-    return b"".join(
-        (
-            nft.connection(nft.STATUS) + nft.has_any(status),
-            nft.connection(nft.DIRECTION) + nft.equals(direction),
-            nft.expression("ct", (1, 1), (2, key), (3, other_direction)),
-            nft.equals(address.packed),
-        )
-    )
+    has_nat = nft.connection(nft.STATUS) + nft.has_any(status)
+    in_direction = nft.connection(nft.DIRECTION) + nft.equals(direction)
+    source_after_nat = nft.expression("ct", (1, 1), (2, key), (3, other_direction))
+    return has_nat + in_direction + source_after_nat + nft.equals(address.packed)
 
 
 def _address_type(flags: int) -> bytes:

@@ -6,12 +6,7 @@ import struct
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 
-from pyroute2.netlink import (
-    NETLINK_ADD_MEMBERSHIP,
-    NETLINK_DROP_MEMBERSHIP,
-    NETLINK_NETFILTER,
-    SOL_NETLINK,
-)
+from pyroute2 import netlink
 
 from ipamd.datapath.netlink.nftcode import Table
 from ipamd.datapath.netlink.sockets import messages, pending
@@ -30,7 +25,7 @@ class TableMonitor:
     """Subscribes to notifications only when the first table is watched."""
 
     def __init__(self) -> None:
-        self._socket = socket.socket(socket.AF_NETLINK, socket.SOCK_RAW, NETLINK_NETFILTER)
+        self._socket = socket.socket(socket.AF_NETLINK, socket.SOCK_RAW, netlink.NETLINK_NETFILTER)
         self._socket.setblocking(False)
         self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 1 << 20)
         self._socket.bind((0, 0))
@@ -45,7 +40,9 @@ class TableMonitor:
         self._listeners[listener] = tables
         self._own_ports.add(own_port)
         self._ignore_own_changes()
-        self._socket.setsockopt(SOL_NETLINK, NETLINK_ADD_MEMBERSHIP, _NFTABLES_GROUP)
+        self._socket.setsockopt(
+            netlink.SOL_NETLINK, netlink.NETLINK_ADD_MEMBERSHIP, _NFTABLES_GROUP
+        )
 
     def read(self) -> None:
         changed: set[Listener] = set()
@@ -68,11 +65,15 @@ class TableMonitor:
         While a subscriber exists, the kernel allocates 8 KiB for each set element's notification,
         and keeps them all until the transaction ends. The socket filter drops them only then.
         """
-        self._socket.setsockopt(SOL_NETLINK, NETLINK_DROP_MEMBERSHIP, _NFTABLES_GROUP)
+        self._socket.setsockopt(
+            netlink.SOL_NETLINK, netlink.NETLINK_DROP_MEMBERSHIP, _NFTABLES_GROUP
+        )
         try:
             yield
         finally:
-            self._socket.setsockopt(SOL_NETLINK, NETLINK_ADD_MEMBERSHIP, _NFTABLES_GROUP)
+            self._socket.setsockopt(
+                netlink.SOL_NETLINK, netlink.NETLINK_ADD_MEMBERSHIP, _NFTABLES_GROUP
+            )
             for listener in self._listeners:
                 listener(False)
 

@@ -44,6 +44,7 @@ _DROP, _ACCEPT, _GOTO, _RETURN = 0, 1, -4, -5
 _DORMANT = 1
 _SO_SNDBUFFORCE = 32
 _AT_MOST, _AT_LEAST = 3, 5
+_ADDRESS_OFFSETS = {"source": {4: 12, 6: 8}, "destination": {4: 16, 6: 24}}  # in the IP header
 
 
 def encode(*fields: Attribute) -> bytes:
@@ -80,6 +81,16 @@ def connection(key: int) -> bytes:
 
 def header(base: int, offset: int, size: int, register: int = FIRST_REGISTER) -> bytes:
     return expression("payload", (1, register), (2, base), (3, offset), (4, size))
+
+
+def address(which: str, family: int, register: int = FIRST_REGISTER) -> bytes:
+    """Loads the packet's "source" or "destination" address."""
+    size = 4 if family == 4 else 16
+    return header(NETWORK_HEADER, _ADDRESS_OFFSETS[which][family], size, register)
+
+
+def protocol(number: int) -> bytes:
+    return packet(PROTOCOL) + equals(bytes([number]))
 
 
 def link_back() -> bytes:

@@ -40,12 +40,11 @@ def lacking(families: tuple[int, ...]) -> str | None:
         link = requests.add_ipvlan(name="c", parent=parent, netns=namespace.file, mtu=1500)
         if refusals := netlink.attempt([link]):
             return f"ipvlan ({refusals[0].text})"
+        links = PodLinks(parent, netlink.ifindex("c"))
         try:
             for family in families:
                 address = (V4_EGRESS if family == 4 else V6_EGRESS)[1]
-                ipvlan_marks.install(
-                    namespace, "c", address, PodLinks(parent, netlink.ifindex("c"))
-                )
+                ipvlan_marks.install(namespace, "c", address, links)
         except KernelError as error:
             return f"nftables with ct, fib and dup ({error.cause})"
     return None

@@ -77,11 +77,8 @@ def direct_routes(allocation: Allocation, uplink: Uplink, links: PodLinks) -> It
         to_host = links.veth, veth_declared.GATEWAYS[address.version]
         if address.version == 4:
             hops[eni.subnet.cidr] = links.ipvlan, None  # so that ARP finds pods on the same ENI
-            for cidr in (
-                only(instance.address),
-                only(eni.address),
-                *settings.external_service_cidrs,
-            ):
+            of_host = only(instance.address), only(eni.address)
+            for cidr in (*of_host, *settings.external_service_cidrs):
                 hops.setdefault(cidr, to_host)
             for cidr in (*instance.vpc_cidrs, *instance.peered_cidrs):
                 hops.setdefault(cidr, (links.ipvlan, eni.subnet.gateway))

@@ -29,23 +29,16 @@ _HOOKS = {
 # A UDP packet does not show whether it is a reply, so this set holds the ports that expect one.
 _UDP_PORTS = "asking"
 _UDP_PORT_SECONDS = 600  # longer than conntrack and IPVS remember a UDP flow
-_SOURCE_AND_DESTINATION = {4: (12, 16), 6: (8, 24)}
 _SYN, _SYN_AND_ACK = b"\x02", b"\x12"
 
 
 def _rules(ifname: str, address: Ip, links: PodLinks) -> list[tuple[str, str, bytes]]:
     """Returns each rule as (chain, comment, expressions)."""
     own, veth, ipvlan = address.packed, nft.word(links.veth), nft.word(links.ipvlan)
-    source, destination = (
-        nft.header(nft.NETWORK_HEADER, offset, len(own))
-        for offset in _SOURCE_AND_DESTINATION[address.version]
-    )
+    source, destination = (nft.address(end, address.version) for end in ("source", "destination"))
     source_port, port = (nft.header(nft.TRANSPORT_HEADER, offset, 2) for offset in (0, 2))
     arrives, leaves = nft.packet(nft.IN_LINK), nft.packet(nft.OUT_LINK)
-    tcp, udp = (
-        nft.packet(nft.PROTOCOL) + nft.equals(bytes([number]))
-        for number in (socket.IPPROTO_TCP, socket.IPPROTO_UDP)
-    )
+    tcp, udp = nft.protocol(socket.IPPROTO_TCP), nft.protocol(socket.IPPROTO_UDP)
     new, invalid, known = (
         nft.connection(nft.STATE) + nft.has_any(states)
         for states in (nft.NEW, nft.INVALID, nft.ESTABLISHED | nft.RELATED | nft.UNTRACKED)

@@ -124,9 +124,8 @@ def _remove_source_rules(allocation: Allocation) -> None:
 
 
 def delete_pending(host: Netlink) -> None:
-    host.change(
-        "delete unused veths", [requests.delete_links(group=PENDING_DELETION)], tolerate=_GONE
-    )
+    deletion = requests.delete_links(group=PENDING_DELETION)
+    host.change("delete unused veths", [deletion], tolerate=_GONE)
 
 
 def rename(host: Netlink, pod: WiredPod, name: str) -> None:

@@ -10,7 +10,6 @@ from ipamd.datapath.netlink.nftcode import data, encode, expression
 from ipamd.datapath.policy.presence import POLICY
 from ipamd.policy.ruleset import Field, Set
 
-_OFFSETS = {("source", 4): 12, ("destination", 4): 16, ("source", 6): 8, ("destination", 6): 24}
 _COUNTER = 1
 _VERDICT_TYPE = 0xFFFFFF00
 _SET_FLAGS = {"keys": 0, "ranges": 4, "map": 8}
@@ -86,20 +85,15 @@ def within(which: Set, negated: bool = False) -> bytes:
     """For a map, this also follows the verdict that it finds."""
     loads, register = _family(which.family) if which.family else b"", nft.FIRST_REGISTER
     for field in which.key:
-        size = _size(field, which.family)
         if field == "veth":
             loads += nft.packet(nft.IN_LINK_NAME, register)
         elif field == "port":
             loads += nft.header(nft.TRANSPORT_HEADER, 2, 2, register)
         else:
-            loads += nft.header(nft.NETWORK_HEADER, _OFFSETS[field, which.family], size, register)
-        register += size // 4
+            loads += nft.address(field, which.family, register)
+        register += _size(field, which.family) // 4
     then = (3, 0) if which.kind == "map" else (5, negated)
     return loads + expression("lookup", (1, which.name), (2, nft.FIRST_REGISTER), then)
-
-
-def protocol(number: int) -> bytes:
-    return nft.packet(nft.PROTOCOL) + nft.equals(bytes([number]))
 
 
 def ports(first: int, last: int) -> bytes:
@@ -119,14 +113,14 @@ FROM_THE_NODE = (
     + expression("fib", (1, nft.FIRST_REGISTER), (2, 3), (3, 1))
     + nft.equals(nft.word(2))
 )
-_SOURCE6 = _family(6) + nft.header(nft.NETWORK_HEADER, _OFFSETS["source", 6], 16)
+_SOURCE6 = _family(6) + nft.address("source", 6)
 FROM_LINK_LOCAL = (
     _SOURCE6 + nft.masked(b"\xff\xc0".ljust(16, b"\0")) + nft.equals(b"\xfe\x80".ljust(16, b"\0"))
 )
 FROM_UNSPECIFIED = _SOURCE6 + nft.equals(bytes(16))
 NEIGHBOUR_DISCOVERY = (
     _family(6)
-    + protocol(58)
+    + nft.protocol(58)
     + nft.header(nft.TRANSPORT_HEADER, 0, 1)
     + nft.between(b"\x87", b"\x88")
 )

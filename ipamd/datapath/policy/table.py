@@ -146,7 +146,7 @@ def _encode(change: Change) -> Iterator[bytes]:
 def _expressions(rule: Rule) -> bytes:
     verdict = nft.jump(rule.jump) if rule.jump else nft.ACCEPT
     return (
-        (messages.protocol(rule.protocol) if rule.protocol else b"")
+        (nft.protocol(rule.protocol) if rule.protocol else b"")
         + (messages.ports(*rule.ports) if rule.ports else b"")
         + (messages.within(rule.within) if rule.within else b"")
         + (messages.count(rule.drop) + nft.DROP if rule.drop else verdict)

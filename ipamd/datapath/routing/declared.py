@@ -26,15 +26,8 @@ from ipamd.datapath.family import (
     is_single,
     only,
 )
-from ipamd.datapath.netlink.kernel import (
-    MAIN_TABLE,
-    Address,
-    HostScopeAddress,
-    Link,
-    Route,
-    Rule,
-    Snapshot,
-)
+from ipamd.datapath.netlink import kernel
+from ipamd.datapath.netlink.kernel import MAIN_TABLE, Address, Link, Route, Rule, Snapshot
 from ipamd.model import Allocation, Eni, Instance, is_egress
 
 TO_POD = 512
@@ -277,7 +270,7 @@ def for_handing_over(pod: WiredPod) -> list[Sysctl | Address]:
     if pod.allocation.datapath != "ipvlan" or pod.allocation.address.version != 4:
         return []
     # On a link without an address, a loose rp_filter is as strict as a strict one.
-    return [loose(pod.allocation.veth), HostScopeAddress(pod.ifindex, POD_GATEWAY, 32)]
+    return [loose(pod.allocation.veth), kernel.HostScopeAddress(pod.ifindex, POD_GATEWAY, 32)]
 
 
 def for_pod(pod: WiredPod) -> list[Item]:

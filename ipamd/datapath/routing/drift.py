@@ -74,9 +74,8 @@ def missing(item: Item, subject: str, found: Snapshot) -> Drift | None:
                 fix = requests.set_link(True, index=ifindex, mtu=mtu or None)
                 return Drift("link", subject, f"link {link.name} {state}", fix, link.name)
         case Sysctl(name, value) if (actual := sysctl.read(name)) not in (value, None):
-            return Drift(
-                "sysctl", subject, f"{name.replace('/', '.')} is {actual}, not {value}", item
-            )
+            cause = f"{name.replace('/', '.')} is {actual}, not {value}"
+            return Drift("sysctl", subject, cause, item)
         case Address() if item not in found.addresses:
             return Drift("address", subject, f"{item} is missing", item.add())
         case Route() if item not in found.routes:

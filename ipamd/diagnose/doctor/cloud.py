@@ -2,21 +2,13 @@
 
 from ipaddress import IPv4Address
 
+from ipamd import model
 from ipamd.aws import descriptions, permissions
 from ipamd.diagnose.doctor import kubelet
 from ipamd.diagnose.doctor.finding import EC2_GRACE, START, Finding, Results
 from ipamd.diagnose.node_snapshot import NodeSnapshot, Unknown, eni_with
 from ipamd.errors import Ec2Error, Problem
-from ipamd.model import (
-    CLUSTER_TAG,
-    NODE_POOL,
-    PREFIX_SIZE,
-    Eni,
-    Ownership,
-    Subnet,
-    SubnetInfo,
-    is_egress,
-)
+from ipamd.model import NODE_POOL, Eni, Ownership, Subnet, SubnetInfo, is_egress
 from ipamd.pool import subnets
 
 _METADATA_LAG_SECONDS = 20.0
@@ -54,9 +46,8 @@ def check_ec2(node: NodeSnapshot) -> Results:
         for eni in known:
             if eni.id in record.confirmed.leaving or eni.ownership is Ownership.UNMANAGED:
                 continue
-            for block in sorted(
-                eni.blocks - actual.get(eni.id, set()) - record.confirmed.withdrawn
-            ):
+            missing = eni.blocks - actual.get(eni.id, set()) - record.confirmed.withdrawn
+            for block in sorted(missing):
                 if not any(address in block for address in node.pod_addresses):
                     cause = f"ipamd counts on {block}, which EC2 does not have on this ENI"
                     remedy = "restart ipamd, which asks EC2 afresh"
@@ -65,11 +56,8 @@ def check_ec2(node: NodeSnapshot) -> Results:
 
 
 def check_metadata(node: NodeSnapshot) -> Results:
-    listed = (
-        node.instance_or_problem
-        if isinstance(node.instance_or_problem, Problem)
-        else node.cloud.metadata_enis
-    )
+    instance = node.instance_or_problem
+    listed = instance if isinstance(instance, Problem) else node.cloud.metadata_enis
     if isinstance(listed, Problem):
         yield Finding("the node", listed.cause, listed.remedy, lags=True)
         return
@@ -81,11 +69,8 @@ def check_metadata(node: NodeSnapshot) -> Results:
     )
     for address, pod in node.pod_addresses.items():
         holder = eni_with(list(node.declared.enis), address)
-        if (
-            (holder or metadata_only)
-            and not is_egress(address)
-            and eni_with(listed, address) is None
-        ):
+        expected = (holder or metadata_only) and not is_egress(address)
+        if expected and eni_with(listed, address) is None:
             omitted = holder and all(eni.id != holder.id for eni in listed)
             yield Finding(
                 holder.id if holder and omitted else str(pod),
@@ -100,7 +85,9 @@ def check_metadata(node: NodeSnapshot) -> Results:
 def check_permissions(node: NodeSnapshot) -> Results:
     found = permissions.probe(node.cloud.client, node.settings, node.instance, _require_ec2(node))
     for error in found.denied.values():
-        tags = f"; that policy needs the tag {CLUSTER_TAG} on the instance and its primary ENI"
+        tags = (
+            f"; that policy needs the tag {model.CLUSTER_TAG} on the instance and its primary ENI"
+        )
         yield Finding("the node", error.cause, error.remedy + tags, grace=0)
     # Also use the daemon's last error: its credentials may differ, and its calls are no dry runs.
     last = node.report and node.report["last_ec2_error"]
@@ -204,4 +191,6 @@ def _free_prefixes(node: NodeSnapshot, subnet: Subnet) -> int:
         taken.update(block.network_address for block in descriptions.blocks_of(described))
         if own := described.get("PrivateIpAddress"):
             taken.add(IPv4Address(own))
-    return subnet.cidr.num_addresses // PREFIX_SIZE - len({int(a) // PREFIX_SIZE for a in taken})
+    return subnet.cidr.num_addresses // model.PREFIX_SIZE - len(
+        {int(a) // model.PREFIX_SIZE for a in taken}
+    )

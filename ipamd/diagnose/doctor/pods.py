@@ -69,8 +69,8 @@ def faults_inside(node: NodeSnapshot, pod: WiredPod) -> list[str] | None:
 
 
 def _namespace_exists(allocation: Allocation) -> bool:
-    with contextlib.suppress(BadNamespace), PodNamespace(allocation.netns) as namespace:
-        return 0 != namespace.cookie == allocation.netns_cookie
+    with contextlib.suppress(BadNamespace), PodNamespace.of(allocation):
+        return True
     return False
 
 

@@ -4,7 +4,7 @@ from functools import partial
 
 from ipamd.datapath import removal, sysctl
 from ipamd.datapath.routing import drift
-from ipamd.datapath.routing.declared import Sysctl, loose, tables_by_link
+from ipamd.datapath.routing.declared import loose, tables_by_link
 from ipamd.datapath.routing.drift import Drift
 from ipamd.diagnose.doctor.finding import EC2_GRACE, FIX, KERNEL_GRACE, Finding, Results
 from ipamd.diagnose.node_snapshot import NodeSnapshot, eni_with
@@ -37,13 +37,9 @@ def check(node: NodeSnapshot) -> Results:
             grace=0,
         )
     yield from _strict_unmanaged_enis(node)
-    drifts = [
-        *drift.compare(declared, found),
-        *drift.stand_in_default_routes(
-            declared, found, declared.in_use.native | declared.in_use.egress
-        ),
-        *_links_that_do_not_forward(node),
-    ]
+    families = declared.in_use.native | declared.in_use.egress
+    drifts = drift.compare(declared, found)
+    drifts += drift.stand_in_default_routes(declared, found, families)
     for difference in drifts:
         advice = _LIKELY_CAUSES.get(difference.kind, _LIKELY_CAUSES["link"])
         pods = pods_on(node, difference.subject)
@@ -100,21 +96,6 @@ def _strict_unmanaged_enis(node: NodeSnapshot) -> Results:
                     f"run `sysctl net.ipv4.conf.{link.name}.rp_filter=2`",
                     grace=0,
                 )
-
-
-def _links_that_do_not_forward(node: NodeSnapshot) -> list[Drift]:
-    """ip_forward turns forwarding on for every link, but a link can be turned off separately."""
-    if sysctl.read("net/ipv4/ip_forward") != "1":
-        return []
-    found = node.kernel
-    links = [(eni.id, found.link_with_mac(eni.mac)) for eni in node.declared.enis]
-    links += [(str(pod.allocation), found.links[pod.ifindex]) for pod in node.declared.pods]
-    drifts = (
-        drift.missing(Sysctl(f"net/ipv4/conf/{link.name}/forwarding", "1"), subject, found)
-        for subject, link in links
-        if link
-    )
-    return list(filter(None, drifts))
 
 
 def _repair(node: NodeSnapshot, difference: Drift) -> None:

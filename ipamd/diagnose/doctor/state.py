@@ -17,10 +17,8 @@ _LONG_WAIT_SECONDS = 15
 def check_daemon(node: NodeSnapshot) -> Results:
     report = node.daemon_reply
     if isinstance(report, Problem):
-        if not STATE_FOLDER.is_dir() and isinstance(node.instance_or_problem, Problem):
-            yield Finding(
-                "the node", node.instance_or_problem.cause, node.instance_or_problem.remedy
-            )
+        if not STATE_FOLDER.is_dir() and isinstance(problem := node.instance_or_problem, Problem):
+            yield Finding("the node", problem.cause, problem.remedy)
         else:
             cause = f"{report.cause}, so no new pod can start"
             yield Finding("the node", cause, f"{START}; if it keeps stopping, {_LOG}")
