@@ -1,7 +1,7 @@
-"""The packet marks by which netfilter tells the routing rules which ENI a packet must leave by.
+"""The packet marks that tell the routing rules through which ENI a packet must leave.
 
 The routing rules are in `routing.declared`, and `nat.declared` sets the marks. Each mark includes
-the bits of AWS_VPC_K8S_CNI_CONNMARK, so a mark of other software is never taken for one of ours.
+the bits of AWS_VPC_K8S_CNI_CONNMARK, so it cannot be confused with another program's mark.
 """
 
 from typing import NamedTuple, Self
@@ -29,22 +29,22 @@ class Mark(NamedTuple):
 
 
 def by_primary_eni(connmark: int) -> Mark:
-    """The packet goes by the main table. By default it is 0x80."""
+    """Routes the packet with the main table. The default is 0x80."""
     return Mark.bits(connmark)
 
 
 def by_destination(connmark: int) -> Mark:
-    """Like `by_primary_eni`, unless the destination is spared SNAT. By default it is 0xc0."""
+    """Like `by_primary_eni`, unless the destination is excluded from SNAT. The default is 0xc0."""
     return Mark.bits(connmark | free_mark_bits(connmark)[6])
 
 
 def overwritten(connmark: int) -> Mark:
-    """Other software has replaced the whole of a `by_destination` mark."""
+    """Matches a packet whose `by_destination` mark was cleared by other software."""
     return Mark(0, by_destination(connmark).mask)
 
 
 def cleared_by_upstream(connmark: int) -> Mark:
-    """amazon-vpc-cni-k8s has taken its own bits off a `by_destination` mark. By default 0x40."""
+    """A `by_destination` mark after amazon-vpc-cni-k8s cleared its bits. The default is 0x40."""
     return Mark(free_mark_bits(connmark)[6], by_destination(connmark).mask)
 
 
@@ -54,16 +54,16 @@ def by_any_eni(connmark: int) -> Mark:
 
 
 def by_eni(connmark: int, number: int) -> Mark:
-    """The packet goes by that ENI's table. By default it is 0xa0 plus the ENI's number."""
+    """Routes the packet with that ENI's table. The default is 0xa0 plus the ENI's number."""
     *digits, flag, _ = free_mark_bits(connmark)
     value = sum(bit for place, bit in enumerate(digits) if number >> place & 1)
     return Mark(connmark | flag | value, connmark | flag | sum(digits))
 
 
 def could_be_by_eni(mark: Mark) -> bool:
-    """Whether `by_eni` could give it under some connmark.
+    """Whether `by_eni` can return this mark for some value of `connmark`.
 
-    Its mask has the six lowest bits and at least one more. Only the ENI's number may have zeros.
+    The mask must have the six lowest bits and at least one more. Only the ENI number has 0 bits.
     """
     zeros = (mark.mask & ~mark.value).bit_count()
     return mark.mask & 0x3F == 0x3F and mark.mask > 0x3F and zeros <= LAST_ENI_NUMBER.bit_length()

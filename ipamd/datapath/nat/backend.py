@@ -1,4 +1,4 @@
-"""The two back ends for NAT behind one interface: what differs from the declared rules."""
+"""One interface to both NAT back ends. It compares the kernel's rules with the declared ones."""
 
 from collections.abc import Iterable, Iterator
 from functools import partial
@@ -15,15 +15,15 @@ from ipamd.errors import KernelError
 NAMES = ("iptables", "nftables")
 
 # amazon-vpc-cni-k8s may mark connections here. It would overwrite our marks.
-_UPSTREAMS_TABLE = "aws-cni"
+_UPSTREAM_TABLE = "aws-cni"
 
 
 def lacking(name: str, wanted: RulesByFamily) -> str | None:
-    """Why this host cannot use that back end, found by trying it in a scratch namespace."""
+    """Tests a back end in a temporary namespace. Returns why it failed, or None if it works."""
     try:
         namespace = scratch()
     except KernelError:
-        return None  # the first real attempt will tell
+        return None  # we cannot test, so any error appears when the real rules are written
     try:
         with namespace:
             (iptables if name == "iptables" else nft_table).try_out(namespace, wanted)
@@ -45,13 +45,13 @@ class Backend:
         self.netlink.close()
 
     def compare(self, wanted: RulesByFamily, rewrite: bool = False) -> list[Change]:
-        """For the place where this back end keeps its rules."""
+        """Compares the tables in which this back end keeps its rules."""
         if self.name == "iptables":
             return iptables.compare(wanted)
         return nft_table.compare(self.netlink, wanted, rewrite)
 
     def compare_elsewhere(self, wanted: RulesByFamily) -> Iterator[Change]:
-        """For the other places. Apply these afterwards, so that no packet meets no rules."""
+        """Compares all other tables. Apply these changes last, so that rules are never missing."""
         yield from self.compare_other_nftables(wanted)
         yield from self.compare_legacy(wanted)
 
@@ -61,9 +61,9 @@ class Backend:
 
     def compare_other_nftables(self, wanted: RulesByFamily) -> Iterator[Change]:
         for family in (4, nft.INET):
-            table = nft.Table(family, _UPSTREAMS_TABLE)
+            table = nft.Table(family, _UPSTREAM_TABLE)
             if table.exists(self.netlink):
-                what = f"nftables table {_UPSTREAMS_TABLE}"
+                what = f"nftables table {_UPSTREAM_TABLE}"
                 delete = partial(nft.commit, self.netlink, [table.delete()], f"delete the {what}")
                 yield Change(what, {declared.PREROUTING: False}, delete)
         if self.name == "iptables":
@@ -72,7 +72,7 @@ class Backend:
             yield from iptables_nft.compare(self.netlink, wanted)
 
     def generation(self) -> int | None:
-        """While it is the same, so are all rules. None if it is unknown, as in legacy mode."""
+        """A counter that changes when any rule changes. None if unknown, as in legacy mode."""
         if any(map(iptables.legacy_tables, iptables.PROGRAMS)):
             return None
         try:

@@ -1,8 +1,8 @@
 """The firewall rules that a node should have. docs/network.md explains each.
 
-The VPC drops a packet unless it leaves by the ENI that holds its source address. The kernel routes
-a packet before it changes the source. So these rules mark a packet by the source that it will
-have, and the routing rules of `routing.declared` choose the ENI by that mark.
+The VPC drops a packet unless it leaves through the ENI that has its source address. The kernel
+routes a packet before SNAT. So these rules mark each packet according to its final source address,
+and the routing rules in `routing.declared` use that mark to choose the ENI.
 
 The SNAT chain and the comments that start with "AWS" are those of amazon-vpc-cni-k8s.
 """
@@ -39,17 +39,17 @@ CHAINS = (
     *(SNAT, MARK_AGAIN, UPSTREAM_CONNMARK, POSTROUTING, PREROUTING, FORWARD),
 )
 
-OWN = "routed-eni: "  # starts the comment of a rule that amazon-vpc-cni-k8s has no use for
+OWN = "routed-eni: "  # the comment prefix of rules that amazon-vpc-cni-k8s does not use
 POD_TRAFFIC = "AWS, pod traffic"
-# The previous release removes the rules that have these comments, and so the jumps to our marks.
+# The previous release removes the rules with these comments, so it removes our jumps too.
 _PRIMARY_ENI, _CONNMARK = "AWS, primary ENI", "AWS, CONNMARK"
 _OUR_COMMENTS = re.compile(
     rf"AWS, (SNAT|CONNMARK|outbound connections|primary ENI|pod traffic)|AWS SNAT CHAIN|{OWN}.*"
 )
-BRANCH_LINKS = "vlan+"  # of the pods that amazon-vpc-cni-k8s gave a security group
+BRANCH_LINKS = "vlan+"  # the links of amazon-vpc-cni-k8s's pods that have security groups
 _EGRESS: dict[int, Network] = {4: V4_EGRESS, 6: V6_EGRESS}
 
-_Placed = Iterator[tuple[Chain, Rule]]
+_ChainRules = Iterator[tuple[Chain, Rule]]
 
 
 def is_ours(comment: str, for_branch_pods: bool) -> bool:
@@ -58,7 +58,7 @@ def is_ours(comment: str, for_branch_pods: bool) -> bool:
 
 
 def declare(node: Node, found: Snapshot) -> dict[int, Rules]:
-    """By family. Pods that were wired under earlier settings still get their rules."""
+    """The rules for each family, including those for pods that started under earlier settings."""
     primary = found.link_with_mac(node.instance.mac)
     if primary is None:
         raise KernelError(
@@ -101,8 +101,8 @@ def _snat(node: Node, address: Ip, *matches: Match) -> Rule:
     return _rule("AWS, SNAT", action, *matches, Is.NOT_FOR_NODE)
 
 
-def _egress(node: Node, family: int) -> _Placed:
-    """An egress address is for a pod's own connections, and nothing beyond the node knows it."""
+def _egress(node: Node, family: int) -> _ChainRules:
+    """An egress address is only for connections that the pod opens, and always needs SNAT."""
     if family not in node.in_use.egress:
         return
     source, destination = rules.Source(_EGRESS[family]), rules.Destination(_EGRESS[family])
@@ -110,16 +110,16 @@ def _egress(node: Node, family: int) -> _Placed:
         yield SNAT, _snat(node, address, source)
     blocked = f"{OWN}Block Node Local Pod access via IPv{family}"
     yield FORWARD, _rule(blocked, Verdict.REJECT, destination, Is.NEW)
-    # For what comes from the node itself, and for what another's rule in FORWARD has accepted.
+    # This drops packets from the node itself, and those that another FORWARD rule accepted.
     yield MANGLE_POSTROUTING, _rule(blocked, Verdict.DROP, destination, Is.NEW)
     yield MANGLE_POSTROUTING, _rule(f"{OWN}cannot get SNAT", Verdict.DROP, source, Is.INVALID)
 
 
-def _known_connections(node: Node, found: Snapshot, family: int, primary: str) -> _Placed:
-    """Marks each packet of a connection whose translation is decided.
+def _known_connections(node: Node, found: Snapshot, family: int, primary: str) -> _ChainRules:
+    """Marks each packet of a connection whose NAT is already decided.
 
-    They go by conntrack's addresses, so they also serve a connection that was opened under other
-    settings or under another plugin.
+    The rules match conntrack's addresses, so they also work for a connection that was opened under
+    other settings or another plugin.
     """
     if not node.uses_marks:
         return
@@ -146,7 +146,7 @@ def _known_connections(node: Node, found: Snapshot, family: int, primary: str) -
         yield MARK, _rule("goes by the primary ENI", rules.SetMark(by_primary), *marked)
 
 
-def _leaving_the_vpc(node: Node, family: int, primary: str) -> _Placed:
+def _leaving_the_vpc(node: Node, family: int, primary: str) -> _ChainRules:
     if family != 4 or not node.does_snat:
         return
     instance, connmark = node.instance, node.settings.connmark
@@ -155,8 +155,8 @@ def _leaving_the_vpc(node: Node, family: int, primary: str) -> _Placed:
         for state in (Is.FIRST_PACKET, Is.INVALID):
             from_pod = rules.ArrivesOn(veth), state
             yield MARK, _rule("goes by destination", rules.SetMark(by_destination), *from_pod)
-        # A `CONNMARK --restore-mark` of other software, such as a VPN, wipes that mark. Later
-        # packets are safe from it, since their connmark has the right value.
+        # A `CONNMARK --restore-mark` of other software, such as a VPN, clears that mark. Later
+        # packets are not affected, because their connmark has the right value.
         wiped = rules.ArrivesOn(veth), Is.FIRST_PACKET, rules.HasMark(marks.overwritten(connmark))
         yield PREROUTING, _rule(_CONNMARK, rules.Jump(MARK_AGAIN), *wiped)
     yield MARK_AGAIN, _rule("goes by destination", rules.SetMark(by_destination))
@@ -172,23 +172,23 @@ def _leaving_the_vpc(node: Node, family: int, primary: str) -> _Placed:
     yield OUTBOUND, _rule("cannot get SNAT", Verdict.DROP, Is.INVALID)
     yield OUTBOUND, _rule("leaves the VPC", rules.SetConnmark(by_primary))
 
-    # Without this, the node's open connections would get new ports when conntrack first meets
+    # Without this, the node's open connections would get new ports when conntrack first sees
     # them, and break.
     yield SNAT, _rule("AWS SNAT CHAIN", Verdict.RETURN, rules.Source(only(instance.address)))
     if node.settings.nat_backend == "nftables":
-        # After a rollback, amazon-vpc-cni-k8s leaves our table in place, but takes our mark off
+        # After a rollback, amazon-vpc-cni-k8s leaves our table in place, but clears our mark on
         # each packet that it does not translate itself. In iptables, it rewrites this chain.
         cleared = rules.HasMark(marks.cleared_by_upstream(connmark))
         yield SNAT, _rule("another plugin decides", Verdict.RETURN, cleared)
-    # The first is for pods' traffic by the host's other links, such as a tunnel. What else leaves
-    # by those links, or by another ENI, keeps its source.
+    # The first rule covers pods' traffic through the host's other links, such as a tunnel. Other
+    # traffic through those links, or through another ENI, keeps its source address.
     from_pods = rules.LeavesBy(BRANCH_LINKS, negated=True), marked
     yield SNAT, _snat(node, instance.address, *from_pods)
     yield SNAT, _snat(node, instance.address, rules.LeavesBy(primary))
 
 
-def _forwarding(node: Node) -> _Placed:
-    """These are appended, so that they stand in for a DROP policy and overrule nobody's rules."""
+def _forwarding(node: Node) -> _ChainRules:
+    """These rules come last in the chain, so they override a DROP policy but no other rule."""
     for veth in _veths(node):
         for way in (rules.ArrivesOn(veth), rules.LeavesBy(veth)):
             yield FORWARD, _rule(POD_TRAFFIC, Verdict.ACCEPT, way)

@@ -1,7 +1,7 @@
-"""What the node's iptables rules, whoever wrote them, and our nftables table would do to a packet.
+"""Predicts what all the node's iptables rules, and our nftables table, would do to a packet.
 
-The kernel cannot be asked, so the rules are read and followed. One with a match that we cannot
-decide is passed over, and named in the packet's `undecided`.
+The kernel has no such query, so this module reads the rules and evaluates them. It skips a rule
+with a match that it cannot evaluate, and lists that rule in the packet's `undecided`.
 """
 
 import shlex
@@ -20,7 +20,7 @@ _TRANSLATIONS = ("SNAT", "MASQUERADE", "DNAT", "REDIRECT")
 
 
 class Ruleset(NamedTuple):
-    """All that one mode of iptables, or our nftables table, holds for one family."""
+    """The rules for one family, in one mode of iptables or in our nftables table."""
 
     mode: str
     text: str
@@ -34,7 +34,7 @@ class Packet:
     destination: Ip
     arrives_on: str
     to_host: bool
-    state: str = "NEW"  # of a connection's first packet; or ESTABLISHED, of a reply
+    state: str = "NEW"  # NEW for a connection's first packet, ESTABLISHED for later ones
     leaves_by: str = ""
     mark: int = 0
     connmark: int = 0
@@ -42,7 +42,7 @@ class Packet:
 
 
 class Verdict(NamedTuple):
-    target: str  # ACCEPT, DROP, REJECT, or one that translates
+    target: str  # ACCEPT, DROP, REJECT, or a NAT target
     mode: str
     chain: Chain
     rule: str | None  # None for the chain's policy
@@ -54,19 +54,19 @@ class Verdict(NamedTuple):
 
 
 def read(family: int) -> list[Ruleset]:
-    # A mode that the kernel lacks prints nothing, which is what it holds.
+    # If the kernel does not support a mode, its output is empty. That is correct: it has no rules.
     return [_parse(mode, iptables.run([f"{mode}-save"]).stdout) for mode in iptables.modes(family)]
 
 
 def of_table(place: str, family: int, rules: Rules) -> Ruleset:
-    """Our nftables table, in the words of iptables."""
+    """Converts our nftables table to iptables syntax."""
     lines = {c: [iptables_text.line(family, c, rule) for rule in each] for c, each in rules.items()}
     text = "".join(f"{chain.table} {line}\n" for chain, each in lines.items() for line in each)
     return Ruleset(place, text, lines, {})
 
 
 def follow(rulesets: list[Ruleset], chain: Chain, packet: Packet) -> tuple[Packet, Verdict | None]:
-    """Through a built-in chain of every mode. The verdict is None if the packet just goes on."""
+    """Evaluates a built-in chain in each ruleset. The verdict is None if all accept the packet."""
     for ruleset in rulesets:
         packet, verdict = _walk(ruleset, chain, packet)
         policy = ruleset.policies.get(chain, "ACCEPT")
@@ -93,7 +93,7 @@ def _parse(mode: str, text: str) -> Ruleset:
 def _walk(ruleset: Ruleset, chain: Chain, packet: Packet) -> tuple[Packet, Verdict | None]:
     for line in ruleset.rules.get(chain, ()):
         matches, goto, target, options = _read_rule(line)
-        answers = {_fits(*match, packet) for match in matches}
+        answers = {_matches(*match, packet) for match in matches}
         if False in answers or not target:
             continue
         if None in answers:
@@ -137,7 +137,7 @@ def _options(words: list[str]) -> Iterator[tuple[str, str, bool]]:
         negated = name == "!"
 
 
-def _fits(name: str, value: str, negated: bool, packet: Packet) -> bool | None:
+def _matches(name: str, value: str, negated: bool, packet: Packet) -> bool | None:
     match name:
         case "-m" | "--comment" | "--limit-iface-in":
             return True
@@ -145,7 +145,7 @@ def _fits(name: str, value: str, negated: bool, packet: Packet) -> bool | None:
             address = packet.source if name == "-s" else packet.destination
             try:
                 fits = address in ip_network(value, strict=False)
-            except ValueError:  # a mask with holes
+            except ValueError:  # a netmask that is not contiguous
                 return None
         case "-i" | "-o":
             link = packet.arrives_on if name == "-i" else packet.leaves_by

@@ -1,4 +1,4 @@
-"""Brings iptables to the declared rules, in the mode (legacy or nft) that the kubelet uses.
+"""Writes the declared rules to iptables, in the mode (legacy or nft) that the kubelet uses.
 
 It runs programs, so the daemon calls it from a thread.
 """
@@ -34,15 +34,15 @@ def modes(family: int) -> list[str]:
 
 
 def compare(wanted: RulesByFamily) -> list[Change]:
-    """One mode gets the rules. The other is cleared of ours, after it."""
-    suffix = _choose(wanted)
+    """The changes write our rules in one mode, and then remove them from the other mode."""
+    suffix = _choose_mode(wanted)
     changes: list[Change] = []
     for family, rules in wanted.items():
         chosen = _program(family, suffix)
         if rules or chosen in modes(family):
             changes += _compare(chosen, _lines(family, rules), _read(chosen))
         for other in (mode for mode in modes(family) if mode != chosen):
-            changes += _beside(other, family, rules)
+            changes += _compare_other_mode(other, family, rules)
     return changes
 
 
@@ -52,12 +52,12 @@ def compare_legacy(wanted: RulesByFamily) -> list[Change]:
         change
         for family, rules in wanted.items()
         if legacy_tables(family) and (mode := PROGRAMS[family] + LEGACY) in modes(family)
-        for change in _beside(mode, family, rules)
+        for change in _compare_other_mode(mode, family, rules)
     ]
 
 
 def removal_beside_upstream(family: int) -> Iterator[Change]:
-    """Removes the rules that are ours alone, where amazon-vpc-cni-k8s marks packets again."""
+    """Removes the rules that only we use, in each mode where amazon-vpc-cni-k8s marks packets."""
 
     def is_own(line: str) -> bool:
         return "-j ROUTED-ENI-" in line or f'--comment "{declared.OWN}' in line
@@ -71,12 +71,12 @@ def removal_beside_upstream(family: int) -> Iterator[Change]:
 
 
 def try_out(namespace: PodNamespace, wanted: RulesByFamily) -> None:
-    """Writes the rules in that namespace, in the mode that the host would get."""
+    """Writes the rules in that namespace, in the mode that would be used on the host."""
     try:
-        suffix = _choose(wanted)
+        suffix = _choose_mode(wanted)
     except KernelError:
-        suffix = _usual_mode()
-    # The trial need not wait for the lock that guards the host's legacy tables.
+        suffix = _default_mode()
+    # This test does not need the lock that guards the host's legacy tables.
     environment = os.environ | {"XTABLES_LOCKFILE": os.devnull}
     with namespace.entered():
         for family, rules in wanted.items():
@@ -117,17 +117,17 @@ def run(
         raise KernelError(f"{command[0]} failed ({error})", "look at the node's load") from None
 
 
-def _choose(wanted: RulesByFamily) -> str:
+def _choose_mode(wanted: RulesByFamily) -> str:
     candidates = [mode for family in wanted if len(modes(family)) > 1 for mode in modes(family)]
-    # Before the kubelet has made its chains, stay where our rules are.
+    # Until the kubelet has created its chains, keep the mode that already has our rules.
     for chain in (*_KUBELET_CHAINS, declared.SNAT):
         for mode in candidates:
             if _list(mode, chain) is not None:
                 return LEGACY if mode.endswith(LEGACY) else NFT
-    return _usual_mode()
+    return _default_mode()
 
 
-def _usual_mode() -> str:
+def _default_mode() -> str:
     return LEGACY if "legacy" in os.path.realpath(shutil.which("iptables") or "") else NFT
 
 
@@ -143,7 +143,7 @@ def _lines(family: int, rules: Rules) -> _Lines:
     }
 
 
-def _beside(mode: str, family: int, rules: Rules) -> Iterator[Change]:
+def _compare_other_mode(mode: str, family: int, rules: Rules) -> Iterator[Change]:
     """A packet passes the FORWARD chains of both modes, and Docker may use the other."""
     found = _read(mode)
     drops = "-P FORWARD DROP" in found.get(declared.FORWARD, ())
@@ -171,14 +171,14 @@ def _apply(mode: str, script: str, unused: Sequence[Chain]) -> None:
 
 
 def _restore(mode: str, script: str, environment: dict[str, str] | None = None) -> None:
-    """Each table changes in one step, so no packet meets a chain that is half written."""
+    """Each table changes in one step, so a packet never sees a partly written chain."""
     done = run([f"{mode}-restore", "--noflush", *_WAIT], script, environment)
     if done.returncode:
         raise _failure(done)
 
 
 def _present(mode: str, chain: Chain, lines: Sequence[str]) -> Iterator[str]:
-    """A built-in chain cannot be listed once it holds a rule that only nft can read."""
+    """Checks each line, because iptables cannot list a chain with a rule that only nft can read."""
     for line in lines:
         if not run([mode, *_WAIT, "-t", chain.table, "-C", *shlex.split(line)[1:]]).returncode:
             yield line
@@ -189,13 +189,13 @@ def _read(mode: str) -> _Lines:
 
 
 def _list(mode: str, chain: Chain) -> list[str] | None:
-    """One chain's lines, or None without it. iptables-save would read all of kube-proxy's too."""
+    """A chain's lines, or None if it is missing. iptables-save would also read kube-proxy's."""
     legacy = legacy_tables(6 if mode.startswith(PROGRAMS[6]) else 4)
     if mode.endswith(LEGACY) and chain.table not in legacy:
-        return None  # listing would create the table, and nft's iptables warns of those for ever
+        return None  # listing would create the table, and iptables-nft would then always warn
     done = run([mode, *_WAIT, "-t", chain.table, "-S", chain.name])
     if done.returncode > 1:
-        # A kernel without nf_tables has no rules there; anything else is worth a report.
+        # A kernel without nf_tables has no rules there; report any other failure.
         if mode.endswith(NFT) and "Permission denied" not in done.stderr and legacy:
             return None
         raise _failure(done)
@@ -205,7 +205,7 @@ def _list(mode: str, chain: Chain) -> list[str] | None:
 def _difference(
     wanted: _Lines, found: _Lines, owns: Callable[[str], bool]
 ) -> tuple[list[Chain], str]:
-    """The chains that differ, and the input for iptables-restore that puts them right."""
+    """The chains that differ, and the input for iptables-restore that corrects them."""
     # In a table, our chains are declared before the jumps to them.
     stages: dict[str, tuple[list[str], list[str]]] = {}
     chains = []

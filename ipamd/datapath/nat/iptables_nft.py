@@ -1,4 +1,4 @@
-"""What the nftables back end must do in the tables of iptables-nft, without running that program.
+"""Changes the tables of iptables-nft for the nftables back end, without running iptables.
 
 It removes the rules that the iptables back end or amazon-vpc-cni-k8s left there. And if the FORWARD
 policy is DROP, it accepts pods' traffic in that chain, since no other table can overrule a drop.

@@ -1,4 +1,4 @@
-"""A typed rule, word for word as `iptables -S` prints it."""
+"""Formats a rule exactly as `iptables -S` prints it."""
 
 from typing import assert_never
 

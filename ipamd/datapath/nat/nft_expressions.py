@@ -1,4 +1,4 @@
-"""A typed rule as nftables expressions, none of which needs an xtables module."""
+"""Encodes a rule as nftables expressions. None of them needs an xtables module."""
 
 from typing import assert_never
 
@@ -9,10 +9,10 @@ from ipamd.datapath.nat.rules import Action, Chain, Is, Match, Rule, Verdict
 from ipamd.datapath.netlink import nftcode as nft
 
 _LINK_NAME_BYTES = 16
-# Of linux/netfilter/nf_conntrack_common.h, nf_tables.h and nf_nat.h.
+# From linux/netfilter/nf_conntrack_common.h, nf_tables.h and nf_nat.h.
 _CONFIRMED, _HAS_SNAT, _HAS_DNAT = 8, 16, 32
 _ORIGINAL, _REPLY = b"\0", b"\1"
-_CONNECTIONS_DESTINATION = {4: 20, 6: 22}
+_CT_DESTINATION = {4: 20, 6: 22}
 _ADDRESS_TYPE, _OF_DESTINATION, _ON_ARRIVAL_LINK, _LOCAL = 3, 2, 8, 2
 _PORT_UNREACHABLE = {4: b"\3", 6: b"\4"}
 _PORTS = {"prng": 16, "hashrandom": 4, "none": 0}
@@ -105,7 +105,7 @@ def _has(mark: Mark) -> bytes:
 
 def _translated(status: int, direction: bytes, other_direction: bytes, address: Ip) -> bytes:
     """After NAT, a packet's source is the destination of the other direction."""
-    key = _CONNECTIONS_DESTINATION[address.version]
+    key = _CT_DESTINATION[address.version]
     has_nat = nft.connection(nft.STATUS) + nft.has_any(status)
     in_direction = nft.connection(nft.DIRECTION) + nft.equals(direction)
     source_after_nat = nft.expression("ct", (1, 1), (2, key), (3, other_direction))

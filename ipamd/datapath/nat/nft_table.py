@@ -1,4 +1,4 @@
-"""Brings our own nftables table, one for each family, to the declared rules. It runs no program."""
+"""Writes the declared rules to our own nftables table for each family. It runs no program."""
 
 import zlib
 from collections.abc import Iterator
@@ -19,8 +19,8 @@ from ipamd.errors import KernelError
 NAME = "routed-eni-nat"
 TABLES = {family: nft.Table(family, NAME) for family in BOTH}
 
-# Marks are set just before iptables' mangle table, so that amazon-vpc-cni-k8s has the last word
-# after a rollback. A wiped mark is set again just before DNAT, which is at -100. SNAT comes just
+# Marks are set just before iptables' mangle table, so that amazon-vpc-cni-k8s can override them
+# after a rollback. A cleared mark is set again just before DNAT, which is at -100. SNAT comes just
 # after the masquerading of kube-proxy and portmap, which is at 100.
 _HOOKS = {
     declared.MANGLE_PREROUTING: nft.Hook(nft.PREROUTING, -151),
@@ -54,7 +54,7 @@ def compare(netlink: Netlink, wanted: RulesByFamily, rewrite: bool = False) -> l
 
 
 def in_kernel(netlink: Netlink, family: int, wanted: Rules) -> Rules:
-    """Those of the rules that the table has."""
+    """The wanted rules that are present in the table."""
     found = _read(netlink, family)
     return {
         chain: [rule for rule in rules if _comment(family, rule) in found[chain]]
@@ -79,12 +79,12 @@ def _for_table(rules: Rules) -> Rules:
 
 
 def _comment(family: int, rule: Rule) -> str:
-    """It ends in a checksum, since the kernel does not give a rule back as it was sent."""
+    """The comment ends in a checksum, because the kernel does not return a rule as it was sent."""
     return f"{rule.comment} ({zlib.crc32(expressions(family, rule)):08x})"
 
 
 def _read(netlink: Netlink, family: int) -> dict[Chain, list[str]]:
-    """The comments in each chain that is in force."""
+    """The comments of the rules in each active chain."""
     table = TABLES[family]
     if not table.is_active(netlink):
         return {}
@@ -97,7 +97,7 @@ def _read(netlink: Netlink, family: int) -> dict[Chain, list[str]]:
 
 
 def _write(netlink: Netlink, family: int, rules: Rules) -> None:
-    """In one transaction. The hooks stay if they can: a packet could pass between old and new."""
+    """Uses one transaction. Keeps the hooks if possible: a packet could miss both old and new."""
     table, what = TABLES[family], f"write the {place(family)}"
     deletion = [table.create(exclusively=False), table.delete()]
     if not rules:
@@ -110,12 +110,12 @@ def _write(netlink: Netlink, family: int, rules: Rules) -> None:
         for rule in each
     ]
     try:
-        nft.commit(netlink, [*_emptying(netlink, table, rules), *content], what, _REMEDY)
+        nft.commit(netlink, [*_delete_contents(netlink, table, rules), *content], what, _REMEDY)
     except KernelError:  # somebody has changed a chain's hook
         nft.commit(netlink, [*deletion, table.create(), *content], what, _REMEDY)
 
 
-def _emptying(netlink: Netlink, table: nft.Table, rules: Rules) -> Iterator[bytes]:
+def _delete_contents(netlink: Netlink, table: nft.Table, rules: Rules) -> Iterator[bytes]:
     yield table.create(exclusively=False)
     yield table.delete_all_rules()
     kept = set(map(chain_name, rules))

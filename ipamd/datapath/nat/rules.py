@@ -34,7 +34,7 @@ class Destination:
 
 @dataclass(frozen=True)
 class ArrivesOn:
-    link: str  # a name, or the start of one and "+"
+    link: str  # a name, or a prefix followed by "+"
 
 
 @dataclass(frozen=True)
@@ -55,7 +55,7 @@ class HasConnmark:
 
 @dataclass(frozen=True)
 class ReplyAs:
-    """A reply that will get this source, since the client connected there before DNAT."""
+    """A reply that will get this source address, because the client connected to it before DNAT."""
 
     address: Ip
 
@@ -70,7 +70,7 @@ class SentAs:
 class Is(Enum):
     NEW = auto()  # no reply has been seen yet
     FIRST_PACKET = auto()  # conntrack has seen no other packet of the connection
-    INVALID = auto()  # conntrack cannot place it, so NAT does not apply to it
+    INVALID = auto()  # conntrack cannot match it to a connection, so NAT does not apply to it
     TRANSLATED = auto()  # the connection has DNAT or SNAT
     FOR_THIS_LINK = auto()  # the destination is an address of the link that it arrives on
     NOT_FOR_NODE = auto()
@@ -119,10 +119,10 @@ RulesByFamily = Mapping[int, Rules]
 
 
 class Change(NamedTuple):
-    """Chains that differ from what is declared, and the function that puts them right."""
+    """Chains that differ from what is declared, and the function that corrects them."""
 
     place: str  # an iptables program such as ip6tables-nft, or an nftables table
-    chains: Mapping[Chain, bool]  # True if rules of ours belong in it
+    chains: Mapping[Chain, bool]  # True if the chain should have rules of ours
     apply: Callable[[], object]
 
     def __str__(self) -> str:

@@ -1,4 +1,4 @@
-"""Wiring a pod with an ipvlan link on its ENI for the VPC, beside a veth pair for all else.
+"""Connects a pod with an ipvlan link on its ENI for VPC traffic, and a veth pair for the rest.
 
 The pair is wired as in `veth`, and has the pod's addresses too. So a pod that loses its ipvlan
 link, or a route on that link, keeps all its traffic.
@@ -28,7 +28,7 @@ _NAMESPACE_GONE = (*_GONE, errno.EINVAL)
 
 
 def lacking(families: tuple[int, ...]) -> str | None:
-    """What this kernel lacks for it, found by trying in a namespace that is then thrown away."""
+    """Tests ipvlan in a temporary namespace. Returns what the kernel lacks, or None."""
     with scratch() as namespace:
         netlink = namespace.netlink
         macs = {"mac": bytes([2] * 6), "peer_mac": bytes([6] * 6)}
@@ -81,11 +81,11 @@ def cut(host: Netlink, pod: WiredPod) -> None:
 
 
 def detach(host: Netlink, allocation: Allocation) -> None:
-    """Takes the pod off its ENIs, wherever its namespace is by now."""
+    """Disconnects the pod from its ENIs, even if the path of its namespace is no longer valid."""
     with contextlib.suppress(BadNamespace), PodNamespace.of(allocation) as namespace:
         if _disconnect(namespace, allocation):
             return
-    # From outside, a link can only be deleted, which takes the kernel much longer.
+    # From outside its namespace, a link can only be deleted, which is much slower.
     for nsid in kernel.namespace_ids(host):
         if links := links_of(kernel.ipvlans_in(host, nsid), allocation).values():
             deletions = [requests.delete_link(index=link.ifindex, nsid=nsid) for link in links]
@@ -94,7 +94,7 @@ def detach(host: Netlink, allocation: Allocation) -> None:
 
 
 def remove_strays(host: Netlink, found: Snapshot, known: Container[Sandbox]) -> list[Allocation]:
-    """Deletes the links of other sandboxes, which would keep their addresses from new pods."""
+    """Deletes the links of unknown sandboxes, so that new pods can use their addresses."""
     strays = []
     for nsid in kernel.namespace_ids(host):
         for link in kernel.ipvlans_in(host, nsid):
@@ -115,7 +115,7 @@ def delete_pending(host: Netlink) -> None:
 
 
 def faults(found: Snapshot, namespace: PodNamespace, pod: WiredPod) -> Iterator[str]:
-    """Whatever is wrong with one pod, on the host and inside it."""
+    """Describes each fault of one pod, on the host and inside it."""
     yield from veth.faults(found, namespace, pod)
     inside = kernel.snapshot(namespace.netlink, pod.families)
     if veth.ends(found, inside, pod):
@@ -149,15 +149,15 @@ def follow(host: Netlink, namespace: PodNamespace, pod: WiredPod) -> str | None:
             for uplink in pod.uplinks:
                 _attach(host, namespace, allocation, uplink)
         except KernelError:
-            _disconnect(namespace, allocation)  # or the next attempt would think it complete
+            _disconnect(namespace, allocation)  # or the next attempt would skip this pod
             raise
         return "an ipvlan link was missing, or on another ENI"
     changes, repaired = [], None
     for uplink in pod.uplinks:
         link = links[uplink.addresses[0]]
         if link.up:
-            changes += _rerouting(inside, allocation, uplink, PodLinks(pair, link.ifindex))
-        # Whenever an ENI's MTU is set, the kernel gives it to the links on it too.
+            changes += _route_changes(inside, allocation, uplink, PodLinks(pair, link.ifindex))
+        # Whenever an ENI's MTU is set, the kernel copies it to the ENI's ipvlan links.
         if allocation.mtu != link.mtu == uplink.parent.mtu:
             changes.append(requests.set_link(None, index=link.ifindex, mtu=allocation.mtu))
             repaired = f"its ipvlan link had MTU {link.mtu}, not {allocation.mtu}"
@@ -166,7 +166,7 @@ def follow(host: Netlink, namespace: PodNamespace, pod: WiredPod) -> str | None:
 
 
 def links_of(links: Iterable[Link], allocation: Allocation) -> dict[Ip, Link]:
-    """The sandbox's ipvlan links among a pod's, by the first address that each carries."""
+    """Finds the sandbox's ipvlan links in `links`. The key is each link's first address."""
     return {
         named.address: link
         for link in links
@@ -205,7 +205,7 @@ def _faults_of(
             yield f"the IPv{address.version} nftables table {table} is gone or changed"
 
 
-def _rerouting(
+def _route_changes(
     inside: Snapshot, allocation: Allocation, uplink: Uplink, links: PodLinks
 ) -> list[bytes]:
     wanted = list(ipvlan_declared.direct_routes(allocation, uplink, links))
@@ -224,20 +224,20 @@ def _attach(host: Netlink, namespace: PodNamespace, allocation: Allocation, upli
     inside, first = namespace.netlink, uplink.addresses[0]
     name = naming.ipvlan_name(allocation, first)
     if kernel.has_link(inside, name):
-        veth.delete_pending(inside)  # a link that was just cut off may still hold the name
+        veth.delete_pending(inside)  # a link that is pending deletion may still hold the name
         if kernel.has_link(inside, name):
             raise veth.name_taken(name)
-    # The kernel refuses a name that the host has, although the link is not for the host.
+    # The kernel refuses a name that exists on the host, although the link is created in the pod.
     made = naming.spare_name("new", allocation.sandbox) if kernel.has_link(host, name) else name
     parent, mtu = uplink.parent.ifindex, allocation.mtu
     creation = requests.add_ipvlan(name=made, parent=parent, netns=namespace.file, mtu=mtu)
     host.change(f"create an ipvlan link on {uplink.eni.id}", [creation])
     ifindex = inside.ifindex(made)
-    # Before it has an address, so that `detach` finds any link that holds one.
+    # Set the alias before any address, so that `detach` finds every link that has an address.
     alias = naming.alias(replace(allocation, address=first, second=None))
-    naming_it = [requests.set_link(None, index=ifindex, alias=alias)]
-    naming_it.append(requests.set_link(None, index=ifindex, name=name))
-    inside.change(f"name {name}", naming_it)
+    renaming = [requests.set_link(None, index=ifindex, alias=alias)]
+    renaming.append(requests.set_link(None, index=ifindex, name=name))
+    inside.change(f"name {name}", renaming)
     _configure(namespace, allocation, uplink, ifindex)
 
 
@@ -270,7 +270,7 @@ def _disconnect(namespace: PodNamespace, allocation: Allocation) -> bool:
     """Undoes `_attach`, but does not delete the links yet. False if none is in this namespace."""
     inside = kernel.snapshot(namespace.netlink)
     indexes = [link.ifindex for link in links_of(inside.links.values(), allocation).values()]
-    # Even a link that is down keeps its addresses from every other link on the ENI.
+    # No other link on the ENI can use a link's addresses, even while that link is down.
     changes = [own.delete() for own in inside.addresses if own.ifindex in indexes]
     changes += [requests.set_link(False, index=index, group=PENDING_DELETION) for index in indexes]
     for rule in inside.rules:

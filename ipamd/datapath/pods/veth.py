@@ -1,4 +1,4 @@
-"""Wiring a pod with a veth pair: making, cutting, renaming and checking it."""
+"""Connects a pod with a veth pair. Also disconnects, renames, checks and repairs the pair."""
 
 import errno
 import os
@@ -25,7 +25,7 @@ from ipamd.model import Allocation
 PENDING_DELETION = 0x64656164
 
 _GONE = (errno.ENODEV, errno.ENOENT, errno.ESRCH)
-_LEAST_IPV6_MTU = 1280
+_MIN_IPV6_MTU = 1280
 
 
 class Ends(NamedTuple):
@@ -35,7 +35,7 @@ class Ends(NamedTuple):
 
 
 class Interface(NamedTuple):
-    """One link of a sandbox, as the runtime is told of it."""
+    """One link of a sandbox, as it is reported to the container runtime."""
 
     name: str
     mac: str
@@ -44,7 +44,7 @@ class Interface(NamedTuple):
 
 
 def wire(host: Netlink, namespace: PodNamespace, pod: WiredPod, keep_ipv6: bool) -> Ends:
-    """If it fails, it leaves only a link that is down, for `delete_pending`."""
+    """After a failure, only a link that is down remains. `delete_pending` deletes it."""
     with joined(host, namespace, pod, keep_ipv6) as pair:
         return pair
 
@@ -61,13 +61,13 @@ def interfaces(pod: WiredPod, pair: Ends) -> list[Interface]:
 def joined(
     host: Netlink, namespace: PodNamespace, pod: WiredPod, keep_ipv6: bool
 ) -> Iterator[Ends]:
-    """The alias is set after the block, so a pod whose veth has one is completely wired."""
+    """Sets the veth's alias after the `with` block, so an alias means that wiring is complete."""
     allocation = pod.allocation
     ipv6 = next((address for address in allocation.addresses if address.version == 6), None)
-    if ipv6 and allocation.mtu < _LEAST_IPV6_MTU:
+    if ipv6 and allocation.mtu < _MIN_IPV6_MTU:
         raise KernelError(
             f"an MTU of {allocation.mtu} is too small for IPv6",
-            f"set the network configuration's mtu to {_LEAST_IPV6_MTU} or more",
+            f"set the network configuration's mtu to {_MIN_IPV6_MTU} or more",
         )
     host_mac, pod_mac = _random_mac(), _random_mac()
     _create(host, namespace, allocation, host_mac, pod_mac)
@@ -82,7 +82,7 @@ def joined(
         ifindex = namespace.netlink.ifindex(naming.pod_end(allocation))
         inside = [requests.set_link(True, index=ifindex)]
         for item in veth_declared.items(allocation, ifindex, host_mac.hex(":")):
-            # The routes are appended, so that they replace none of another plugin's.
+            # The routes are appended, so that they do not replace another plugin's routes.
             inside.append(item.append() if isinstance(item, Route) else item.add())
         host.change(f"set {allocation.veth} up", outside)
         namespace.netlink.change("configure the pod's interface", inside)
@@ -102,11 +102,11 @@ def label(host: Netlink, pod: WiredPod) -> None:
 
 
 def cut(host: Netlink, pod: WiredPod) -> None:
-    """Stops the pod's traffic now. Its routes go down with the link."""
+    """Stops the pod's traffic now. The kernel deletes its routes when the link goes down."""
     rules = declared.pod_rules(pod)
     for address in pod.allocation.vpc_addresses:
         if pod.eni_of(address) is None:
-            # It may have a rule for the ENI that it was on. Table 0 matches any.
+            # The address may still have a rule for its former ENI. Table 0 matches any table.
             rules.append(Rule.coming_from(only(address), declared.FROM_POD, 0))
     changes = [rule.delete() for rule in rules]
     if pod.ifindex:
@@ -117,7 +117,7 @@ def cut(host: Netlink, pod: WiredPod) -> None:
 
 
 def _remove_source_rules(allocation: Allocation) -> None:
-    """The pod may live on without this interface. Table 0 matches any."""
+    """The pod may keep running without this interface. Table 0 matches any table."""
     deletions = [veth_declared.source_rule(address, 0).delete() for address in allocation.addresses]
     with suppress(BadNamespace), PodNamespace.of(allocation) as namespace:
         namespace.netlink.change("delete the pod's rules", deletions, tolerate=_GONE)
@@ -149,7 +149,7 @@ def ends(found: Snapshot, inside: Snapshot, pod: WiredPod) -> Ends | None:
 
 
 def faults(found: Snapshot, namespace: PodNamespace, pod: WiredPod) -> Iterator[str]:
-    """Whatever is wrong with one pod, on the host and inside it."""
+    """Describes each fault of one pod, on the host and inside it."""
     inside = kernel.snapshot(namespace.netlink, pod.families)
     pair = ends(found, inside, pod)
     if pair is None:
@@ -252,7 +252,7 @@ def _create(
     )
     if not host.attempt([request]):
         return
-    # A link that was just cut off may still hold one of the names.
+    # A link that is pending deletion may still hold one of the names.
     delete_pending(host)
     delete_pending(namespace.netlink)
     try:

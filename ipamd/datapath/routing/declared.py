@@ -1,4 +1,4 @@
-"""What the kernel should hold, as a function of the node's state.
+"""The configuration that the kernel should have, as a function of the node's state.
 
 ADD, start-up, repair and CHECK all work from this one description. This module has the host's
 links, routes, rules and sysctls. NAT is in `nat.declared`, and the inside of a pod in
@@ -33,14 +33,14 @@ from ipamd.model import Allocation, Eni, Instance, is_egress
 TO_POD = 512
 TO_LOCAL_NETWORK = 1020
 MARKED_FOR_ENI = 1021
-SPARED = 1023
+SNAT_EXCLUDED = 1023
 MARKED = 1024
 AFTER_MARKED = 1025
 TO_EXTERNAL_SERVICE = 1535
 FROM_POD = 1536
 FROM_ENI = 32765
 # The rules at these priorities work together with the rules of NAT.
-FOR_MARKS = (TO_LOCAL_NETWORK, MARKED_FOR_ENI, SPARED, MARKED, AFTER_MARKED)
+FOR_MARKS = (TO_LOCAL_NETWORK, MARKED_FOR_ENI, SNAT_EXCLUDED, MARKED, AFTER_MARKED)
 
 _LARGEST_MTU = 9001
 
@@ -59,7 +59,7 @@ Item = LinkUp | Address | Route | Rule | Sysctl
 
 
 class Uplink(NamedTuple):
-    """One of a pod's ipvlan links: the ENI that it is on, and what decides the routes by it."""
+    """One of a pod's ipvlan links: its ENI, and the data that its routes depend on."""
 
     addresses: tuple[Ip, ...]
     eni: Eni
@@ -71,8 +71,8 @@ class Uplink(NamedTuple):
 class WiredPod(NamedTuple):
     allocation: Allocation
     ifindex: int  # of its host veth
-    eni: Eni | None  # the one that holds its IPv4 address, if any does
-    eni6: Eni | None = None  # the one that holds its IPv6 address
+    eni: Eni | None  # the ENI that has its IPv4 address, if any
+    eni6: Eni | None = None  # the ENI that has its IPv6 address
     uplinks: tuple[Uplink, ...] = ()  # of an ipvlan pod, if all its ENIs have links
 
     @classmethod
@@ -93,7 +93,7 @@ class WiredPod(NamedTuple):
     def with_uplinks(
         self, settings: Settings, instance: Instance, link_with_mac: Callable[[str], Link | None]
     ) -> Self:
-        """One for each ENI: a dual-stack pod's addresses may be on two."""
+        """Adds an uplink for each ENI. A dual-stack pod's addresses may be on two ENIs."""
         if self.allocation.datapath != "ipvlan":
             return self
         uplinks = []
@@ -122,7 +122,7 @@ class FamiliesInUse(NamedTuple):
 
     @property
     def families(self) -> tuple[int, ...]:
-        """Those that the node routes. Every ENI has an IPv4 address, whatever the pods have."""
+        """The families that the node routes. Every ENI has an IPv4 address, even if no pod does."""
         return tuple(sorted({4, *self.native, *self.egress}))
 
 
@@ -142,13 +142,13 @@ class Node:
 
     @cached_property
     def eni_mtu(self) -> int:
-        """It stays as high as any pod's, since that pod's peers go on sending such packets."""
+        """At least the largest MTU of any pod, because its peers still send packets that large."""
         of_pods = (min(pod.allocation.mtu, _LARGEST_MTU) for pod in self.pods)
         return max([self.settings.eni_mtu, *of_pods])
 
     @property
     def does_snat(self) -> bool:
-        """For pods' IPv4 addresses. A pod's own IPv6 address is valid everywhere."""
+        """Whether pods' IPv4 addresses get SNAT. A pod's own IPv6 address never needs it."""
         return 4 in self.in_use.native and not self.settings.external_snat
 
     @property
@@ -180,7 +180,7 @@ def table_of(eni: Eni) -> int:
 
 
 def own_addresses(node: Node, found: Snapshot) -> list[OwnAddress]:
-    """An ENI that we do not manage has the route table that the host has made for it."""
+    """The node's addresses. An unmanaged ENI uses the route table that the host made for it."""
     on_links: dict[int, set[Ip]] = {}
     for each in found.addresses:
         if not each.address.is_link_local:
@@ -215,7 +215,7 @@ def tables_by_link(found: Snapshot) -> dict[tuple[int, int], int]:
 
 
 def _numbered(enis: Sequence[Eni]) -> list[tuple[Eni, int]]:
-    """An ENI's number in marks is its device number. ENIs of other cards take what is left."""
+    """An ENI's number in marks is its device number. ENIs of other cards get unused numbers."""
     numbers = range(marks.LAST_ENI_NUMBER, -1, -1)
     usual = {
         eni.device: eni
@@ -228,12 +228,12 @@ def _numbered(enis: Sequence[Eni]) -> list[tuple[Eni, int]]:
 
 
 def ipv6_on(link: str) -> list[Sysctl]:
-    """For a link whose routes are ours alone, so that no router advertisement may add one."""
+    """Enables IPv6 on a link, but not router advertisements: only we may add its routes."""
     return [Sysctl(f"net/ipv6/conf/{link}/{name}", "0") for name in ("accept_ra", "disable_ipv6")]
 
 
 def gateway_address(pod: WiredPod) -> Address:
-    """The host asks for the pod's MAC from this. One that the kernel made would wait for DAD."""
+    """The host's source for neighbour discovery. A kernel-generated address would wait for DAD."""
     return Address(pod.ifindex, POD_GATEWAY6, 64)
 
 
@@ -250,18 +250,18 @@ def pod_rules(pod: WiredPod) -> list[Rule]:
         own, eni = only(address), pod.eni_of(address)
         rules.append(Rule.going_to(own, TO_POD, MAIN_TABLE))
         if eni and not eni.is_primary:
-            # The VPC drops a packet that leaves by an ENI which does not hold its source.
+            # The VPC drops a packet that leaves through an ENI without its source address.
             rules.append(Rule.coming_from(own, FROM_POD, table_of(eni)))
     return rules
 
 
 def forwards(link: str) -> Sysctl:
-    """IPv4 goes by the setting of the link on which a packet arrives."""
+    """For IPv4, the kernel uses the forwarding setting of the link on which a packet arrives."""
     return Sysctl(f"net/ipv4/conf/{link}/forwarding", "1")
 
 
 def loose(link: str) -> Sysctl:
-    """The link takes packets whose source has its route by another."""
+    """The link accepts a packet even if the route to its source uses another link."""
     return Sysctl(f"net/ipv4/conf/{link}/rp_filter", "2")
 
 
@@ -288,14 +288,14 @@ def for_eni(eni: Eni, node: Node, found: Snapshot) -> Iterator[Item]:
         return
     yield LinkUp(link.ifindex, node.eni_mtu)
     yield forwards(link.name)
-    # Translated traffic arrives on any ENI for a pod whose own table leads out by another.
+    # After DNAT, a pod's traffic can arrive on one ENI while its route table uses another.
     yield loose(link.name)
     if eni.is_primary:
         return
     yield Address(link.ifindex, eni.address, eni.subnet.cidr.prefixlen)
     yield Route(table, only(eni.subnet.gateway), link.ifindex)
     yield Route(table, ANYWHERE[4], link.ifindex, eni.subnet.gateway)
-    # Whether or not it has a prefix yet, so that the first pod of one need not wait for this.
+    # Configure IPv6 even before the ENI has a prefix, so that its first pod does not wait.
     if 6 in node.in_use.native:
         # Until its link-local address has passed DAD, the link cannot ask for the router's MAC.
         yield Sysctl(f"net/ipv6/conf/{link.name}/accept_dad", "0")
@@ -310,14 +310,14 @@ def default_route6(eni: Eni, link: Link) -> Route:
 def for_node(node: Node, found: Snapshot) -> Iterator[Item]:
     settings, families = node.settings, node.in_use.families
     if 6 in families and (primary := found.link_with_mac(node.instance.mac)):
-        # First, since forwarding makes a link with less drop the default route that it learnt.
+        # Set this first: with a lower accept_ra, forwarding deletes the learned default route.
         yield Sysctl(f"net/ipv6/conf/{primary.name}/accept_ra", "2")
     for family in families:
         yield Sysctl(FORWARDING[family], "1")
     yield forwards("default")
     yield from _rules_for_marks(node, found)
     for cidr in settings.external_service_cidrs:
-        # The main table's default route and its route to the subnet lead out by the primary ENI,
+        # The main table's default route and its route to the subnet use the primary ENI,
         # where the VPC would drop a packet that has a secondary ENI's source.
         for part in _without(cidr, node.instance.subnet.cidr):
             yield Rule.going_to(part, TO_EXTERNAL_SERVICE, MAIN_TABLE)._replace(skips_default=True)
@@ -327,16 +327,16 @@ def _rules_for_marks(node: Node, found: Snapshot) -> Iterator[Rule]:
     """Routing comes after DNAT, so these rules see a connection's real destination.
 
     No hook of iptables runs between DNAT and routing. So a first packet is marked whatever its
-    destination, and the rules at SPARED take it past the rule at MARKED if it will get no SNAT.
+    destination. If that is excluded from SNAT, a rule at SNAT_EXCLUDED skips the rule at MARKED.
     """
     connmark = node.settings.connmark
     if node.does_snat:
         yield Rule.for_all(4, AFTER_MARKED, 0)._replace(goto=0)
         mark = marks.by_destination(connmark)
         for cidr in node.excluded_from_snat:
-            # The kernel takes a rule without a destination for a copy of any other rule here.
+            # Split 0.0.0.0/0: the kernel treats a rule without a destination as a duplicate.
             for part in [cidr] if cidr.prefixlen else cidr.subnets():
-                yield Rule(SPARED, 0, ANYWHERE[4], part, mark, AFTER_MARKED)
+                yield Rule(SNAT_EXCLUDED, 0, ANYWHERE[4], part, mark, AFTER_MARKED)
     if node.marks_replies:
         yield from _rules_for_replies(node, found)
     for family in node.in_use.families if node.uses_marks else ():
@@ -347,7 +347,7 @@ def _rules_for_marks(node: Node, found: Snapshot) -> Iterator[Rule]:
 
 
 def _rules_for_replies(node: Node, found: Snapshot) -> Iterator[Rule]:
-    """A reply from an ENI's address leaves by that ENI, unless the client is behind another link.
+    """A reply from an ENI's address uses that ENI, unless the client is behind another link.
 
     Such a link is a bridge or a tunnel of the host.
     """
@@ -374,7 +374,7 @@ def _without(cidr: IPv4Network, part: IPv4Network) -> list[IPv4Network]:
 
 
 def everything(node: Node, found: Snapshot) -> dict[Item, str]:
-    """Each item, with the name of what it serves. They can be made in this order, sysctls first."""
+    """Maps each item to its pod, ENI or node. Apply the sysctls first, then the rest in order."""
     items = dict.fromkeys(for_node(node, found), "the node")
     for eni in node.enis:
         items |= dict.fromkeys(for_eni(eni, node, found), eni.id)

@@ -1,4 +1,4 @@
-"""Where the kernel differs from what is declared, and the change that ends each difference."""
+"""Finds where the kernel differs from the declared configuration, and repairs each difference."""
 
 import errno
 from collections.abc import Collection, Iterator, Sequence
@@ -16,8 +16,8 @@ from ipamd.model import is_egress
 
 _MAIN_PRIORITY = 32766
 # Above what DHCP clients use, so that the host's own default route wins once it is back.
-_STAND_IN_METRIC = 32000
-_ALREADY_SO = (errno.EEXIST, errno.ESRCH, errno.ENOENT)
+_FALLBACK_METRIC = 32000
+_ALREADY_DONE = (errno.EEXIST, errno.ESRCH, errno.ENOENT)
 
 
 class Drift(NamedTuple):
@@ -26,7 +26,7 @@ class Drift(NamedTuple):
     cause: str
     fix: bytes | Sysctl
     link: str = ""  # the name of the link that it sets up
-    # It removes a rule for marks, which packets need until the rules of NAT have changed too.
+    # The fix removes a routing rule for marks. Packets need it until the NAT rules have changed.
     after_nat: bool = False
 
     def __str__(self) -> str:
@@ -34,9 +34,9 @@ class Drift(NamedTuple):
 
 
 def compare(node: Node, found: Snapshot) -> list[Drift]:
-    """What is missing comes first, so that traffic never lacks a way while it is fixed."""
+    """Missing items come before removals, so that traffic always has a route during the repair."""
     wanted = declared.everything(node, found)
-    if sysctl.read(FORWARDING[4]) == "0":  # turning it on turns it on for every link
+    if sysctl.read(FORWARDING[4]) == "0":  # setting ip_forward also sets it for every link
         wanted = {item: subject for item, subject in wanted.items() if not _is_per_link(item)}
     return [
         *filter(None, (missing(item, subject, found) for item, subject in wanted.items())),
@@ -48,7 +48,7 @@ def compare(node: Node, found: Snapshot) -> list[Drift]:
 
 
 def repair(netlink: Netlink, drifts: Sequence[Drift]) -> list[tuple[Drift, str]]:
-    """Returns those that could not be repaired, each with the reason."""
+    """Returns the drifts that could not be repaired, each with the reason."""
     failed = []
     for drift in drifts:
         if isinstance(drift.fix, Sysctl):
@@ -62,7 +62,7 @@ def repair(netlink: Netlink, drifts: Sequence[Drift]) -> list[tuple[Drift, str]]
     return failed + [
         (changes[refusal.position][0], refusal.text)
         for refusal in netlink.attempt([fix for _, fix in changes])
-        if refusal.errno not in _ALREADY_SO
+        if refusal.errno not in _ALREADY_DONE
     ]
 
 
@@ -90,7 +90,7 @@ def _is_per_link(item: Item) -> bool:
 
 
 def with_default_route(found: Snapshot) -> set[int]:
-    """The families in which the host has one."""
+    """The families in which the host has a default route."""
     return {r.family for r in found.routes if r.table == MAIN_TABLE and r.is_default}
 
 
@@ -102,16 +102,16 @@ def stand_in_default_routes(node: Node, found: Snapshot, families: Collection[in
         return []
     subnet = node.instance.subnet
     routes = (
-        Route(MAIN_TABLE, subnet.cidr, link.ifindex, metric=_STAND_IN_METRIC),
-        Route(MAIN_TABLE, ANYWHERE[4], link.ifindex, subnet.gateway, _STAND_IN_METRIC),
-        Route(MAIN_TABLE, ANYWHERE[6], link.ifindex, VPC_GATEWAY6, _STAND_IN_METRIC),
+        Route(MAIN_TABLE, subnet.cidr, link.ifindex, metric=_FALLBACK_METRIC),
+        Route(MAIN_TABLE, ANYWHERE[4], link.ifindex, subnet.gateway, _FALLBACK_METRIC),
+        Route(MAIN_TABLE, ANYWHERE[6], link.ifindex, VPC_GATEWAY6, _FALLBACK_METRIC),
     )
     drifts = (missing(route, "the node", found) for route in routes if route.family in lost)
     return list(filter(None, drifts))
 
 
 def _missing_main_rules(node: Node, found: Snapshot) -> Iterator[Drift]:
-    """`ip rule flush` takes the kernel's own rule for the main table along with ours."""
+    """`ip rule flush` also deletes the kernel's own rule for the main table."""
     for family in node.in_use.families:
         main = Rule.for_all(family, _MAIN_PRIORITY, MAIN_TABLE)
         if not any(rule._replace(priority=_MAIN_PRIORITY) == main for rule in found.rules):
@@ -147,14 +147,14 @@ def _stale_rules(node: Node, found: Snapshot, wanted: dict[Item, str]) -> Iterat
 
 
 def is_for_marks(rule: Rule) -> bool:
-    """Whether it has the shape of one of our rules for marks, under any settings."""
+    """Whether the rule has the form of one of our rules for marks, under any settings."""
     if not rule.plain or rule.source.prefixlen:
         return False
     has_bits = rule.mark is not None and rule.mark.value == rule.mark.mask
     match rule.priority:
         case declared.MARKED_FOR_ENI:
             return rule.mark is not None and marks.could_be_by_eni(rule.mark)
-        case declared.SPARED:
+        case declared.SNAT_EXCLUDED:
             return rule.mark is not None and rule.goto == declared.AFTER_MARKED
         case declared.MARKED:
             return has_bits and rule.table == MAIN_TABLE
@@ -166,7 +166,7 @@ def is_for_marks(rule: Rule) -> bool:
 
 
 def _is_ours(rule: Rule, node: Node, found: Snapshot) -> bool:
-    """A rule has no owner's mark, so ours are those of our shapes at our priorities."""
+    """A rule does not record its owner, so we recognise ours by their priority and form."""
     subject = rule.destination if rule.priority == declared.TO_POD else rule.source
     address = subject.network_address
     ranges: list[Network] = [*node.instance.vpc_cidrs, *(p for e in node.enis for p in e.prefixes6)]
@@ -182,12 +182,12 @@ def _is_ours(rule: Rule, node: Node, found: Snapshot) -> bool:
         case declared.TO_EXTERNAL_SERVICE if rule.family == 4:
             return rule.table == MAIN_TABLE and not rule.source.prefixlen
         case declared.FROM_POD:
-            # While we do not know a pod's ENI, the rule that it has is the best there is.
+            # While we do not know a pod's ENI, keep its existing rule.
             return in_vpc and not any(
                 address in pod.allocation.addresses and pod.eni_of(address) is None
                 for pod in node.pods
             )
         case declared.FROM_ENI if rule.family == 4:
-            # `ip rule add` picks this priority too, for an ENI that somebody else looks after.
+            # `ip rule add` picks this priority too, for an ENI that other software manages.
             return in_vpc and all(own.address != address for own in found.addresses)
     return False

@@ -1,4 +1,4 @@
-"""Gives the host's IPv6 sysctls their former values once no pod needs ours."""
+"""Restores the host's previous IPv6 sysctl values when no pod needs ours any more."""
 
 from collections.abc import Iterable
 
@@ -11,7 +11,7 @@ from ipamd.datapath.routing.drift import Drift
 
 
 def before_change(node: Node, drifts: Iterable[Drift]) -> dict[str, str]:
-    """The present values of those that mending will change. A pod's own go with its veth."""
+    """The current values of the sysctls that repair will change, except those of pods' veths."""
     subjects = {"the node", *(eni.id for eni in node.enis)}
     names = (d.fix.name for d in drifts if isinstance(d.fix, Sysctl) and d.subject in subjects)
     return {
@@ -22,7 +22,7 @@ def before_change(node: Node, drifts: Iterable[Drift]) -> dict[str, str]:
 
 
 def restore(former: dict[str, str], node: Node, found: Snapshot) -> dict[str, str]:
-    """Returns the former values of those that are still needed. Raises KernelError."""
+    """Returns the saved values of the sysctls that are still needed. Raises KernelError."""
     if not former or 6 in node.in_use.native:
         return former
     needed = {item.name for item in declared.everything(node, found) if isinstance(item, Sysctl)}
@@ -34,7 +34,7 @@ def restore(former: dict[str, str], node: Node, found: Snapshot) -> dict[str, st
 
 
 def _routes_for_others(node: Node, found: Snapshot) -> bool:
-    """Other software may have come to rely on forwarding, since it found that on."""
+    """Whether other links have IPv6 routes. Their software may now rely on forwarding."""
     macs = {eni.mac for eni in (*node.enis, *node.unmanaged)}
     pods = {pod.ifindex for pod in node.pods}
     others = {i for i, link in found.links.items() if link.mac not in macs and link.name != "lo"}
