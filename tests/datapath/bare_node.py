@@ -57,6 +57,7 @@ def first_packets():
             with namespace.entered():
                 inside = udp()
             pod = wire(number, namespace)
+            eventually(lambda n=number: veth.is_local(namespace, PODS[n]), every=0)
             outside.sendto(b"x", (str(PODS[number]), inside.getsockname()[1]))
             inside.sendto(*inside.recvfrom(1))
             assert outside.recvfrom(1)[1][0] == str(PODS[number])

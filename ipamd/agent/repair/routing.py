@@ -23,7 +23,7 @@ from ipamd.datapath.netlink.kernel import Link, Snapshot
 from ipamd.datapath.netlink.monitor import Monitor
 from ipamd.datapath.pods import naming
 from ipamd.datapath.routing import declared, drift, ipv6_sysctls
-from ipamd.datapath.routing.declared import FamiliesInUse, Node
+from ipamd.datapath.routing.declared import TO_LOCAL_NETWORK, FamiliesInUse, Node
 from ipamd.datapath.routing.drift import Drift
 from ipamd.errors import KernelError, some
 from ipamd.pool.eni_states import EniState
@@ -63,7 +63,7 @@ class RoutingRepair:
         # What the last comparison found. The first reads both families, for earlier settings.
         self._families: tuple[int, ...] = BOTH
         self._eni_links: dict[int, Link] = {}
-        self._unmanaged_links: set[int] = set()
+        self._other_links: set[int] = set()
         self._macs_with_tables: set[str] | None = None
         self._had_default_route: set[int] = set()
         self._for_node: set[declared.Item] = set()
@@ -221,7 +221,10 @@ class RoutingRepair:
         links = {eni.id: link for eni in node.enis if (link := found.link_with_mac(eni.mac))}
         self._eni_links = {link.ifindex: link for link in links.values()}
         others = (found.link_with_mac(eni.mac) for eni in node.unmanaged)
-        self._unmanaged_links = {link.ifindex for link in others if link}
+        self._other_links = {link.ifindex for link in others if link}
+        # When a bridge or tunnel is deleted, the kernel reports its address but not its routes.
+        local = {rule.destination for rule in found.rules if rule.priority == TO_LOCAL_NETWORK}
+        self._other_links |= {r.ifindex for r in found.routes if r.destination in local}
         # A link that has gone may be a detached ENI. A link that the host has just given a route
         # table may be an attached one. Metadata would show both some seconds later.
         lost = any(eni.id not in links for eni in self._state.ready_enis())
@@ -245,7 +248,7 @@ class RoutingRepair:
 
     def _read_notices(self) -> None:
         self._listen()
-        notices = self._monitor.read({*self._eni_links, *self._unmanaged_links})
+        notices = self._monitor.read({*self._eni_links, *self._other_links})
         # Every state counts, since a link that went down and came up again has lost its routes.
         # The kernel also reports an unchanged ENI whenever an ipvlan link comes or goes.
         eni_changed = any(self._eni_links.get(ln.ifindex, ln) != ln for ln in notices.states)
