@@ -160,7 +160,7 @@ def _section(kind: type[_S], fields: Any, where: str) -> _S:
         place = ".".join(map(str, fault["loc"])) or "the content"
         why = "it should be a mapping" if fault["type"] == "model_type" else fault["msg"]
         raise Problem(
-            f"in {where}, {place} is wrong ({why})", "mend it, as with `kubectl config`"
+            f"in {where}, {place} is wrong ({why})", "correct it, for example with `kubectl config`"
         ) from None
 
 

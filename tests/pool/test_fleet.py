@@ -9,8 +9,9 @@ from pathlib import Path
 
 import pytest
 
-from ipamd.pool.address_table import AddressTable
+from ipamd import config
 from scripts.benchmarks import fleet
+from scripts.benchmarks.fleet import daemon
 from scripts.benchmarks.fleet.account import THROTTLED, Account, Range, Refusal
 from scripts.benchmarks.fleet.clock import VirtualLoop
 from scripts.benchmarks.fleet.scenarios import SCENARIOS, Arrival, Node, Scenario
@@ -94,9 +95,6 @@ def test_the_model_settles_where_its_setting_says(policy, held):
 
 
 def test_an_address_that_is_handed_out_too_soon_ends_the_run(monkeypatch):
-    release = AddressTable.release
-    monkeypatch.setattr(
-        AddressTable, "release", lambda table, sandbox, *_: release(table, sandbox, 0)
-    )
+    monkeypatch.setattr(daemon, "_SETTINGS", config.load({"IP_COOLDOWN_PERIOD": "0"}))
     with pytest.raises(AssertionError, match="while it was cooling"):
         simulate(one_node(0, [Arrival(0, 0, 1), *[Arrival(5, 0)] * 10]), OURS, 1)

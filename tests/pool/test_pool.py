@@ -344,6 +344,19 @@ def test_a_lost_ipv6_prefix_gets_a_new_eni_if_none_is_left_in_its_subnet():
     assert world.cloud.holder(pod.address).subnet == lost.subnet
 
 
+def test_an_eni_without_a_link_is_not_removed_while_its_ipv6_prefix_is_being_assigned():
+    world = World(targets(), families=(6,))
+    world.wait(1)
+    world.links_come_up = False
+    world.add(pool="red")
+    for _ in range(400):
+        for call in [call for call in world.calls if not isinstance(call.step, AssignPrefix6)]:
+            world.answer(call)
+        world.now += 1
+        world.turn()
+    assert ([type(call.step) for call in world.calls], world.count(Remove)) == ([AssignPrefix6], 0)
+
+
 def test_a_dual_stack_pod_gets_both_addresses_or_neither():
     world = World(targets(), families=(4, 6))
     world.add()

@@ -28,6 +28,6 @@ async def watch(ec2: Ec2, state: NodeState) -> None:
             continue
         failures = 0
         if cidrs != state.instance.peered_cidrs:
-            log.info("peered VPCs, spared SNAT: %s", ", ".join(map(str, cidrs)) or "none")
+            log.info("peered VPCs, excluded from SNAT: %s", ", ".join(map(str, cidrs)) or "none")
             state.set_peered_cidrs(cidrs)
         await asyncio.sleep(_SECONDS * random.uniform(0.5, 1.5))

@@ -167,7 +167,7 @@ def _leaving_the_vpc(node: Node, family: int, primary: str) -> _ChainRules:
     for cidr in node.excluded_from_snat:
         there = (rules.Destination(cidr),) if cidr.prefixlen else ()
         kind = "" if cidr in instance.vpc_cidrs else " EXCLUSION"
-        yield OUTBOUND, _rule("spared SNAT", Verdict.RETURN, *there)
+        yield OUTBOUND, _rule("excluded from SNAT", Verdict.RETURN, *there)
         yield SNAT, _rule(f"AWS SNAT CHAIN{kind}", Verdict.RETURN, *there)
     yield OUTBOUND, _rule("cannot get SNAT", Verdict.DROP, Is.INVALID)
     yield OUTBOUND, _rule("leaves the VPC", rules.SetConnmark(by_primary))

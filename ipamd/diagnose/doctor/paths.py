@@ -28,7 +28,7 @@ def check(node: NodeSnapshot) -> Results:
     ]
     primary = {eni.id for eni in node.declared.enis if eni.is_primary}
     if node.nat_changes or faulty & {"the node", *primary}:
-        raise Unknown("the host is not as declared, or is changing", "mend that first")
+        raise Unknown("the host is not as declared, or is changing", "repair that first")
     for pod in pods:
         for address, destination in _probes(node, pod):
             try:
