@@ -255,6 +255,7 @@ def _drain(listener):
     listener.setblocking(False)
     with contextlib.suppress(BlockingIOError):
         while True:
-            listener.accept()[0].close() if listener.type == socket.SOCK_STREAM else listener.recv(
-                1
-            )
+            if listener.type == socket.SOCK_STREAM:
+                listener.accept()[0].close()
+            else:
+                listener.recv(1)

@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import os
 import subprocess
 import sys
 
@@ -53,8 +54,10 @@ def run(site, proxy, backend, external_snat, first):
 
 
 MODES = ("iptables", "nftables")
+# The emulator needs a core for five minutes or more, which CI does not have to spare.
+IPVS_RUNS = in_guest.RUNS if os.environ.get("ROUTED_ENI_THOROUGH") else []
 RUNS = [
-    *(run("under_the_guest_kernel", "ipvs", *each, "daemon") for each in in_guest.RUNS),
+    *(run("under_the_guest_kernel", "ipvs", *each, "daemon") for each in IPVS_RUNS),
     *(
         run("on_kubernetes", *each)
         for each in itertools.product(MODES, MODES, (False, True), ("proxy", "daemon"))
