@@ -194,7 +194,7 @@ def noted(text):
 
 
 def veth_bytes(pod):
-    """What its host veth has in_use, both ways."""
+    """What its host veth has carried, both ways."""
     lines = pod.node.path("/proc/1/net/dev").read_text().splitlines()
     name = pod.veth
     [counters] = (line.split(":")[1].split() for line in lines if line.startswith(name))

@@ -57,6 +57,10 @@ def inside_pod(
         if family == 6:
             # ipvlan delivers a frame for the ENI's own MAC to a pod on that ENI, or to the host.
             yield Neighbour(links.ipvlan, POD_GATEWAY6, eni.mac)
+        elif not veth_declared.is_first(allocation):
+            # The kernel looks for a route's gateway in that route's table, and then in the main
+            # table. An additional interface has no route to the subnet in the main table.
+            yield Route(links.table(BY_ENI), only(eni.subnet.gateway), links.ipvlan)
         for mark, ifindex, gateway in (
             (BY_HOST, links.veth, veth_declared.GATEWAYS[family]),
             (BY_ENI, links.ipvlan, eni.subnet.gateway if family == 4 else VPC_GATEWAY6),
