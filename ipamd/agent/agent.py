@@ -80,9 +80,8 @@ class Agent:
         self.sandboxes.finish_spooled_dels()
         await self.routing.start()
         await self.nat.start()
-        if (
-            not self.info.database.stored.existed
-        ):  # the cooldowns are lost, so any free address may be in one
+        if not self.info.database.stored.existed:
+            # The cooldowns are lost, so any free address may still have conntrack entries.
             enis = self.state.summary().serving
             addresses = (each for eni in enis for block in eni.blocks.values() for each in block)
             await cooldown.clear_conntrack([a.address for a in addresses if not a.allocation])
@@ -130,9 +129,9 @@ class Agent:
 
     def why_add_fails(self) -> NoAddress | None:
         """Why an ADD would fail at once, from what is known already."""
-        return (
-            self.policy.why_add_fails() if self.policy else None
-        ) or self.warm_pool.why_add_fails()
+        if self.policy and (problem := self.policy.why_add_fails()):
+            return problem
+        return self.warm_pool.why_add_fails()
 
     async def stop(self) -> None:
         await self.reconciler.finish(_FINISH_SECONDS)

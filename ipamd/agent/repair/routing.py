@@ -35,7 +35,7 @@ _SETTLE_SECONDS = 0.02
 _RETRY_SECONDS = 1.5
 # How often conntrack is read while marks stay only for connections that are still open.
 _DRAIN_SECONDS = 5.0
-# One repair can remove_rules the next: a link that was down has also lost its routes.
+# One repair can reveal the next: a link that was down has also lost its routes.
 _PASSES = 3
 
 
@@ -127,7 +127,7 @@ class RoutingRepair:
         """Differences that follow from our own changes do not count as repairs."""
         found = self._snapshot()
         failures = []
-        if lost := self._sandboxes.without_veth(found):
+        if lost := self._wiring.without_veth(found):
             for allocation in lost:
                 try:
                     self._sandboxes.rewire_or_free(allocation)

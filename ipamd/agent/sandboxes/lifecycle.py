@@ -13,7 +13,6 @@ from ipamd.agent.addresses.source import AddressSource
 from ipamd.agent.sandboxes.policy import PodPolicy
 from ipamd.agent.sandboxes.recovery import has_no_container_id
 from ipamd.agent.sandboxes.wiring import Wiring
-from ipamd.datapath.netlink.kernel import Snapshot
 from ipamd.errors import BadNamespace, KernelError, NoAddress, some
 from ipamd.model import Allocation, Sandbox
 from ipamd.pool.eni_states import EniState
@@ -113,9 +112,6 @@ class Sandboxes:
         while True:
             await asyncio.sleep(_SPOOL_SECONDS)
             self.finish_spooled_dels()
-
-    def without_veth(self, found: Snapshot) -> list[Allocation]:
-        return [pod.allocation for pod in self._wiring.all() if pod.ifindex not in found.links]
 
     def rewire_or_free(self, allocation: Allocation) -> None:
         """For a sandbox whose veth has gone. The kubelet keeps using a running pod's address."""

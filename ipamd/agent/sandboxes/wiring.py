@@ -53,6 +53,10 @@ class Wiring:
     def all(self) -> list[WiredPod]:
         return [self._pod(allocation) for allocation in self._state.allocations.values()]
 
+    def without_veth(self, found: Snapshot) -> list[Allocation]:
+        allocations = self._state.allocations.values()
+        return [a for a in allocations if self._ifindexes.get(a.sandbox, 0) not in found.links]
+
     def at(self, ifindex: int) -> Allocation | None:
         sandbox = self._by_ifindex.get(ifindex)
         return self._state.allocations[sandbox] if sandbox else None
