@@ -25,7 +25,7 @@ class PodNamespace:
     """Holding one keeps the namespace alive, so it is closed as soon as the work is done."""
 
     def __init__(self, path: str) -> None:
-        self.file = _open(path)
+        self.path, self.file = path, _open(path)
         try:
             with self.entered():
                 self.netlink = Netlink()
@@ -51,6 +51,13 @@ class PodNamespace:
     def __exit__(self, *_: object) -> None:
         self.close()
 
+    def require_mounted(self) -> None:
+        """Raises BadNamespace if the runtime has removed the namespace since it was opened."""
+        with contextlib.suppress(OSError):
+            if os.path.samestat(os.stat(self.path), os.fstat(self.file)):
+                return
+        raise BadNamespace(f"CNI_NETNS {self.path!r} has been removed", "ADD a new sandbox")
+
     def close(self) -> None:
         self.netlink.close()
         os.close(self.file)
@@ -71,11 +78,6 @@ class PodNamespace:
             if _libc.setns(self.file, _CLONE_NEWNET):
                 raise _refused("enter the pod's namespace")
             yield
-
-
-def cookie_of(path: str) -> int:
-    with PodNamespace(path) as namespace:
-        return namespace.cookie
 
 
 def scratch() -> PodNamespace:

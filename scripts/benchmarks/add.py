@@ -26,11 +26,11 @@ def run(options: Options) -> list[Figure]:
 def one_pod(lab: Lab, options: Options) -> list[Figure]:
     """One pod at a time."""
     rounds = 12 if options.short else 300
-    node = lab.add_node()
+    node = nodes.for_timing(lab)
     samples = nodes.stopwatch(lab, node, "interleaved", rounds, options.seed)
     memory = nodes.resident_mib(lab, node)
     lab.remove_node(node.name)
-    both = lab.add_node(env={"ENABLE_IPv6": "true"})
+    both = nodes.for_timing(lab, {"ENABLE_IPv6": "true"})
     dual = nodes.stopwatch(lab, both, "interleaved", rounds // 3, options.seed)
 
     figures = []

@@ -56,7 +56,7 @@ def restart(lab: Lab, options: Options) -> list[Figure]:
 
 
 def _stocked(lab: Lab, addresses: int) -> Node:
-    node = lab.add_node(_LARGEST, _NO_COOLDOWN | {"MINIMUM_IP_TARGET": str(addresses)})
+    node = nodes.for_timing(lab, _NO_COOLDOWN | {"MINIMUM_IP_TARGET": str(addresses)}, _LARGEST)
     wait_for(lambda: len(nodes.held(lab, node)) >= addresses and nodes.at_rest(lab, node), 120, 1)
     return node
 

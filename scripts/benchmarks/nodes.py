@@ -1,18 +1,35 @@
-"""Reading a lab node: from the lab's EC2, from the kernel, and from its daemon's report."""
+"""Starts a lab node, and reads it from the lab's EC2, the kernel and its daemon's report."""
 
+import atexit
 import json
 import os
+import shutil
 import sys
+import tempfile
 from ipaddress import IPv4Address, IPv4Network, IPv6Network
 from typing import Any
 
 from ipamd.diagnose import daemon
 from ipamd.errors import Problem
 from ipamd.lab.client import Lab, Node
-from ipamd.lab.mounts import DAEMON_SOCKET
+from ipamd.lab.mounts import CNI_BIN, DAEMON_SOCKET
 from ipamd.lab.spec import Address
 
 Block = IPv4Network | IPv6Network
+
+
+def for_timing(lab: Lab, env: dict[str, str] | None = None, kind: str | None = None) -> Node:
+    """Starts a node that has our plugin and `ptp` in one folder on a disk, as a real node has.
+
+    A lab node's own folders are in a tmpfs, from which a large program starts more slowly.
+    """
+    folder = tempfile.mkdtemp()
+    atexit.register(shutil.rmtree, folder)
+    node = lab.add_node(kind, env, start_daemon=False)
+    lab.run(node.name, ["mount", "--bind", folder, str(CNI_BIN)]).check_returncode()
+    shutil.copytree("/usr/lib/cni", os.path.join(folder, "reference"))
+    lab.daemon_start(node.name)
+    return node
 
 
 def enis(lab: Lab, name: str, value: str) -> list[dict[str, Any]]:

@@ -16,7 +16,7 @@ from typing import NamedTuple
 from ipamd.datapath.namespace import PodNamespace
 
 PLUGIN = "/opt/cni/bin/aws-cni"
-_REFERENCE = "/usr/lib/cni"
+_REFERENCE = "/opt/cni/bin/reference"  # see `nodes.for_timing`
 _WARM_UP = 5
 _SIDE_BY_SIDE = 50
 _IMPORTS = """

@@ -174,6 +174,7 @@ def test_without_a_pods_name_the_veth_is_named_after_the_container(node, argumen
 def test_a_pods_name_stays_text(node):
     sandbox = Sandbox(node, "a b\x1b[2J'\"$(reboot)\nforged")
     assert node.reachable(sandbox.name, sandbox.call("ADD").address)
+    eventually(lambda: "$(reboot)" in node.log())  # an ADD is logged after its reply
     for text in (node.log(), node.run("ipamctl", "pods").stdout):
         assert "$(reboot)" in text
         assert "\x1b" not in text

@@ -15,10 +15,10 @@ from ipamd.agent.addresses.source import AddressSource, Claim
 from ipamd.agent.sandboxes.lifecycle import Sandboxes
 from ipamd.agent.sandboxes.placement import Placer
 from ipamd.agent.sandboxes.policy import PodPolicy
-from ipamd.agent.sandboxes.wiring import WiredSandbox, Wiring
+from ipamd.agent.sandboxes.wiring import WiredSandbox, Wiring, until_usable
 from ipamd.agent.wakeup import now
 from ipamd.config import Settings
-from ipamd.datapath.namespace import cookie_of
+from ipamd.datapath.namespace import PodNamespace
 from ipamd.model import Address, Allocation, Placement, Pod, Sandbox
 
 
@@ -44,37 +44,40 @@ class Adder:
 
     async def add(self, request: AddRequest) -> WiredSandbox:
         deadline = now() + self.settings.add_timeout
-        async with self.sandboxes.adding(request.sandbox), self.wiring.deleter.after_failure():
-            if existing := self.state.allocations.get(request.sandbox):
-                wired = self._add_again(existing, request.netns)
-            else:
-                wired = await self._add_new(request, deadline)
-            await self.wiring.until_usable(wired.allocation)
+        with PodNamespace(request.netns) as namespace:
+            async with self.sandboxes.adding(request.sandbox), self.wiring.deleter.after_failure():
+                if existing := self.state.allocations.get(request.sandbox):
+                    wired = self._add_again(existing, namespace)
+                else:
+                    wired = await self._add_new(request, namespace, deadline)
+                await until_usable(wired.allocation, namespace)
         return wired
 
-    async def _add_new(self, request: AddRequest, deadline: float) -> WiredSandbox:
+    async def _add_new(
+        self, request: AddRequest, namespace: PodNamespace, deadline: float
+    ) -> WiredSandbox:
         sandbox, pod, uid = request.sandbox, request.pod, request.pod_uid
-        cookie = cookie_of(request.netns)  # refuses a bad namespace before any wait
         placement = Placement()
         if pod:
             placement = await self.place(pod, uid, request.annotations, deadline)
         await self.policy.until_known(pod, uid, deadline)
         await self.wiring.deleter.until_deleted(self.wiring.name_for(sandbox, pod))
-        allocation_with = partial(self._allocation, request, placement, cookie)
+        allocation_with = partial(self._allocation, request, placement, namespace.cookie)
         claim = Claim(sandbox, pod, placement, deadline, allocation_with)
         # If a step fails, each step before it undoes its own work.
         async with self.source.acquire(claim) as allocation:
             with self.policy.with_rules(allocation):
-                return self.wiring.wire(allocation)
+                return self.wiring.wire(allocation, namespace)
 
-    def _add_again(self, allocation: Allocation, netns: str) -> WiredSandbox:
+    def _add_again(self, allocation: Allocation, namespace: PodNamespace) -> WiredSandbox:
         """The sandbox keeps its addresses. It gets a new veth only if something is wrong."""
-        if wired := self.wiring.if_intact(allocation, netns):
+        if wired := self.wiring.if_intact(allocation, namespace):
             return wired
-        allocation = replace(allocation, netns=netns, netns_cookie=cookie_of(netns))
+        allocation = replace(allocation, netns=namespace.path, netns_cookie=namespace.cookie)
         self.state.amend(allocation)
         try:
-            return self.wiring.rewire(allocation)
+            self.wiring.cut(allocation)
+            return self.wiring.wire(allocation, namespace)
         except BaseException:
             self.sandboxes.release(allocation)
             raise

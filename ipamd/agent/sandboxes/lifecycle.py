@@ -13,6 +13,7 @@ from ipamd.agent.addresses.source import AddressSource
 from ipamd.agent.sandboxes.policy import PodPolicy
 from ipamd.agent.sandboxes.recovery import has_no_container_id
 from ipamd.agent.sandboxes.wiring import Wiring
+from ipamd.datapath.namespace import PodNamespace
 from ipamd.errors import BadNamespace, KernelError, NoAddress, some
 from ipamd.model import Allocation, Sandbox
 from ipamd.pool.eni_states import EniState
@@ -66,7 +67,8 @@ class Sandboxes:
         """The sandbox's allocation and whatever is wrong with it; None if it is unknown."""
         if (allocation := self._find(sandbox, netns)) is None:
             return None
-        faults = self._wiring.faults(allocation, netns)
+        with PodNamespace(netns) as namespace:
+            faults = self._wiring.faults(allocation, namespace)
         for address in allocation.vpc_addresses:
             if (eni := self._state.eni_of(address)) is None:
                 faults.append(f"no ENI of this node holds {address} any longer")
@@ -116,7 +118,9 @@ class Sandboxes:
     def rewire_or_free(self, allocation: Allocation) -> None:
         """For a sandbox whose veth has gone. The kubelet keeps using a running pod's address."""
         try:
-            self._wiring.rewire(allocation)
+            self._wiring.cut(allocation)
+            with PodNamespace.of(allocation) as namespace:
+                self._wiring.wire(allocation, namespace)
         except (BadNamespace, KernelError):
             self._free(allocation, "SandboxVanished", "its sandbox has vanished")
         else:

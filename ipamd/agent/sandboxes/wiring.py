@@ -75,42 +75,23 @@ class Wiring:
         is_second_interface = owner is not None and owner.container_id == sandbox.container_id
         return naming.spare_name(prefix, sandbox) if is_second_interface else name
 
-    def wire(self, allocation: Allocation) -> WiredSandbox:
+    def wire(self, allocation: Allocation, namespace: PodNamespace) -> WiredSandbox:
         """All or nothing. An older sandbox of the pod gives up its veth's name, and runs on."""
+        namespace.require_mounted()
         pod, keep_ipv6 = self._pod(allocation), not self._settings.disable_pod_v6
-        older = self._by_name.get(allocation.veth)
-        with PodNamespace.of(allocation) as namespace:
+        if older := self._by_name.get(allocation.veth):
+            self._rename(older, self._spare_name(older))
+        try:
+            pair = wirer(pod).wire(self.host, namespace, pod, keep_ipv6)
+        except BaseException:
+            self.deleter.schedule(allocation)
             if older:
-                self._rename(older, self._spare_name(older))
-            try:
-                pair = wirer(pod).wire(self.host, namespace, pod, keep_ipv6)
-            except BaseException:
-                self.deleter.schedule(allocation)
-                if older:
-                    self._give_name_back(pod, older)
-                raise
+                self._give_name_back(pod, older)
+            raise
         self._remember(allocation, pair.host_ifindex)
         if pod.uplinks:
             self._ipvlan_inputs[allocation.sandbox] = _ipvlan_inputs(pod)
         return WiredSandbox(allocation, wirer(pod).interfaces(pod, pair))
-
-    def rewire(self, allocation: Allocation) -> WiredSandbox:
-        self.cut(allocation)
-        return self.wire(allocation)
-
-    async def until_usable(self, allocation: Allocation) -> None:
-        """An IPv6 address gets no packets until a kernel work queue has made it local.
-
-        That has usually happened already. A slow kernel is no reason to fail the pod.
-        """
-        for address in (each for each in allocation.addresses if each.version == 6):
-            deadline = now() + _USABLE_SECONDS
-            with (
-                suppress(BadNamespace, KernelError, OSError),
-                PodNamespace.of(allocation) as inside,
-            ):
-                while not veth.is_local(inside, address) and now() < deadline:
-                    await asyncio.sleep(0.001)
 
     def cut(self, allocation: Allocation) -> None:
         """Stops the sandbox's traffic now. Its links are deleted a moment later."""
@@ -119,18 +100,16 @@ class Wiring:
         self._forget(allocation)
         self.deleter.schedule(allocation)
 
-    def faults(self, allocation: Allocation, netns: str) -> list[str]:
+    def faults(self, allocation: Allocation, namespace: PodNamespace) -> list[str]:
         pod = self._pod(allocation)
-        with PodNamespace(netns) as namespace:
-            return list(wirer(pod).faults(kernel.snapshot(self.host, pod.families), namespace, pod))
+        return list(wirer(pod).faults(kernel.snapshot(self.host, pod.families), namespace, pod))
 
-    def if_intact(self, allocation: Allocation, netns: str) -> WiredSandbox | None:
+    def if_intact(self, allocation: Allocation, namespace: PodNamespace) -> WiredSandbox | None:
         """None if anything is wrong with the sandbox."""
-        if self.faults(allocation, netns):
+        if self.faults(allocation, namespace):
             return None
         pod = self._pod(allocation)
-        with PodNamespace(netns) as namespace:
-            outside, inside = (kernel.snapshot(each, ()) for each in (self.host, namespace.netlink))
+        outside, inside = (kernel.snapshot(each, ()) for each in (self.host, namespace.netlink))
         pair = veth.ends(outside, inside, pod)
         return pair and WiredSandbox(allocation, wirer(pod).interfaces(pod, pair))
 
@@ -193,6 +172,18 @@ class Wiring:
         self._ipvlan_inputs.pop(allocation.sandbox, None)
         if ifindex := self._ifindexes.pop(allocation.sandbox, 0):
             del self._by_ifindex[ifindex], self._by_name[allocation.veth]
+
+
+async def until_usable(allocation: Allocation, namespace: PodNamespace) -> None:
+    """An IPv6 address gets no packets until a kernel work queue has made it local.
+
+    That has usually happened already. A slow kernel is no reason to fail the pod.
+    """
+    for address in (each for each in allocation.addresses if each.version == 6):
+        deadline = now() + _USABLE_SECONDS
+        with suppress(KernelError, OSError):
+            while not veth.is_local(namespace, address) and now() < deadline:
+                await asyncio.sleep(0.001)
 
 
 def _ipvlan_inputs(pod: WiredPod) -> object:
