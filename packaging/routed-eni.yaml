@@ -170,8 +170,8 @@ spec:
             seccompProfile:
               type: RuntimeDefault
           volumeMounts:
-            - {name: cni-bin-dir, mountPath: /host/opt/cni/bin}
-            - {name: cni-net-dir, mountPath: /host/etc/cni/net.d}
+            - {name: cni-bin-dir, mountPath: "/host/opt/cni/bin"}
+            - {name: cni-net-dir, mountPath: "/host/etc/cni/net.d"}
             - {name: log-dir, mountPath: /host/var/log/aws-routed-eni}
             - {name: sysctls, mountPath: /host/proc/sys/net}
             - {name: run-dir, mountPath: /var/run/aws-node}
@@ -180,9 +180,9 @@ spec:
             - {name: scratch, mountPath: /tmp}
       volumes:
         - name: cni-bin-dir
-          hostPath: {path: /opt/cni/bin, type: DirectoryOrCreate}
+          hostPath: {path: "/opt/cni/bin", type: DirectoryOrCreate}
         - name: cni-net-dir
-          hostPath: {path: /etc/cni/net.d, type: DirectoryOrCreate}
+          hostPath: {path: "/etc/cni/net.d", type: DirectoryOrCreate}
         - name: log-dir
           hostPath: {path: /var/log/aws-routed-eni, type: DirectoryOrCreate}
         - name: sysctls

@@ -19,6 +19,12 @@ networkPolicy: false
 # policies.
 dropNetworkPolicy: false
 
+# Where the container runtime of your nodes keeps these. docs/install.md has the folders of k3s.
+hostPaths:
+  plugins: /opt/cni/bin
+  configuration: /etc/cni/net.d
+  namespaces: /var/run/netns
+
 serviceAccount:
   create: true
   name: aws-node

@@ -9,5 +9,5 @@ spec:
       selector:
         app.kubernetes.io/part-of: routed-eni
       manifest: ../routed-eni.yaml
-      manifestHash: ccdde4cb466bfff7fbde8b19420ac24edf54b8be435e79b25d93202f5cb3bb8a
+      manifestHash: 63010c69c34a78a4d391db28f068b383e78c71db278ddd2c160b69b1e1efa920
       kubernetesVersion: ">=1.26.0"

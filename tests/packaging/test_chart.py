@@ -2,11 +2,12 @@
 
 import hashlib
 import subprocess
+from pathlib import Path
 
 import pytest
 import yaml
 
-from ipamd import config
+from ipamd import config, install
 from ipamd.kube import OLDEST
 from ipamd.lab.kubernetes import programs
 from ipamd.lab.kubernetes.cluster import CHART
@@ -86,6 +87,23 @@ def test_one_value_turns_network_policy_on_and_grants_what_it_needs(value):
     assert rights(rendered) - rights(render()) == watching | {"patch pods"}
     unannotated = render("--set", f"{value}=true", "--set", "env.ANNOTATE_POD_IP=false")
     assert rights(unannotated) - rights(render()) == watching
+
+
+def test_other_host_folders_are_mounted_where_the_daemon_looks_for_them():
+    folders = {
+        "plugins": "/var/lib/rancher/k3s/data/cni",
+        "configuration": "/var/lib/rancher/k3s/agent/etc/cni/net.d",
+        "namespaces": "/run/containerd/io.containerd.grpc.v1.cri/netns",
+    }
+    rendered = render(*(f"--set=hostPaths.{key}={path}/" for key, path in folders.items()))
+    volumes = rendered["DaemonSet"]["spec"]["template"]["spec"]["volumes"]
+    on_host = {each["name"]: each.get("hostPath", {}).get("path") for each in volumes}
+    mounted = {m["mountPath"]: on_host[m["name"]] for m in container(rendered)["volumeMounts"]}
+    settings = config.load({e["name"]: e.get("value", "") for e in container(rendered)["env"]})
+    assert mounted[settings.bin_folder] == folders["plugins"]
+    assert str(install.on_host(Path(settings.bin_folder))) == folders["plugins"]
+    assert mounted[settings.conf_folder] == folders["configuration"]
+    assert mounted[folders["namespaces"]] == folders["namespaces"]
 
 
 def test_the_daemon_is_not_privileged():

@@ -73,6 +73,10 @@ position, because $(NAME) can refer only to earlier entries.
 {{- $inherited := include "routed-eni.inherited" . | fromJson }}
 {{- $all = concat $all ($inherited.env | default list) }}
 {{- if .Values.networkPolicy }}{{ $all = append $all (dict "name" "IPAMD_NETWORK_POLICY" "value" "true") }}{{ end }}
+{{- range list (list "HOST_CNI_BIN_PATH" .Values.hostPaths.plugins "/opt/cni/bin") (list "HOST_CNI_CONFDIR_PATH" .Values.hostPaths.configuration "/etc/cni/net.d") }}
+  {{- $folder := clean (index . 1) }}
+  {{- if ne $folder (last .) }}{{ $all = append $all (dict "name" (first .) "value" (printf "/host%s" $folder)) }}{{ end }}
+{{- end }}
 {{- $entries := dict }}
 {{- range $all }}{{ $_ := set $entries .name . }}{{ end }}
 {{- range $name, $value := .Values.env }}

@@ -8,6 +8,8 @@
 {{- $found := lookup "apps/v1" "DaemonSet" .Release.Namespace "aws-node" }}
 {{- /* A DaemonSet's selector cannot change, so keep the selector of an existing DaemonSet. */}}
 {{- $selector := dig "spec" "selector" (dict "matchLabels" (dict "k8s-app" "aws-node")) $found }}
+{{- /* The runtime names a pod's namespace by its path on the host, so that folder is mounted at the same path. */}}
+{{- $namespaces := without (list (clean .Values.hostPaths.namespaces)) "/var/run/netns" "/run/netns" }}
 {{- $annotations := dict }}
 {{- if $found }}
   {{- if or (not (include "routed-eni.isOurs" $found)) (dig "metadata" "annotations" "helm.sh/resource-policy" "" $found) }}
@@ -82,12 +84,15 @@ spec:
           securityContext:
             {{- toYaml .Values.securityContext | nindent 12 }}
           volumeMounts:
-            - {name: cni-bin-dir, mountPath: /host/opt/cni/bin}
-            - {name: cni-net-dir, mountPath: /host/etc/cni/net.d}
+            - {name: cni-bin-dir, mountPath: {{ printf "/host%s" (clean .Values.hostPaths.plugins) | quote }}}
+            - {name: cni-net-dir, mountPath: {{ printf "/host%s" (clean .Values.hostPaths.configuration) | quote }}}
             - {name: log-dir, mountPath: /host/var/log/aws-routed-eni}
             - {name: sysctls, mountPath: /host/proc/sys/net}
             - {name: run-dir, mountPath: /var/run/aws-node}
             - {name: netns, mountPath: /var/run/netns, mountPropagation: HostToContainer}
+            {{- range $namespaces }}
+            - {name: runtime-netns, mountPath: {{ quote . }}, mountPropagation: HostToContainer}
+            {{- end }}
             - {name: xtables-lock, mountPath: /run/xtables.lock}
             - {name: scratch, mountPath: /tmp}
             {{- with concat ($token.volumeMounts | default list) (.Values.extraVolumeMounts | default list) }}
@@ -95,9 +100,9 @@ spec:
             {{- end }}
       volumes:
         - name: cni-bin-dir
-          hostPath: {path: /opt/cni/bin, type: DirectoryOrCreate}
+          hostPath: {path: {{ clean .Values.hostPaths.plugins | quote }}, type: DirectoryOrCreate}
         - name: cni-net-dir
-          hostPath: {path: /etc/cni/net.d, type: DirectoryOrCreate}
+          hostPath: {path: {{ clean .Values.hostPaths.configuration | quote }}, type: DirectoryOrCreate}
         - name: log-dir
           hostPath: {path: /var/log/aws-routed-eni, type: DirectoryOrCreate}
         - name: sysctls
@@ -106,6 +111,10 @@ spec:
           hostPath: {path: /var/run/aws-node, type: DirectoryOrCreate}
         - name: netns
           hostPath: {path: /var/run/netns, type: DirectoryOrCreate}
+        {{- range $namespaces }}
+        - name: runtime-netns
+          hostPath: {path: {{ quote . }}, type: DirectoryOrCreate}
+        {{- end }}
         - name: xtables-lock
           hostPath: {path: /run/xtables.lock, type: FileOrCreate}
         - name: scratch
