@@ -5,6 +5,14 @@ from collections.abc import Sequence
 # EC2's error codes for throttling, and for a subnet that has no free address or prefix.
 THROTTLED = "RequestLimitExceeded"
 SHORTAGES = ("InsufficientFreeAddressesInSubnet", "InsufficientCidrBlocks")
+DENIED = "UnauthorizedOperation"
+ENI_IN_USE = "InvalidNetworkInterface.InUse"
+ENI_NOT_FOUND = "InvalidNetworkInterfaceID.NotFound"
+# Codes of our own, for errors that EC2 has no code for.
+DEVICE_IN_USE = "DeviceIndexInUse"
+MALFORMED = "MalformedReply"
+# An error that may or may not pass is taken as lasting once it has come this many times in a row.
+_LASTING_AFTER = 5
 
 
 class Problem(Exception):
@@ -52,16 +60,37 @@ class Ec2Error(Problem):
     """An EC2 call failed.
 
     `uncertain` means that the call may still have taken effect. `transient` means that a later
-    retry may succeed without any action by the operator.
+    retry may succeed without any action by the operator. An error with a `remedy_if_lasting` is
+    transient only until it keeps coming.
     """
 
     def __init__(
-        self, cause: str, remedy: str, *, code: str, transient: bool, uncertain: bool
+        self,
+        cause: str,
+        remedy: str,
+        *,
+        code: str,
+        transient: bool,
+        uncertain: bool,
+        remedy_if_lasting: str = "",
     ) -> None:
         super().__init__(cause, remedy)
         self.code = code
         self.transient = transient
         self.uncertain = uncertain
+        self.remedy_if_lasting = remedy_if_lasting
+
+    def repeated(self, times: int) -> "Ec2Error":
+        """The error as it counts when it has come this many times in a row."""
+        if not self.remedy_if_lasting or times < _LASTING_AFTER:
+            return self
+        return Ec2Error(
+            f"{self.cause}, again and again",
+            self.remedy_if_lasting,
+            code=self.code,
+            transient=False,
+            uncertain=self.uncertain,
+        )
 
 
 def some(items: Sequence[object], most: int = 3, between: str = ", ") -> str:

@@ -15,36 +15,14 @@ from botocore import exceptions
 from botocore.config import Config
 
 from ipamd import __version__, metrics
-from ipamd.errors import THROTTLED, Ec2Error
+from ipamd.aws import ec2_errors
+from ipamd.errors import MALFORMED, THROTTLED, Ec2Error
 
 # botocore's data files, cut down to our calls by scripts/generators/botocore_data.py.
 _DATA = Path(__file__).with_name("data")
-# EC2 is eventually consistent, so a call that fails with one of these may succeed later.
-_TRANSIENT = (
-    "InvalidNetworkInterfaceID.NotFound",
-    "InvalidNetworkInterface.InUse",
-    "InvalidAttachmentID.NotFound",
-    "IncorrectInstanceState",
-    "IncorrectState",
-    "InvalidParameterValue",
-    "PrivateIpAddressLimitExceeded",
-    "RequestExpired",
-)
 # botocore raises the last two when it cannot read or renew credentials.
-_UNANSWERED = (
-    exceptions.BotoCoreError,
-    botocore.parsers.ResponseParserError,
-    OSError,
-    RuntimeError,
-)
-_REMEDIES = {
-    THROTTLED: "ipamd backs off and tries again; if it lasts, ask AWS for a higher EC2 API rate",
-    "AttachmentLimitExceeded": "volumes may share the instance's limit on attachments: detach one, "
-    "set MAX_ENI, or use another instance type",
-    "InvalidGroup.NotFound": "name security groups that exist in the node's VPC",
-    "AuthFailure": "check the node's credentials and its clock",
-    "NetworkInterfaceLimitExceeded": "raise the region's quota of network interfaces",
-}
+_UNANSWERED = (exceptions.BotoCoreError, OSError, RuntimeError)
+_UNREADABLE = (botocore.parsers.ResponseParserError, *ec2_errors.PARSE_ERRORS)
 
 
 class Client:
@@ -71,7 +49,7 @@ class Client:
 
     def prepare(self) -> None:
         """Creates the boto3 client in advance. If that fails, the first call reports the error."""
-        with contextlib.suppress(*_UNANSWERED, exceptions.ClientError):
+        with contextlib.suppress(*_UNANSWERED, *_UNREADABLE, exceptions.ClientError):
             self._connected()
 
     def call(self, action: str, **parameters: Any) -> dict[str, Any]:
@@ -87,10 +65,15 @@ class Client:
             status = error.response.get("ResponseMetadata", {}).get("HTTPStatusCode", 500)
             details = error.response.get("Error", {})
             code = details.get("Code") or str(status)
-            raise _refusal(action, code, details.get("Message") or "", status) from None
+            refusal = ec2_errors.refusal(action, code, details.get("Message") or "", status)
+            code = refusal.code
+            raise refusal from None
         except _UNANSWERED as error:
             status, code = 0, type(error).__name__
             raise _no_answer(action, error) from None
+        except _UNREADABLE as error:
+            code = MALFORMED
+            raise ec2_errors.malformed(action, error) from None
         finally:
             elapsed = (time.monotonic() - began) * 1000
             metrics.AWS_LATENCY.labels(action, str(bool(code)).lower(), status).observe(elapsed)
@@ -113,8 +96,12 @@ class Client:
         }
         while True:
             page = self.call(f"Describe{kind}", **query)
-            # pop() frees this page before the next one is fetched.
-            yield from page.pop("Reservations" if kind == "Instances" else kind)
+            with ec2_errors.reading(f"Describe{kind}"):
+                if query.get("NextToken", "") == page.get("NextToken") != "":
+                    raise ValueError("it repeats the token of the page before")
+                # pop() frees this page before the next one is fetched.
+                items = iter(page.pop("Reservations" if kind == "Instances" else kind))
+            yield from items
             if not page.get("NextToken"):
                 return
             query["NextToken"] = page["NextToken"]
@@ -129,35 +116,12 @@ class Client:
             return self._client
 
 
-def _refusal(action: str, code: str, message: str, status: int) -> Ec2Error:
-    if code == "UnauthorizedOperation":
-        return Ec2Error(
-            f"the node's IAM role may not call ec2:{action} ({code})",
-            f"allow ec2:{action} for that role; `ipamctl iam-policy` prints a policy that does",
-            code=code,
-            transient=False,
-            uncertain=False,
-        )
-    server_error = status >= 500 and code != THROTTLED
-    transient = server_error or code == THROTTLED or code in _TRANSIENT
-    usual = "ipamd will try again" if transient else "look up this code in the EC2 API reference"
-    return Ec2Error(
-        f"ec2:{action} failed with {code} ({' '.join(message.split())[:300]})",
-        _REMEDIES.get(code, usual),
-        code=code,
-        transient=transient,
-        uncertain=server_error,
-    )
-
-
 def _no_answer(action: str, error: Exception) -> Ec2Error:
     unsent = isinstance(error, exceptions.EndpointConnectionError | exceptions.ConnectTimeoutError)
     no_credentials = isinstance(
         error, exceptions.NoCredentialsError | exceptions.CredentialRetrievalError
     )
-    no_credentials |= not isinstance(
-        error, exceptions.BotoCoreError | botocore.parsers.ResponseParserError
-    )
+    no_credentials |= not isinstance(error, exceptions.BotoCoreError)
     return Ec2Error(
         f"ec2:{action} got no answer ({str(error)[:300]})",
         "give the instance or the aws-node service account an IAM role, and a readable token"
