@@ -80,7 +80,7 @@ class Ec2Error(Problem):
         self.uncertain = uncertain
         self.remedy_if_lasting = remedy_if_lasting
 
-    def repeated(self, times: int) -> "Ec2Error":
+    def repeated(self, times: float) -> "Ec2Error":
         """The error as it counts when it has come this many times in a row."""
         if not self.remedy_if_lasting or times < _LASTING_AFTER:
             return self

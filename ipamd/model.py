@@ -13,6 +13,8 @@ INSTANCE_TAG = "node.k8s.amazonaws.com/instance_id"
 CREATED_TAG = "node.k8s.amazonaws.com/createdAt"
 NO_MANAGE_TAG = "node.k8s.amazonaws.com/no_manage"
 CLUSTER_TAG = "cluster.k8s.amazonaws.com/name"
+# EKS deletes a leaked ENI only if it has this tag, with this value.
+OWNER_TAG, OWNER = "eks:eni:owner", "amazon-vpc-cni"
 POOL_TAG = "routed-eni/pool"
 
 # The name of the default pool. Any other pool has the name of its ENIConfig.
@@ -107,7 +109,7 @@ class Ownership(Enum):
     CREATED = "created"  # by us or by amazon-vpc-cni-k8s: it may be detached and deleted
     ADOPTED = "borrowed"  # we manage its addresses, but somebody else made it
     UNTAGGED = "stranger"  # nothing marks it as ours
-    UNMANAGED = "forbidden"  # tagged no_manage, a trunk, an EFA, or on another network card
+    UNMANAGED = "forbidden"  # tagged no_manage, a trunk, without IPv4, or on another network card
 
 
 class Place(NamedTuple):
@@ -139,6 +141,8 @@ class Eni:
     groups: frozenset[str] = frozenset()
     pool: str = NODE_POOL  # the pool that it was created for
     prefixes6: frozenset[IPv6Network] = frozenset()  # /80s for pods; one is enough
+    # Whether it has the instance's own MAC. If that is not known, device 0 is the primary ENI.
+    primary: bool | None = None
 
     def holds(self, address: Address) -> bool:
         blocks = self.blocks if address.version == 4 else self.prefixes6
@@ -166,7 +170,9 @@ class Eni:
 
     @property
     def is_primary(self) -> bool:
-        return self.attachment is not None and self.attachment.place == PRIMARY_PLACE
+        if self.attachment is None:
+            return False
+        return self.attachment.place == PRIMARY_PLACE if self.primary is None else self.primary
 
 
 @dataclass(frozen=True)

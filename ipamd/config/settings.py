@@ -72,6 +72,11 @@ class Settings(BaseModel):
         False,
         "Use the ENIs and addresses that instance metadata lists, and never call EC2.",
     )
+    manage_untagged: bool = switch(
+        "MANAGE_UNTAGGED_ENI",
+        True,
+        "Also use attached ENIs that [no tag marks as this node's](pool.md#which-enis-are-ours).",
+    )
     no_leak_sweep: bool = switch(
         "DISABLE_LEAKED_ENI_CLEANUP", False, "Do not sweep for ENIs that other nodes left detached."
     )
@@ -86,7 +91,7 @@ class Settings(BaseModel):
         "CLUSTER_NAME",
         "",
         "up to 256 letters, digits and _ . : / = + @ -",
-        "Tags new ENIs, and confines the leak sweep to this cluster's.",
+        "Tags the node's ENIs, and confines subnet discovery and the leak sweep to this cluster.",
         pattern=r"^[A-Za-z0-9_.:/=+@ -]+$",
         max_length=256,
     )
@@ -97,7 +102,7 @@ class Settings(BaseModel):
         {},
         'a JSON object of up to 46 strings, such as {"team": "web"}, with no key that starts '
         "with aws: or holds k8s.amazonaws.com/",
-        "More tags for new ENIs.",
+        "More tags for the node's ENIs.",
         max_length=46,
     )
     ec2_endpoint: str = url("AWS_EC2_ENDPOINT", "", "Another EC2 endpoint than the region's.")

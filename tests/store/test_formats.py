@@ -96,5 +96,8 @@ def test_the_nodes_record_is_written_with_the_keys_and_values_that_were_released
     released = document()
     database = Database(tmp_path)
     database.put_node(database.stored.node)
-    assert released.items() <= document().items()
+    written = document()
+    for eni in written["confirmed"]["enis"]:
+        assert eni.pop("primary") is None  # added since; earlier releases ignore it
+    assert released.items() <= written.items()
     assert {kind.value for kind in Ownership} == {"created", "borrowed", "stranger", "forbidden"}
