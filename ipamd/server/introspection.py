@@ -1,7 +1,4 @@
-"""The introspection routes of amazon-vpc-cni-k8s, in its formats.
-
-Any host-network pod can read them, so they leave container IDs out.
-"""
+"""The introspection routes of amazon-vpc-cni-k8s, in its formats."""
 
 import time
 from collections.abc import Callable
@@ -64,6 +61,12 @@ def _address(summary: AddressSummary, cooldown: float) -> dict[str, Any]:
     freed = None if until is None else time.time() - now() + until - cooldown
     return {
         "Address": str(address),
+        # EKS's node monitoring agent checks the rules and routes of addresses that have a key.
+        "IPAMKey": {
+            "networkName": allocation.network if allocation else "",
+            "containerID": allocation.sandbox.container_id if allocation else "",
+            "ifName": allocation.sandbox.ifname if allocation else "",
+        },
         "IPAMMetadata": {"k8sPodNamespace": pod.namespace, "k8sPodName": pod.name} if pod else {},
         "AssignedTime": _time(allocation.allocated_ns / 1e9 if allocation else None),
         "UnassignedTime": _time(freed),

@@ -8,7 +8,8 @@ from logging.handlers import RotatingFileHandler
 from pathlib import Path
 
 from ipamd.config import Settings
-from ipamd.errors import SettingsError
+
+log = logging.getLogger(__name__)
 
 _FILE_BYTES = 10 << 20
 _OLD_FILES = 5
@@ -36,29 +37,36 @@ class _Json(logging.Formatter):
 
 
 def start(settings: Settings) -> None:
-    handler = _handler(settings.log_file)
-    handler.setFormatter(_Json() if settings.log_format == "json" else _Text())
+    """The log always goes to a stream, which `kubectl logs` shows. It may also go to a file."""
+    target = settings.log_file.lower()
+    handlers: list[logging.Handler] = [
+        logging.StreamHandler(sys.stdout if target == "stdout" else sys.stderr)
+    ]
+    path, failure = Path(settings.log_file), None
+    # The default is in a folder that the chart mounts. EKS's node monitoring agent reads it.
+    if path.is_absolute() and ("log_file" in settings.model_fields_set or path.parent.is_dir()):
+        try:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            handlers.append(RotatingFileHandler(path, "a", _FILE_BYTES, _OLD_FILES, "utf-8"))
+        except OSError as error:
+            failure = error.strerror
+    for handler in handlers:
+        handler.setFormatter(_Json() if settings.log_format == "json" else _Text())
     # The libraries stay at WARNING: below that, botocore logs credentials.
-    logging.basicConfig(level=logging.WARNING, handlers=[handler], force=True)
+    logging.basicConfig(level=logging.WARNING, handlers=handlers, force=True)
     logging.getLogger("ipamd").setLevel(settings.log_level)
     logging.logThreads = logging.logProcesses = logging.logMultiprocessing = False
     logging.raiseExceptions = False  # a full disk must not fail an ADD
+    if failure:
+        log.warning(
+            "the log is not written to %s (%s); make that folder writable and restart ipamd, or "
+            "set AWS_VPC_K8S_CNI_LOG_FILE to stderr",
+            *(path, failure),
+        )
 
 
-def to_file_only(log: logging.Logger, message: str) -> None:
+def to_file_only(message: str) -> None:
     """For a fatal error that has already been printed to stderr."""
-    if any(isinstance(handler, RotatingFileHandler) for handler in logging.root.handlers):
-        log.error("%s", message)
-
-
-def _handler(target: str) -> logging.Handler:
-    if target.lower() in ("stderr", "stdout"):
-        return logging.StreamHandler(getattr(sys, target.lower()))
-    try:
-        Path(target).parent.mkdir(parents=True, exist_ok=True)
-        return RotatingFileHandler(target, "a", _FILE_BYTES, _OLD_FILES, "utf-8")
-    except OSError as error:
-        raise SettingsError(
-            f"AWS_VPC_K8S_CNI_LOG_FILE is {target!r}, which cannot be written ({error.strerror})",
-            "it must be stderr, stdout, or a file in a writable folder",
-        ) from None
+    for handler in logging.root.handlers:
+        if isinstance(handler, RotatingFileHandler):
+            handler.handle(log.makeRecord(log.name, logging.ERROR, "", 0, message, (), None))

@@ -1,6 +1,7 @@
 """The `ipamd` command. It checks the settings before the slow imports, so a bad one fails fast."""
 
 import argparse
+import contextlib
 import logging
 import os
 import signal
@@ -23,6 +24,7 @@ def main() -> None:
     )
     parser.add_argument("--version", action="version", version=__version__)
     parser.parse_args()
+    _take_upstreams_name()
     memory.before_imports()
     # A container's first process ignores SIGTERM unless it has a handler. The event loop sets its
     # own later.
@@ -33,6 +35,8 @@ def main() -> None:
     try:
         settings = config.load(os.environ)
         logs.start(settings)
+        # EKS's node monitoring agent counts the lines with these words, to report a crash loop.
+        log.info("Starting L-IPAMD: routed-eni %s", __version__)
         for warning in config.misspelt(os.environ):
             log.warning("%s", warning)
         _set_environment()
@@ -43,7 +47,7 @@ def main() -> None:
         status = 0
     except Problem as problem:
         print(f"ipamd: {problem}", file=sys.stderr)
-        logs.to_file_only(log, str(problem))
+        logs.to_file_only(str(problem))
         status = 1
     except Exception:
         log.exception("ipamd has met a bug, and stops so that it can start afresh")
@@ -52,6 +56,12 @@ def main() -> None:
     sys.stderr.flush()
     # A normal exit would wait for threads that are still calling EC2. Nothing needs their answers.
     os._exit(status)
+
+
+def _take_upstreams_name() -> None:
+    """EKS has a node replaced if it has an aws-node pod and no process of this name."""
+    with contextlib.suppress(OSError), open("/proc/self/comm", "w") as name:
+        name.write("aws-k8s-agent")
 
 
 def _set_environment() -> None:

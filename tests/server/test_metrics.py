@@ -100,10 +100,15 @@ def test_metrics_and_introspection_agree_with_ec2(lab, launch):
     block = pool["ENIs"][node.primary_eni]["AvailableIPv4Cidrs"][f"{pods['p1']}/32"]
     entry = block["IPAddresses"][str(pods["p1"])]
     assert block["IsPrefix"] is False
-    assert entry.keys() == {"Address", "IPAMMetadata", "AssignedTime", "UnassignedTime"}
+    assert entry.keys() == {"Address", "IPAMKey", "IPAMMetadata", "AssignedTime", "UnassignedTime"}
     assert entry["IPAMMetadata"]["k8sPodName"] == "p1"
     assert datetime.fromisoformat(entry["AssignedTime"]).year > 2000
-    assert not any(pod.container_id[:12] in json.dumps(pool) for pod in lab.pods(node.name))
+    [container] = (pod.container_id for pod in lab.pods(node.name) if pod.name == "p1")
+    assert entry["IPAMKey"] == {
+        "networkName": "aws-cni",
+        "containerID": container,
+        "ifName": "eth0",
+    }
     assert route("eni-configs") == "default"
     assert route("ipamd-env-settings")["WARM_IP_TARGET"] == 1
     assert route("networkutils-env-settings")["AWS_VPC_ENI_MTU"] == 9001
