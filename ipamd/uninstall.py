@@ -50,6 +50,7 @@ def remove_from_node(node: NodeSnapshot, force: bool, dry_run: bool) -> dict[str
             # Remove these first, so that the container runtime stops calling the plugin.
             steps += _files(folder / install.CONFLIST, our_plugin)
             other_networks = [path for path in other_networks if path.name != install.CONFLIST]
+        steps += _files(*install.side_files(programs, folder))
         companions = [p for p in sorted(programs.glob("*")) if p.is_file() and install.is_ours(p)]
         shared = [*companions, programs / layout.FOLDER]
         # The runtime calls loopback for every pod, whichever plugins a configuration names.

@@ -76,6 +76,16 @@ def tags(value: Any) -> Any:
     return json.loads(value) if isinstance(value, str) else value
 
 
+def plugins(value: Any) -> Any:
+    entries = json.loads(value)
+    json.dumps(entries, allow_nan=False)  # Python reads NaN, and container runtimes do not
+    for entry in entries if isinstance(entries, list) else [None]:
+        name = entry.get("type") if isinstance(entry, dict) else None
+        if not isinstance(name, str) or not re.fullmatch(r"\w[\w.-]*", name) or name == "aws-cni":
+            raise ValueError(value)
+    return entries
+
+
 def pairs(value: Any) -> Any:
     parts = [part.partition("=") for part in value.split(",") if part.strip()]
     pairs = tuple((key.strip(), text.strip() if equals else None) for key, equals, text in parts)

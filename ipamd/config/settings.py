@@ -1,6 +1,6 @@
 """Every setting's name, kind, default and help. docs/settings.md is generated from this."""
 
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, model_validator
 
@@ -281,7 +281,15 @@ class Settings(BaseModel):
     bundled_plugins: str = path(
         "IPAMD_BUNDLED_PLUGINS",
         "/usr/lib/cni",
-        "Where to find `loopback` and `portmap`, for a host that lacks them.",
+        "Where to find the [reference plugins](chaining.md#the-reference-plugins) for the host.",
+    )
+    chained_plugins: Annotated[tuple[dict[str, Any], ...], BeforeValidator(kinds.plugins)] = (
+        setting(
+            "IPAMD_CHAINED_PLUGINS",
+            (),
+            'a JSON list of objects whose type names a plugin, such as [{"type": "sbr"}]',
+            "[More plugins](chaining.md) for the runtime to call after ours.",
+        )
     )
 
     log_level: Annotated[
@@ -291,9 +299,10 @@ class Settings(BaseModel):
     )
     log_file: str = setting(
         "AWS_VPC_K8S_CNI_LOG_FILE",
-        "stderr",
+        "/host/var/log/aws-routed-eni/ipamd.log",
         "stderr, stdout or an absolute path",
-        "Where the log goes. A file rotates at 10 MiB, and five old ones are kept.",
+        "A file gets a copy of the log on stderr; the default, only if its folder exists. It "
+        "rotates at 10 MiB, and five old ones are kept.",
         pattern=r"^((?i:stderr|stdout)$|/)",
     )
     log_format: Annotated[Literal["text", "json"], kinds.Lower] = setting(

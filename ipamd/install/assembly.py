@@ -12,7 +12,7 @@ import sysconfig
 from importlib.machinery import SourceFileLoader
 from pathlib import Path
 
-from ipamd.errors import Problem
+from ipamd.errors import Problem, SettingsError
 from ipamd.install import checksums, zipapp
 from ipamd.install.layout import LOADER, PLUGIN, PROGRAMS, PYTHON
 from ipamd.install.sources import Sources
@@ -107,7 +107,7 @@ def _run_patchelf(path: Path, *options: str) -> subprocess.CompletedProcess[str]
     folders = os.pathsep.join([sysconfig.get_path("scripts"), *os.get_exec_path()])
     patchelf = shutil.which("patchelf", path=folders)
     if not patchelf:
-        raise Problem(
+        raise SettingsError(
             "patchelf is missing, and the plugin's runtime cannot be assembled without it",
             "install routed-eni with its dependencies, or install the package patchelf",
         )

@@ -4,17 +4,17 @@ import hashlib
 import json
 from pathlib import Path
 
-_FILE_NAME = "checksums.json"
+FILE_NAME = "checksums.json"
 
 
 def record(folder: Path) -> None:
-    (folder / _FILE_NAME).write_text(json.dumps(_of_files(folder), indent=2, sort_keys=True))
+    (folder / FILE_NAME).write_text(json.dumps(_of_files(folder), indent=2, sort_keys=True))
 
 
 def match(folder: Path) -> bool:
     """False if a file is missing, added or changed, for example zeroed by a power failure."""
     try:
-        return bool(json.loads((folder / _FILE_NAME).read_bytes()) == _of_files(folder))
+        return bool(json.loads((folder / FILE_NAME).read_bytes()) == _of_files(folder))
     except (OSError, ValueError):
         return False
 
@@ -28,5 +28,5 @@ def _of_files(folder: Path) -> dict[str, str]:
     return {
         str(path.relative_to(folder)): f"{path.stat().st_mode & 0o7777:o} {sha256(path)}"
         for path in folder.rglob("*")
-        if path.is_file() and path.name != _FILE_NAME
+        if path.is_file() and path.name != FILE_NAME
     }

@@ -1,4 +1,4 @@
-"""Installs the plugin's runtime on the host, and verifies it at every start.
+"""Installs the plugin's runtime on the host, and verifies it.
 
 Many hosts have no Python, or a different libc. So the plugin has its own runtime: a folder with
 CPython, its loader and libraries, and the plugins. The folder's name is a digest of its content. An
@@ -7,13 +7,14 @@ upgrade therefore adds a new folder, and a running plugin keeps the files that i
 
 import os
 import shutil
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from functools import partial
 from pathlib import Path
 
-from ipamd.errors import Problem
+from ipamd.errors import SettingsError
 from ipamd.install import assembly, checksums, sources
 from ipamd.install.layout import FOLDER, PREBUILT, PREBUILT_FOR
+from ipamd.store import files
 
 
 def install(bin_folder: Path, on_host: Path, bundled: Path) -> Path:
@@ -25,19 +26,26 @@ def install(bin_folder: Path, on_host: Path, bundled: Path) -> Path:
         shutil.rmtree(draft, ignore_errors=True)
         try:
             write(draft)
+            for path in [*draft.rglob("*"), draft]:
+                files.sync(path)
             shutil.rmtree(folder, ignore_errors=True)
             draft.rename(folder)
+            files.sync(folder.parent)
         finally:
             shutil.rmtree(draft, ignore_errors=True)  # do not leave the disk full after a failure
     os.utime(folder)  # `remove_old` sorts by modification time
     return folder
 
 
-def remove_old(current: Path) -> None:
-    """Keeps the previous runtime too, for plugins that started before the upgrade."""
+def remove_old(current: Path, in_use: Container[str | None]) -> None:
+    """Keeps those named, and the previous one for plugins that started before the upgrade."""
     others = [path for path in current.parent.iterdir() if path != current]
-    for path in sorted(others, key=lambda path: path.stat().st_mtime)[:-1]:
-        shutil.rmtree(path, ignore_errors=True)
+    for path in others:
+        if path.name.startswith("."):  # a draft, left by a daemon that was killed
+            shutil.rmtree(path, ignore_errors=True)
+    for path in sorted(filter(Path.is_dir, others), key=lambda path: path.stat().st_mtime)[:-1]:
+        if path.name not in in_use:
+            shutil.rmtree(path, ignore_errors=True)
 
 
 def _choose(on_host: Path, bundled: Path) -> tuple[str, Callable[[Path], None]]:
@@ -58,7 +66,7 @@ def _copy(prebuilt: Path, draft: Path) -> None:
         copy.parent.mkdir(parents=True, exist_ok=True)
         shutil.copy(path, copy)
     if not checksums.match(draft):
-        raise Problem(
+        raise SettingsError(
             f"the plugin's runtime in {prebuilt} does not match its checksums",
             "remove the image from this node and pull it again",
         )

@@ -9,7 +9,7 @@ from pathlib import Path
 from types import CodeType
 
 import cni
-from ipamd.errors import Problem
+from ipamd.errors import SettingsError
 
 SOURCE = Path(cni.__file__).parent
 # `python aws-cni` would also run __main__, but through runpy, whose imports slow every call.
@@ -23,7 +23,7 @@ def build(python: Path) -> bytes:
     # -I ignores PYTHON* variables, and -S skips `site`. A #! line allows only one argument.
     line = f"#!{python} -ISc{_COMMAND}\n".encode()
     if len(line) > _LINE_LIMIT:
-        raise Problem(
+        raise SettingsError(
             f"the plugin's #! line has {len(line)} bytes, and the kernel reads {_LINE_LIMIT}",
             "set HOST_CNI_BIN_PATH to a shorter path",
         )

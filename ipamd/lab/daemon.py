@@ -12,7 +12,7 @@ from cni.grpc import is_serving
 from ipamd.errors import Problem
 from ipamd.lab import environment
 from ipamd.lab.host import Host
-from ipamd.lab.mounts import CNI_CONF, DAEMON_LOG, DAEMON_SOCKET
+from ipamd.lab.mounts import DAEMON_LOG, DAEMON_SOCKET
 
 _START_SECONDS = 60 * environment.TIMEOUT_FACTOR
 _GRACE_SECONDS = 30 * environment.TIMEOUT_FACTOR
@@ -41,12 +41,12 @@ class Daemon:
 
     def wait_until_serving(self) -> None:
         name = self._host.name
-        socket, conflist = map(self._host.path, (DAEMON_SOCKET, CNI_CONF / "10-aws.conflist"))
+        socket = self._host.path(DAEMON_SOCKET)
         deadline = time.monotonic() + _START_SECONDS
         process = self._process
         assert process is not None
         while process.poll() is None:
-            if conflist.exists() and is_serving(str(socket)):
+            if is_serving(str(socket)):
                 return
             if time.monotonic() > deadline:
                 raise Problem(

@@ -30,7 +30,7 @@ class Calls:
         self._agent = agent
 
     async def answer(
-        self, environment: dict[bytes, bytes], stdin: bytes, ready: bool
+        self, environment: dict[bytes, bytes], stdin: bytes, not_ready: Problem | None
     ) -> tuple[int, bytes]:
         """The plugin's exit status and stdout."""
         if environment.get(b"CNI_COMMAND") == b"VERSION":
@@ -50,7 +50,7 @@ class Calls:
                         call.network, results.valid_attachments(call)
                     )
                 case _:
-                    self._status(ready)
+                    self._status(not_ready)
             return 0, b""
         except CniError as refusal:
             error = refusal
@@ -134,13 +134,9 @@ class Calls:
                 "ipamd repairs the host's side by itself; if this lasts, delete the pod",
             )
 
-    def _status(self, ready: bool) -> None:
-        if problem := self._agent.why_add_fails():
+    def _status(self, not_ready: Problem | None) -> None:
+        if problem := self._agent.why_add_fails() or not_ready:
             raise CniError(spec.NOT_AVAILABLE, problem.cause, problem.remedy)
-        if not ready:
-            raise CniError(
-                spec.NOT_AVAILABLE, "ipamd has no address for a pod yet", "wait, or read its log"
-            )
 
     def _note(self, call: Call, allocation: Allocation, began: float) -> None:
         seconds = time.perf_counter() - began

@@ -11,13 +11,14 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
-from ipamd import __version__, install
+from ipamd import __version__
 from ipamd.agent import startup
 from ipamd.agent.agent import Agent, assemble
-from ipamd.agent.supervisor import Supervisor
+from ipamd.agent.supervisor import Job, Supervisor
 from ipamd.agent.wakeup import AFTER_REPLY
 from ipamd.config import STATE_FOLDER, Settings
 from ipamd.errors import Problem, StoreError
+from ipamd.install.repair import FileRepair
 from ipamd.server import memory
 from ipamd.server.rpc import Rpc
 from ipamd.server.web import Web
@@ -78,18 +79,20 @@ async def _serve(settings: Settings, given: dict[str, str]) -> None:
     agent.adopt_pods()
     await agent.learn_enis()
     _save_settings(agent.info.features.in_force)
-    _, plugins = await asyncio.gather(
-        agent.take_over_kernel(), asyncio.to_thread(install.plugins, agent.settings)
-    )
+    installed = FileRepair(agent.settings)
+    await asyncio.gather(agent.take_over_kernel(), installed.start())
     rpc, supervisor = Rpc(agent), Supervisor()
     agent.start_tasks(supervisor)
     try:
         await rpc.start()
-        web.start(agent, lambda: rpc.ready)
-        become_ready = partial(_become_ready, agent, rpc, plugins)
-        supervisor.start({"readiness": become_ready, "socket": rpc.guard}, attempts=1)
+        web.start(agent, lambda: rpc.why_not_ready)
+        supervisor.start({"files": partial(installed.run, rpc.set_files_problem)})
+        become_ready = partial(_become_ready, agent, rpc, installed)
+        guards: dict[str, Job] = {"socket": rpc.guard, "folders": installed.guard}
+        supervisor.start({"readiness": become_ready, **guards}, attempts=1)
         await supervisor.until_failure()
     finally:
+        installed.stop()
         # Waiting ADDs lose their connection, and their plugins ask the next daemon.
         await rpc.stop()
         await asyncio.sleep(AFTER_REPLY)  # lets the last call be logged
@@ -102,9 +105,9 @@ def _save_settings(in_force: dict[str, str]) -> None:
         files.replace(STATE_FOLDER / "settings.json", json.dumps(in_force).encode(), 0o600)
 
 
-async def _become_ready(agent: Agent, rpc: Rpc, plugins: list[str]) -> None:
+async def _become_ready(agent: Agent, rpc: Rpc, installed: FileRepair) -> None:
     await agent.until_ready()
-    install.network_configuration(agent.settings, plugins)
+    await installed.configure()
     memory.after_start()
     await rpc.set_ready()
     instance = agent.state.instance

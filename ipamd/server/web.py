@@ -12,7 +12,7 @@ from tornado.netutil import bind_sockets, bind_unix_socket
 
 from ipamd.agent.agent import Agent
 from ipamd.config import METRICS_PORT, Settings
-from ipamd.errors import Problem
+from ipamd.errors import Problem, printable
 from ipamd.server import introspection
 from ipamd.server.exposition import exposition
 from ipamd.server.http_server import LOOPBACK, Page, Reply, Server, throttled
@@ -28,8 +28,8 @@ class Web:
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
         self._public: dict[str, Page] = {
-            "/livez": lambda: _probe(True),
-            "/readyz": lambda: _probe(False),
+            "/livez": lambda: _probe(None),
+            "/readyz": lambda: _probe("ipamd is starting"),
         }
         self._introspection: dict[str, Page] = {}
         # Loopback has a socket of its own, so that pods cannot fill the queue that probes wait in.
@@ -42,8 +42,8 @@ class Web:
             with _listening(address, ", or change INTROSPECTION_BIND_ADDRESS"):
                 Server(_bind_introspection(address), partial(_route, self._introspection))
 
-    def start(self, agent: Agent, ready: Callable[[], bool]) -> None:
-        self._public["/readyz"] = lambda: _probe(ready())
+    def start(self, agent: Agent, why_not_ready: Callable[[], Problem | None]) -> None:
+        self._public["/readyz"] = lambda: _probe(why_not_ready())
         if not self._settings.no_metrics:
             self._public["/metrics"] = throttled(lambda: Reply(200, exposition(agent)))
         for path, document in introspection.routes(agent).items():
@@ -58,8 +58,8 @@ def _route(pages: dict[str, Page], path: str) -> Reply:
     return Reply(404, f"Try {', '.join(pages)}\n".encode())
 
 
-def _probe(passes: bool) -> Reply:
-    return Reply(200, b"ok\n") if passes else Reply(503, b"not yet\n")
+def _probe(failure: Problem | str | None) -> Reply:
+    return Reply(503, f"{printable(failure)}\n".encode()) if failure else Reply(200, b"ok\n")
 
 
 def _json(document: Callable[[], Any]) -> Reply:

@@ -53,7 +53,7 @@ def test_a_node_that_another_plugin_took_over_keeps_its_network(launch):
     before = kernel_state(node)
     for _ in range(2):
         done = ipamctl(node, "uninstall")
-        assert (done.returncode, "Kept /opt/cni/bin/loopback" in done.stdout) == (0, True)
+        assert (done.returncode, "/opt/cni/bin/loopback," in done.stdout) == (0, True)
         assert kernel_state(node) == before
     left = node.sh(FILES)
     assert all(name in left for name in ("bin/aws-cni", "10-aws.conflist", "ipam.json"))

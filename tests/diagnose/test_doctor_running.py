@@ -48,12 +48,9 @@ def test_a_healthy_node_gives_no_finding_while_pods_churn_and_its_pool_grows():
 def test_fix_repairs_what_a_running_daemon_does_not_watch(launch):
     node = launch()
     node.add("web")
-    node.sh("rm /opt/cni/bin/aws-cni /etc/cni/net.d/10-aws.conflist; ip -n web route del default")
-    assert node.refused("new")
+    node.sh("ip -n web route del default")
     assert node.seen_by_internet("web", 0.4) is None
     found = doctor(node, "--fix")
-    assert named(found["fixed"], NODE, "/opt/cni/bin/aws-cni is missing")
-    assert named(found["fixed"], NODE, "10-aws.conflist is missing")
     assert named(found["fixed"], "default/web", "in the pod, route")
     assert found["healthy"]
     node.add("newer")

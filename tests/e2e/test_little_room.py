@@ -5,11 +5,6 @@ import shutil
 import sqlite3
 from pathlib import Path
 
-import pytest
-
-from ipamd.errors import Problem
-from tests.nodes import eventually
-
 VERSION_1 = Path(__file__).parents[1] / "store/formats/database-1.sql"
 
 
@@ -34,12 +29,3 @@ def test_a_small_state_folder_is_enough(launch):
     node.sh("mkdir /run/aws-node; mount -t tmpfs -o size=200k small /run/aws-node")
     node.start()
     assert node.add("web")
-
-
-def test_an_installation_that_runs_out_of_room_gives_back_what_it_took(launch):
-    node = launch(start=False)
-    node.sh("mkdir -p /opt/cni/bin; mount -t tmpfs -o size=1m small /opt/cni/bin")
-    with pytest.raises(Problem):
-        node.start()
-    eventually(lambda: "a writable folder that has room" in node.log())
-    assert node.sh("find /opt/cni/bin -type f") == ""

@@ -147,15 +147,34 @@ def test_the_next_install_repairs_damage(folder, damage):
     assert "1.0.0" in versions(folder / "aws-cni")
 
 
-@pytest.mark.parametrize(("supported", "stays"), [("1.0.0", True), ("0.4.0", False)])
-def test_the_hosts_own_companion_stays_unless_it_is_too_old(folder, supported, stays):
-    folder.mkdir()
-    script = f"#!/bin/sh\necho '{json.dumps({'supportedVersions': [supported]})}'\n".encode()
-    (folder / "portmap").write_bytes(script)
-    (folder / "portmap").chmod(0o755)
-    install_in(folder)
-    assert ((folder / "portmap").read_bytes() == script) == stays
-    assert install.is_ours(folder / "portmap") != stays
+def test_a_disabled_bandwidth_plugin_still_runs_after_many_upgrades(folder, tmp_path):
+    portmap = Path(shutil.copy(BUNDLED / "portmap", tmp_path))
+    bandwidth = Path(shutil.copy(BUNDLED / "bandwidth", tmp_path))
+    runtimes = set()
+    for upgrade in range(5):
+        if upgrade == 3:
+            bandwidth.unlink()  # the host's copy now depends on a runtime that is getting old
+        portmap.write_bytes(portmap.read_bytes() + b"newer")
+        env = {"IPAMD_BUNDLED_PLUGINS": str(tmp_path), "ENABLE_BANDWIDTH_PLUGIN": str(not upgrade)}
+        runtimes.add(install_in(folder, **env))
+        assert "0.4.0" in versions(folder / "bandwidth")
+    assert (len(runtimes), sum(path.exists() for path in runtimes)) == (5, 3)
+
+
+def test_every_file_is_synced_before_it_gets_its_name(folder, tmp_path):
+    trace = tmp_path / "trace"
+    calls = "--trace=fsync,rename,renameat,renameat2"
+    command = ["strace", "--decode-fds=path", calls, "-o", trace, sys.executable, "-c", INSTALL]
+    subprocess.run(command, env=os.environ | {"HOST_CNI_BIN_PATH": str(folder)}, check=True)
+    synced, durable = set(), set()
+    for line in trace.read_text().splitlines():
+        if found := re.match(r"fsync\(\d+<(.*)>\)", line):
+            synced.add(Path(found[1]))
+        elif line.startswith("rename"):
+            old, new = map(Path, re.findall(r'"(.*?)"', line))
+            durable |= {new / path.relative_to(old) for path in synced if path.is_relative_to(old)}
+    assert {folder / path for path in contents(folder)} <= durable
+    assert folder / "aws-cni" in durable
 
 
 def test_a_bundled_companion_that_cannot_use_our_libraries_is_copied_unchanged(folder, tmp_path):
