@@ -10,7 +10,8 @@ from typing import Protocol, Self
 
 import httpx2
 
-from ipamd.config import SERVICE_ACCOUNT, Settings
+from ipamd.config import SERVICE_ACCOUNT, Settings, proxies
+from ipamd.config.proxies import Proxy
 from ipamd.errors import SettingsError
 from ipamd.kube.errors import ApiError
 
@@ -88,6 +89,7 @@ class Access:
     authorities: Material = field(default=b"", repr=False)  # empty: use the system's CAs
     server_name: str = ""
     verify: bool = True
+    proxy: Proxy | None = None
 
     def tls(self, authorities: bytes, credential: Credential) -> ssl.SSLContext:
         context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
@@ -105,10 +107,11 @@ class Access:
 
 
 def service_account(settings: Settings) -> Access:
-    host = settings.service_host
+    host = settings.service_host.strip("[]")
     url = f"[{host}]:{settings.service_port}" if ":" in host else f"{host}:{settings.service_port}"
     server = endpoint(settings) or Server.at(url, "KUBERNETES_SERVICE_HOST")
-    return Access(server, Stored(SERVICE_ACCOUNT / "token"), SERVICE_ACCOUNT / "ca.crt")
+    token, authorities = Stored(SERVICE_ACCOUNT / "token"), SERVICE_ACCOUNT / "ca.crt"
+    return Access(server, token, authorities, proxy=proxies.for_url(str(server)))
 
 
 def endpoint(settings: Settings) -> Server | None:

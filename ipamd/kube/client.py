@@ -1,17 +1,18 @@
 """Sends requests to the API server. Obeys Retry-After, and logs a repeated failure only once."""
 
 import asyncio
-import json
 import logging
 import random
 import time
-from collections.abc import AsyncIterator, Mapping
-from contextlib import aclosing, asynccontextmanager
+from collections.abc import AsyncIterator, Iterator, Mapping
+from contextlib import aclosing, asynccontextmanager, contextmanager
 from dataclasses import dataclass
 from typing import Any, Literal
 from urllib.parse import quote
 
 from ipamd import metrics
+from ipamd.errors import printable
+from ipamd.kube import listing, shapes
 from ipamd.kube.access import Access
 from ipamd.kube.errors import ApiError, Superseded
 from ipamd.kube.transport import Exchange, Transport
@@ -67,11 +68,18 @@ class Client:
         """Sends one request. "patch" sends a strategic merge patch. Raises ApiError."""
         async with self.open(verb, resource, body, query) as exchange:
             answer = await exchange.body()
-        try:
+        with self.parsing(resource):
             return decode(answer)
-        except ApiError as error:
-            self.log_failure(error.cause, error)
-            raise
+
+    @contextmanager
+    def parsing(self, resource: Resource) -> Iterator[None]:
+        """Turns parsing errors into ApiError. Run nothing else inside: it would hide bugs."""
+        try:
+            yield
+        except shapes.FAULTS as fault:
+            error = unreadable(f"the API server's answer about {resource}", fault)
+            self.log_failure(f"read {resource}", error)
+            raise error from None
 
     @asynccontextmanager
     async def open(
@@ -101,7 +109,7 @@ class Client:
                 if error.status not in _EXPECTED:
                     self.log_failure(_ALL_REQUESTS if error.status in (0, 401) else what, error)
                 raise
-        self._logged.pop(what, None)
+        self.recovered(what)
         if self._logged.pop(_ALL_REQUESTS, None):
             log.info("the API server at %s answers again", self.server)
         async with aclosing(exchange.response):
@@ -114,6 +122,10 @@ class Client:
         level = logging.DEBUG if error.status in known else logging.WARNING
         log.log(level, "%s. Running pods are not affected", error)
         known.add(error.status)
+
+    def recovered(self, topic: str) -> None:
+        """The topic's next failure is logged again."""
+        self._logged.pop(topic, None)
 
     def retry_after(self, what: str, seconds: object) -> None:
         """Delays the next request for `what`. Like client-go, ignores a date in Retry-After."""
@@ -129,13 +141,18 @@ class Client:
 
 
 def decode(text: bytes | bytearray) -> Json:
-    try:
-        document = json.loads(text)
-    except ValueError:
-        document = None
-    if not isinstance(document, dict):
-        raise ApiError("the API server's answer is not a JSON object", "check the server's address")
+    """Raises ValueError or TypeError."""
+    if not isinstance(document := listing.document(text), dict):
+        raise TypeError("not a JSON object")
     return document
+
+
+def unreadable(what: str, fault: Exception) -> ApiError:
+    reason = f"{fault} is missing" if isinstance(fault, KeyError) else str(fault)
+    return ApiError(
+        f"{what} has an unexpected form ({printable(reason[:200])})",
+        "if that lasts, check the server's address, and any proxy on the way there",
+    )
 
 
 def refusal(what: str, status: int, message: str) -> ApiError:
@@ -156,6 +173,6 @@ def refusal(what: str, status: int, message: str) -> ApiError:
 
 def _message(body: bytearray) -> str:
     try:
-        return str(decode(body).get("message"))[:400]
-    except ApiError:
-        return body[:100].decode(errors="replace").strip()
+        return printable(str(decode(body).get("message"))[:400])
+    except shapes.FAULTS:
+        return printable(body[:100].decode(errors="replace").strip())

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from ipamd.kube.client import Client, Json, Resource
-from ipamd.kube.watch import Watch
+from ipamd.kube.watch import Key, Watch
 from ipamd.model import PoolChoice
 
 NAMESPACES = "routed-eni/namespaces"
@@ -26,7 +26,12 @@ class EniConfig:
 
 
 def watch(client: Client) -> Watch[EniConfig]:
-    return Watch(client, RESOURCE, _reduce)
+    return Watch(client, RESOURCE, _reduce, substitute=_unusable)
+
+
+def _unusable(key: Key, _: Json, __: EniConfig | None) -> EniConfig:
+    """If a zone's ENIConfig were left out, its pods would use the one without the zone's name."""
+    return EniConfig(key[1], None, "cannot be read", frozenset({"*"}), pods_may_choose=True)
 
 
 def _reduce(config: Json) -> EniConfig:

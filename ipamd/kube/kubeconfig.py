@@ -8,12 +8,14 @@ from typing import Annotated, Any, Literal, TypeVar
 import yaml
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 
+from ipamd.config import proxies
+from ipamd.config.proxies import Proxy
 from ipamd.errors import Problem, SettingsError
 from ipamd.kube.access import Access, Credential, Material, Server, Source, Stored, read
 from ipamd.kube.plugin import Plugin
 
 _EXEC_EXTENSION = "client.authentication.k8s.io/exec"
-_UNSUPPORTED = ("auth-provider", "username", "password", "as", "as-uid", "as-groups", "proxy-url")
+_UNSUPPORTED = ("auth-provider", "username", "password", "as", "as-uid", "as-groups")
 
 
 class _Section(BaseModel):
@@ -58,6 +60,7 @@ class _Cluster(_Section):
     certificate_authority_data: str = ""
     tls_server_name: Annotated[str, Field(pattern=r"^([\w:-]{1,63}\.?)*$")] = ""
     insecure_skip_tls_verify: bool = False
+    proxy_url: str = ""
     extensions: tuple[_Entry, ...] = ()
 
 
@@ -107,7 +110,7 @@ def _access(path: Path, server: Server | None) -> Access:
         if _extra(cluster, name) or _extra(user, name):
             raise Problem(
                 f"{name} is not supported",
-                "connect directly, with a token, a client certificate or an exec plugin",
+                "use a token, a client certificate or an exec plugin",
             )
     folder = path.parent
     authorities = _material(
@@ -131,7 +134,9 @@ def _access(path: Path, server: Server | None) -> Access:
             )
         source = _plugin(user.exec, folder, _cluster_info(cluster, server, read(authorities)))
     verify = not cluster.insecure_skip_tls_verify
-    access = Access(server, source, authorities, cluster.tls_server_name, verify)
+    named = cluster.proxy_url.strip()
+    proxy = Proxy.at(named, "proxy-url") if named else proxies.for_url(str(server))
+    access = Access(server, source, authorities, cluster.tls_server_name, verify, proxy)
     access.tls(read(authorities), credential)
     return access
 
@@ -197,6 +202,7 @@ def _cluster_info(cluster: _Cluster, server: Server, authorities: bytes) -> dict
         "tls-server-name": cluster.tls_server_name,
         "insecure-skip-tls-verify": cluster.insecure_skip_tls_verify,
         "certificate-authority-data": base64.b64encode(authorities).decode(),
+        "proxy-url": cluster.proxy_url,
         "config": next(own, None),
     }
     return {name: value for name, value in info.items() if value}

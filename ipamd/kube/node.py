@@ -3,12 +3,18 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+from ipamd.kube import shapes
 from ipamd.kube.client import Client, Json, Resource
 from ipamd.kube.events import timestamp
 from ipamd.kube.watch import Watch
 
 CONDITION = "PodAddressUnavailable"
 TAINT = "routed-eni/no-address"
+_SHAPE = {
+    "metadata": shapes.METADATA,
+    "spec": {"unschedulable": bool, "taints": [{"key": str}]},
+    "status": {"conditions": [{"type": str, "status": str, "message": str}]},
+}
 
 
 @dataclass(frozen=True)
@@ -21,7 +27,14 @@ class OwnNode:
 
 
 def watch(client: Client, name: str) -> Watch[OwnNode]:
-    return Watch(client, Resource("nodes"), _reduce, fields=f"metadata.name={name}")
+    """While the Node is unreadable, the cache keeps what it last was."""
+    return Watch(
+        client,
+        Resource("nodes"),
+        _reduce,
+        substitute=lambda _, __, known: known,
+        fields=f"metadata.name={name}",
+    )
 
 
 async def set_condition(client: Client, name: str, before: OwnNode, trouble: str) -> OwnNode:
@@ -35,22 +48,30 @@ async def set_condition(client: Client, name: str, before: OwnNode, trouble: str
     if bool(trouble) != bool(before.trouble):
         condition["lastTransitionTime"] = timestamp()
     status = Resource("nodes", name=name, part="status")
-    return _reduce(await client.call("patch", status, {"status": {"conditions": [condition]}}))
+    return await _patch(client, status, {"status": {"conditions": [condition]}})
 
 
 async def set_taint(client: Client, name: str, tainted: bool) -> OwnNode:
     """A patch replaces all taints, so the resourceVersion guards against concurrent changes."""
     resource = Resource("nodes", name=name)
     node = await client.call("get", resource)
-    taints = [taint for taint in node.get("spec", {}).get("taints", ()) if taint["key"] != TAINT]
+    with client.parsing(resource):
+        shapes.check(node, _SHAPE)
+        taints = [each for each in node.get("spec", {}).get("taints", ()) if each["key"] != TAINT]
+        unchanged = {"resourceVersion": node["metadata"]["resourceVersion"]}
     if tainted:
         taints.append({"key": TAINT, "effect": "NoSchedule"})
-    unchanged = {"resourceVersion": node["metadata"]["resourceVersion"]}
-    patch = {"metadata": unchanged, "spec": {"taints": taints}}
-    return _reduce(await client.call("patch", resource, patch))
+    return await _patch(client, resource, {"metadata": unchanged, "spec": {"taints": taints}})
+
+
+async def _patch(client: Client, resource: Resource, patch: Json) -> OwnNode:
+    node = await client.call("patch", resource, patch)
+    with client.parsing(resource):
+        return _reduce(node)
 
 
 def _reduce(node: Json) -> OwnNode:
+    shapes.check(node, _SHAPE)
     metadata, spec = node["metadata"], node.get("spec", {})
     troubles = (
         condition.get("message") or CONDITION

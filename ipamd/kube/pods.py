@@ -3,11 +3,13 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+from ipamd.kube import shapes
 from ipamd.kube.client import Client, Json, Resource
 from ipamd.kube.watch import Watch
 from ipamd.model import Pod
 
 ANNOTATION = "vpc.amazonaws.com/pod-ips"
+_SHAPE = {"spec": {"hostNetwork": bool}, "status": {"podIP": str, "phase": str}}
 
 
 @dataclass(frozen=True, slots=True)
@@ -30,7 +32,7 @@ class PodState:
 
 
 def watch(client: Client, node: str) -> Watch[PodState]:
-    return Watch(client, Resource("pods"), _reduce, fields=f"spec.nodeName={node}")
+    return Watch(client, Resource("pods"), _reduce, namespaced=True, fields=f"spec.nodeName={node}")
 
 
 async def annotate(client: Client, state: PodState, address: str) -> None:
@@ -41,6 +43,7 @@ async def annotate(client: Client, state: PodState, address: str) -> None:
 
 
 def _reduce(pod: Json) -> PodState | None:
+    shapes.check(pod, _SHAPE)
     metadata, status = pod["metadata"], pod.get("status", {})
     if pod["spec"].get("hostNetwork"):
         return None

@@ -13,13 +13,15 @@ from typing import Any, TypeVar
 import httpx2
 
 from ipamd import __version__
-from ipamd.kube.access import Access, Credential, Server, read
+from ipamd.errors import printable
+from ipamd.kube.access import Access, Credential, read
 from ipamd.kube.errors import ApiError, Superseded
 
 T = TypeVar("T")
 
 _CONNECT_SECONDS = 10
 _HEADERS_SECONDS = 60
+_LONGEST_LINE = 16 << 20  # etcd's usual limit for an object is 1.5 MiB
 _IDLE = httpx2.Limits(max_keepalive_connections=4, keepalive_expiry=60)
 # TCP keepalives let the kernel detect a dead peer within a minute, without waking the daemon.
 _KEEPALIVE = (
@@ -79,6 +81,9 @@ class Exchange:
             *lines, rest = (rest + chunk).split(b"\n")
             for line in filter(None, lines):
                 yield line
+            if len(rest) > _LONGEST_LINE:
+                yield rest  # it is not JSON, so the caller ends the watch
+                return
 
     async def _wait(self, step: Awaitable[T], seconds: float = math.inf) -> T:
         # The server checks credentials only when a watch starts, so end the watch when they expire.
@@ -90,7 +95,7 @@ class Exchange:
         except (httpx2.RequestError, OSError) as error:
             if self._pool.is_closed or (limit.expired() and seconds == valid_for):
                 raise Superseded from None
-            raise _unreachable(self._access.server, error) from None
+            raise _unreachable(self._access, error) from None
 
 
 class Transport:
@@ -124,14 +129,20 @@ class Transport:
             headers=_HEADERS,
             timeout=httpx2.Timeout(None, connect=_CONNECT_SECONDS),
             trust_env=False,
-            transport=httpx2.AsyncHTTPTransport(tls, limits=_IDLE, socket_options=_KEEPALIVE),
+            transport=httpx2.AsyncHTTPTransport(
+                tls,
+                limits=_IDLE,
+                socket_options=_KEEPALIVE,
+                proxy=access.proxy.url if access.proxy else None,
+            ),
         )
         if old:
             await old.aclose()
         return self._pool
 
 
-def _unreachable(server: Server, error: BaseException) -> ApiError:
+def _unreachable(access: Access, error: BaseException) -> ApiError:
+    server = f"{access.server} through {access.proxy}" if access.proxy else access.server
     match cause := _cause(error):
         case ssl.SSLCertVerificationError():
             return ApiError(
@@ -145,11 +156,15 @@ def _unreachable(server: Server, error: BaseException) -> ApiError:
             reason = str(cause.strerror)
         case OSError(errno=int(errno)) if not isinstance(cause, ssl.SSLError):
             reason = os.strerror(errno)
+        case _ if isinstance(error, httpx2.ProxyError):
+            reason = f"the proxy answered {printable(str(error)[:100])}"
         case _:
             reason = "the connection broke"
     return ApiError(
         f"cannot reach the API server at {server} ({reason})",
-        "if that lasts, check the way there; CLUSTER_ENDPOINT needs no kube-proxy",
+        f"if that lasts, check the proxy, or add {access.server.host} to NO_PROXY"
+        if access.proxy and access.proxy.origin != "proxy-url"
+        else "if that lasts, check the way there; CLUSTER_ENDPOINT needs no kube-proxy",
     )
 
 

@@ -3,16 +3,18 @@
 import asyncio
 import logging
 import random
+import re
 import time
 from collections import deque
-from collections.abc import Callable, Iterator
-from contextlib import aclosing, contextmanager
+from collections.abc import Callable
+from contextlib import aclosing
 from functools import partial
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
-from ipamd.kube import listing
+from ipamd.errors import printable
+from ipamd.kube import listing, shapes
 from ipamd.kube.backoff import Backoff
-from ipamd.kube.client import Client, Json, Resource, decode, refusal
+from ipamd.kube.client import Client, Json, Resource, decode, refusal, unreadable
 from ipamd.kube.errors import ApiError
 
 log = logging.getLogger(__name__)
@@ -27,6 +29,12 @@ _GRACE_SECONDS = 30
 _STABLE_SECONDS = 5
 # Assume that a resumed watch gets its missed events, or a "too old" error, within this time.
 _CATCH_UP_SECONDS = 0.25
+# While an object is unreadable, lists are this far apart at first, and then twice as far each time.
+_FIRST_RELIST_SECONDS = 2
+
+_REFUSED_VERSION = re.compile("(Too large|invalid) resource version|resourceVersion: Invalid")
+_LIST = {"resourceVersion": str, "continue": str}
+_STATUS = {"code": int, "message": str, "details": {}}
 
 
 class Watch(Generic[T]):
@@ -37,6 +45,9 @@ class Watch(Generic[T]):
 
     Set `paged` if there can be many objects. Each list is then up to date, and is read in pages.
     Otherwise the server may answer from its cache, which is cheaper but can be stale and unpaged.
+
+    An object that cannot be read holds up no other. The cache gets `substitute(key, object, last
+    value)` for it, and the objects are listed again, with a backoff, until it is readable.
     """
 
     def __init__(
@@ -45,6 +56,8 @@ class Watch(Generic[T]):
         resource: Resource,
         reduce: Callable[[Json], T | None],
         *,
+        substitute: Callable[[Key, Json, T | None], T | None] = lambda *_: None,
+        namespaced: bool = False,
         fields: str = "",
         labels: str = "",
         seconds: int = 240,
@@ -54,9 +67,15 @@ class Watch(Generic[T]):
         self.synced = False  # a list has completed, but `objects` may be stale by now
         self.live = False  # the watch is connected and has caught up
         self.failure: ApiError | None = None  # the last error, until an attempt succeeds
+        self.unreadable: dict[Key, ApiError] = {}
+        self.nameless: ApiError | None = None  # the last list had an object with no readable name
         self._client = client
         self._resource = resource
         self._reduce = reduce
+        self._substitute = substitute
+        self._namespaced = namespaced
+        self._topic = f"read {resource}"
+        self._relist_seconds = _FIRST_RELIST_SECONDS
         selectors = {"fieldSelector": fields, "labelSelector": labels}
         self._selectors = {name: value for name, value in selectors.items() if value}
         self._seconds = seconds
@@ -93,24 +112,13 @@ class Watch(Generic[T]):
 
     async def _list_and_follow(self) -> None:
         try:
-            if self._must_list:
-                await self._list()
-            while await self._follow():
-                pass
+            while True:
+                if self._must_list:
+                    await self._list()
+                if not await self._follow():
+                    return
         finally:
             self.live = False
-
-    @contextmanager
-    def _parsing(self) -> Iterator[None]:
-        """Turns parsing errors into ApiError. Call no listener inside: it would hide their bugs."""
-        try:
-            yield
-        except (LookupError, TypeError, AttributeError, ValueError, RecursionError) as fault:
-            cause = f"the API server's {self._resource} have an unexpected form ({fault!r})"
-            error = ApiError(cause, "check the server's address")
-            self._client.log_failure(cause, error)
-            self._must_list = True
-            raise error from None
 
     def _failed(self, error: ApiError) -> None:
         log.debug("the watch of %s ended: %s", self._resource, error.cause)
@@ -118,8 +126,9 @@ class Watch(Generic[T]):
             unknown = f"the API server has no {self._resource.path}"
             self._client.log_failure(unknown, ApiError(unknown, "install its definition", 404))
             self._must_list = True
-        # Our resource version is too old for the server, or too new after a restore of etcd.
-        if error.status == 410 or "Too large resource version" in error.cause:
+        # Our resource version is too old for the server, too new after a restore of etcd, or was
+        # garbled on its way to us.
+        if error.status == 410 or (self._version and _REFUSED_VERSION.search(error.cause)):
             if self._must_list or error.status != 410:
                 self._version = ""
             self._must_list = True
@@ -141,10 +150,17 @@ class Watch(Generic[T]):
         if self._version:
             query |= {"resourceVersion": self._version, "resourceVersionMatch": "NotOlderThan"}
         found: dict[Key, T | None] = {}
+        faults: dict[Key, ApiError] = {}
+        nameless = None
 
-        def take(item: Json) -> None:
-            key, value = _key(item), self._reduce(item)
-            known = self.objects.get(key)
+        def take(item: Any) -> None:
+            nonlocal nameless
+            try:
+                key = self._key(item)
+            except shapes.FAULTS as fault:
+                nameless = self._report(f"one of the {self._resource}", fault)
+                return
+            known, value = self.objects.get(key), self._read(key, item, faults)
             found[key] = known if known == value else value  # reuse it, to save memory
 
         version, more = await self._page(query, take)
@@ -156,26 +172,35 @@ class Watch(Generic[T]):
                     raise
                 self._failed(error)
                 await self._backoff.pause()
-        for key, value in (dict.fromkeys(self.objects) | found).items():
+        # A cached object that the list seems to lack may be the one without a name.
+        gone: dict[Key, T | None] = {} if nameless else dict.fromkeys(self.objects)
+        self.unreadable, self.nameless = faults, nameless
+        for key, value in (gone | found).items():
             self._put(key, value)
         self.synced, self.live, self.failure = True, True, None
         log.debug("listed %d %s", len(found), self._resource)
         for listener in self._list_listeners:
             listener()
-        self._version, self._must_list = version, False
+        self._version, self._must_list = version, bool(faults or nameless)
         self._notify()
 
     async def _page(self, query: Json, take: Callable[[Json], None]) -> tuple[str, str]:
         """Returns the list's resource version, and the continue token if another page follows."""
         async with self._client.open("list", self._resource, None, query | self._selectors) as page:
             answer = await page.body()
-        with self._parsing():
-            metadata = listing.read(answer, take)["metadata"]
+        with self._client.parsing(self._resource):
+            shapes.check(metadata := listing.read(answer, take)["metadata"], _LIST, "metadata")
+            if query.get("continue", "") == metadata.get("continue") != "":
+                raise ValueError("it repeats the token of the page before")
             return metadata["resourceVersion"], metadata.get("continue", "")
 
     async def _follow(self) -> bool:
         """Returns True if the watch lasted its full time, so the next one can start at once."""
-        seconds = random.randint(self._seconds, 2 * self._seconds)
+        least = self._seconds
+        if self._must_list:
+            least = min(least, self._relist_seconds)
+            self._relist_seconds = 2 * least
+        seconds = random.randint(least, 2 * least)
         query = self._selectors | {
             "watch": "true",
             "allowWatchBookmarks": "true",
@@ -197,7 +222,11 @@ class Watch(Generic[T]):
                 self.live = False
                 if time.monotonic() - began >= min(_STABLE_SECONDS, self._seconds):
                     self._backoff.reset()
-        return time.monotonic() - began >= seconds
+        lasted = time.monotonic() - began >= seconds
+        if lasted and not self._must_list:
+            self._relist_seconds = _FIRST_RELIST_SECONDS
+            self._client.recovered(self._topic)
+        return lasted
 
     def _caught_up(self) -> None:
         if not self.live:
@@ -205,19 +234,48 @@ class Watch(Generic[T]):
             self._notify()
 
     def _handle_event(self, line: bytes) -> None:
-        with self._parsing():
+        """Raises ApiError to end the watch."""
+        with self._client.parsing(self._resource):
+            must_list, self._must_list = self._must_list, True  # in case the event is unreadable
             event = decode(line)
             kind, item = event["type"], event["object"]
             if kind == "ERROR":
-                what = f"watch {self._resource}"
+                shapes.check(item, _STATUS)
+                what, self._must_list = f"watch {self._resource}", must_list
                 self._client.retry_after(what, item.get("details", {}).get("retryAfterSeconds"))
-                raise refusal(what, item.get("code", 500), item.get("message", ""))
-            self._version = item["metadata"]["resourceVersion"]
-            if kind == "BOOKMARK":
-                return
-            key, value = _key(item), None if kind == "DELETED" else self._reduce(item)
-        self._put(key, value)
+                raise refusal(what, item.get("code", 500), printable(item.get("message", "")))
+            if kind not in ("ADDED", "MODIFIED", "DELETED", "BOOKMARK"):
+                raise ValueError("the event has an unknown type")
+            shapes.check(item["metadata"], _LIST, "metadata")
+            key = None if kind == "BOOKMARK" else self._key(item)
+            self._version, self._must_list = item["metadata"]["resourceVersion"], must_list
+        if key is None:
+            return
+        self.unreadable.pop(key, None)
+        self._put(key, None if kind == "DELETED" else self._read(key, item, self.unreadable))
         self._notify()
+        if key in self.unreadable and not self._must_list:
+            self._must_list = True
+            raise self.unreadable[key]
+
+    def _key(self, item: Any) -> Key:
+        metadata = item["metadata"]
+        shapes.check(metadata, {"namespace": str, "name": str}, "metadata")
+        namespace = metadata["namespace"] if self._namespaced else metadata.get("namespace", "")
+        return namespace, metadata["name"]
+
+    def _read(self, key: Key, item: Json, faults: dict[Key, ApiError]) -> T | None:
+        try:
+            shapes.check(item["metadata"], shapes.METADATA, "metadata")
+            return self._reduce(item)
+        except shapes.FAULTS as fault:
+            name = printable("/".join(filter(None, key))[:320])
+            faults[key] = self._report(f"{name}, one of the {self._resource},", fault)
+            return self._substitute(key, item, self.objects.get(key))
+
+    def _report(self, what: str, fault: Exception) -> ApiError:
+        self._client.log_failure(self._topic, error := unreadable(what, fault))
+        return error
 
     def _put(self, key: Key, new: T | None) -> None:
         old = self.objects.get(key)
@@ -234,7 +292,3 @@ class Watch(Generic[T]):
         while self._undelivered:
             self._undelivered[0]()
             self._undelivered.popleft()
-
-
-def _key(item: Json) -> Key:
-    return item["metadata"].get("namespace", ""), item["metadata"]["name"]

@@ -41,7 +41,7 @@ class Proxy(ThreadingHTTPServer):
     """`intercept(request, handler)` may answer a request itself. It returns True if it did."""
 
     def __init__(self, api, folder):
-        super().__init__(("127.0.0.1", 0), _Handler)
+        super().__init__(("", 0), _Handler)  # in a `private_network`
         self.api, self.requests = api, []
         self.url = f"https://127.0.0.1:{self.server_port}"
         self.intercept = lambda request, handler: False

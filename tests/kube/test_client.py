@@ -2,84 +2,24 @@
 
 import asyncio
 import base64
-import contextlib
 import json
-import secrets
 import socket
 import subprocess
 import time
 
 import pytest
 
-from ipamd.kube import kubeconfig
-from ipamd.kube.client import Client, Resource
+from ipamd.kube.client import Resource
 from ipamd.kube.errors import ApiError
 from ipamd.kube.watch import Watch
 from ipamd.lab.kubernetes import programs
-from tests.kube import member
+from tests.forward_proxy import ForwardProxy
+from tests.kube.in_process import EVENTS, fail_once, listed, running, until
 from tests.kube.pki import Authority, Pair
-from tests.kube.proxy import Proxy, private_network
 
 pytestmark = pytest.mark.xdist_group("apiserver")
 
-# The API server has no cache of Events, so it lists them in pages whatever the client asks for.
-EVENTS = Resource("events", namespace="default")
 VERSION = Resource("version", root="")
-
-
-class Cluster:
-    """A service account and Events of one test."""
-
-    def __init__(self, api, proxy, folder):
-        self.api, self.proxy = api, proxy
-        self.name = f"c{secrets.token_hex(4)}"
-        self.config = folder / "config"
-        api.grant(self.name, {"events": ["list", "watch"]})
-        self.trust(api.authority.pem)
-
-    def trust(self, pem, **cluster):
-        data = {"certificate-authority-data": base64.b64encode(pem.encode()).decode()}
-        user = {"token": self.api.token(self.name)}
-        self.config.write_text(
-            member.kubeconfig(user, **{"server": self.proxy.url} | data | cluster)
-        )
-
-    def client(self):
-        return Client(kubeconfig.load(self.config))
-
-    def create(self, *messages):
-        for message in messages:
-            metadata = {"name": f"{self.name}.{secrets.token_hex(4)}", "labels": {"of": self.name}}
-            event = {"metadata": metadata, "message": message, "involvedObject": {"kind": "Node"}}
-            self.api.call("POST", EVENTS.path, event)
-
-    def watch(self, reduce=lambda event: event["message"], **options):
-        return Watch(self.client(), EVENTS, reduce, labels=f"of={self.name}", **options)
-
-    def lists(self):
-        return [request for request in self.proxy.requests if "watch" not in request.query]
-
-
-@pytest.fixture
-def cluster(api, tmp_path):
-    with private_network(), Proxy(api, tmp_path) as proxy:
-        yield Cluster(api, proxy, tmp_path)
-
-
-async def until(condition, seconds=30):
-    async with asyncio.timeout(seconds):
-        while not condition():
-            await asyncio.sleep(0.02)
-
-
-@contextlib.asynccontextmanager
-async def running(watch):
-    task = asyncio.create_task(watch.run())
-    try:
-        yield task
-    finally:
-        task.cancel()
-        await asyncio.wait([task])
 
 
 @pytest.mark.parametrize("source", ["list", "watch"])
@@ -113,41 +53,19 @@ def test_a_listeners_error_is_not_blamed_on_the_server_and_loses_no_change(clust
     assert sorted(before) == sorted(failing) == sorted(after) == ["a", "b"]
 
 
-def listed(watch):
-    """The messages, once the watch has read a whole list."""
-
-    async def scenario():
-        async with running(watch):
-            await until(lambda: watch.synced)
-
-    asyncio.run(scenario())
-    return sorted(watch.objects.values())
-
-
-def fail_once(cluster, picked, *answer):
-    """The proxy gives this answer to the first request that `picked` is true of."""
-    failed = []
-
-    def intercept(request, handler):
-        if failed or not picked(request):
-            return False
-        failed.append(request)
-        return handler.answer(*answer)
-
-    cluster.proxy.intercept = intercept
-    return failed
-
-
 def test_an_object_that_cannot_be_read_is_reported_and_the_watch_goes_on(cluster, caplog):
     async def scenario():
-        watch = cluster.watch(lambda event: event["reason"])
+        watch = cluster.watch(lambda event: int(event["message"]))
         async with running(watch):
             await until(lambda: watch.synced)
-            cluster.create("it has no reason")
-            await until(lambda: len(cluster.lists()) >= 3)
-            assert "unexpected form (KeyError('reason'))" in watch.failure.cause
-            cluster.api.call("DELETE", f"{EVENTS.path}?labelSelector=of%3D{cluster.name}")
-            await until(lambda: watch.live and not watch.failure)
+            cluster.create("no number")
+            await until(lambda: len(cluster.lists()) == 2 and watch.live)
+            cluster.create("7")
+            await until(lambda: list(watch.objects.values()) == [7])
+            [(key, error)] = watch.unreadable.items()
+            assert f"{'/'.join(key)}, one of the events, has an unexpected form" in error.cause
+            cluster.api.call("PATCH", f"{EVENTS.path}/{key[1]}", {"message": "8"})
+            await until(lambda: watch.objects.get(key) == 8 and not watch.unreadable)
 
     asyncio.run(scenario())
     assert caplog.text.count("unexpected form") == 1
@@ -236,8 +154,34 @@ def test_a_request_that_gets_no_answer_says_why(cluster):
     fails("Network is unreachable")
 
 
-def test_a_path_in_the_servers_url_is_kept_and_a_proxy_variable_is_ignored(cluster, monkeypatch):
-    monkeypatch.setenv("HTTPS_PROXY", "http://127.0.0.1:1")
+def test_the_server_is_reached_through_a_proxy_unless_no_proxy_spares_it(cluster, monkeypatch):
+    # This namespace is the test's own. Go would never use a proxy for a loopback address.
+    subprocess.run(["ip", "address", "add", "192.0.2.7/32", "dev", "lo"], check=True)
+    fields = {"server": f"192.0.2.7:{cluster.proxy.server_port}", "tls-server-name": "127.0.0.1"}
+
+    def asks_proxy(**more):
+        before = len(proxy.ports)
+        cluster.trust(cluster.api.authority.pem, **fields | more)
+        assert "gitVersion" in asyncio.run(cluster.client().call("get", VERSION))
+        return proxy.ports[before:] == [cluster.proxy.server_port]
+
+    with ForwardProxy(socket.create_server(("127.0.0.1", 0))) as proxy:
+        monkeypatch.setenv("HTTPS_PROXY", f"me:s3cret@{proxy.address}")
+        monkeypatch.setenv("NO_PROXY", "10.0.0.0/8")
+        assert asks_proxy()
+        assert base64.b64encode(b"me:s3cret").decode() in proxy.heads[0]
+        assert "Bearer" not in proxy.heads[0]
+        proxy.refusing = True
+        with pytest.raises(ApiError, match=r"answered 403.*add 192.0.2.7 to NO_PROXY") as failure:
+            asks_proxy()
+        assert "s3cret" not in str(failure.value)
+        proxy.refusing = False
+        monkeypatch.setenv("NO_PROXY", "10.0.0.0/8,192.0.2.0/24")
+        assert not asks_proxy()
+        assert asks_proxy(**{"proxy-url": proxy.address})
+
+
+def test_a_path_in_the_servers_url_is_kept(cluster):
     cluster.trust(cluster.api.authority.pem, server=f"{cluster.proxy.url}/api/v1/")
     answer = asyncio.run(cluster.client().call("list", Resource("events", root="")))
     assert answer["kind"] == "EventList"

@@ -115,7 +115,7 @@ class Cluster:
             raise
 
     def _warn_without_node(self) -> None:
-        if not self._node.objects:
+        if not (self._node.objects or self._node.unreadable or self._node.nameless):
             log.warning(
                 "the cluster has no Node %r; unless it is yet to join, correct MY_NODE_NAME",
                 self._settings.node_name,

@@ -16,8 +16,8 @@ _LONGEST_SECONDS = 10.0
 class Unseen(NoAddress):
     def __init__(self, consequence: str, what: str, watch: Watch[Any]) -> None:
         cause = f"{consequence}, since ipamd has not seen {what}"
-        if watch.failure:
-            super().__init__(f"{cause}: {watch.failure.cause}", watch.failure.remedy)
+        if error := watch.failure or watch.nameless or next(iter(watch.unreadable.values()), None):
+            super().__init__(f"{cause}: {error.cause}", error.remedy)
         elif watch.live:
             super().__init__(cause, "check that it exists, and that the API server answers")
         else:

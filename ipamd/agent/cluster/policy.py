@@ -121,6 +121,8 @@ class Enforcer:
         for what, watch in self._watches.items():
             if not watch.synced:
                 return Unseen("no pod's NetworkPolicy is known", what, watch)
+        if self._policies.nameless:  # it could be for any namespace
+            return Unseen("no pod's NetworkPolicy is known", "every policy", self._policies)
         return None
 
     @contextmanager
