@@ -21,6 +21,7 @@ def main() -> None:
     bundled = parser.parse_args().bundled
     if (bundled / PREBUILT).exists():
         raise Problem(f"{bundled / PREBUILT} exists already", "remove it first")
+    (bundled / PREBUILT).mkdir()
     found = sources.find(bundled)
     name = sources.runtime_name(found, PREBUILT_FOR)
     assembly.assemble(found, PREBUILT_FOR / FOLDER / name, bundled / PREBUILT / name)

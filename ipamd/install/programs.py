@@ -26,27 +26,32 @@ class Programs:
             if not (self._runtime and checksums.match(self._runtime)):
                 written += [self._runtime] if self._runtime else []
                 self._runtime = runtime.install(self.folder, on_host(self.folder), self._bundled)
-            programs = self._runtime / PROGRAMS
-            if reference.copy_if_changed(programs / PLUGIN, self.folder / PLUGIN):
+            if reference.copy_if_changed(self._source(PLUGIN), self.folder / PLUGIN):
                 written.append(self.folder / PLUGIN)
-            written += self._install(programs, COMPANIONS, is_called=True)
-            chained = [name for name in OTHER_PLUGINS if name in called]
-            written += self._install(self._bundled, chained, is_called=True)
-            in_use = {reference.runtime_of(self.folder / name) for name in COMPANIONS}
+            chained = (name for name in OTHER_PLUGINS if name in called)
+            written += self._install((*COMPANIONS, *chained), is_called=True)
+            # A plugin that the image no longer has is not replaced, so it keeps its old runtime.
+            in_use = {reference.runtime_of(self.folder / n) for n in (*COMPANIONS, *OTHER_PLUGINS)}
             runtime.remove_old(self._runtime, in_use)
         return written
 
     def install_others(self) -> list[Path]:
         with folders.writing_in(self.folder, _SETTING):
-            return self._install(self._bundled, OTHER_PLUGINS, is_called=False)
+            return self._install(OTHER_PLUGINS, is_called=False)
 
-    def _install(self, sources: Path, names: Iterable[str], is_called: bool) -> list[Path]:
-        return [
-            path
-            for name in names
-            if (source := sources / name).is_file()
-            and reference.should_replace(
-                path := self.folder / name, source, self._bundled / name, is_called
-            )
-            and reference.copy_if_changed(source, path)
-        ]
+    def _install(self, names: Iterable[str], is_called: bool) -> list[Path]:
+        written = []
+        for name in names:
+            source, path = self._source(name), self.folder / name
+            if (
+                source.is_file()
+                and reference.should_replace(path, source, self._bundled / name, is_called)
+                and reference.copy_if_changed(source, path)
+            ):
+                written.append(path)
+        return written
+
+    def _source(self, name: str) -> Path:
+        """The runtime's copy of a plugin does not need the host's libraries."""
+        patched = self._runtime and self._runtime / PROGRAMS / name
+        return patched if patched and patched.is_file() else self._bundled / name

@@ -10,15 +10,17 @@ import signal
 import subprocess
 from pathlib import Path
 
-from ipamd.install.layout import CNI_VERSION, COMPANIONS, FOLDER, LOADER, PLUGIN, on_host
+from ipamd.install import elf
+from ipamd.install.layout import CNI_VERSION, FOLDER, LOADER, PLUGIN, on_host
 from ipamd.store import files
 
 # Every plugin that we install gets this modification time, 2001-09-09 01:46:40 UTC. Its content
 # cannot tell that it is ours, since most are copied as their makers built them.
 _OUR_TIME = 1_000_000_000
-_OUR_LOADER = re.compile(rf"/{re.escape(FOLDER)}/([0-9a-f]+)/{re.escape(LOADER)}\0".encode())
+_OUR_LOADER = re.compile(rf"/{re.escape(FOLDER)}/([0-9a-f]+)/{re.escape(LOADER)}$".encode())
 _MODE = 0o755
 _RELEASE = re.compile(rb"plugin v?(\d+)\.(\d+)\.(\d+)")
+_NEWEST_VERSION = re.compile(rb"versions supported:.* (\d+)\.(\d+)\.(\d+)")
 _NOT_A_PROGRAM = (errno.ENOEXEC, errno.EIO, errno.ELIBBAD)
 _CRASHES = (signal.SIGSEGV, signal.SIGBUS, signal.SIGILL, signal.SIGTRAP, signal.SIGABRT)
 # What a shell, a loader or Go's runtime says when the fault is in our container, not in the file.
@@ -54,12 +56,7 @@ def is_ours(path: Path) -> bool:
 
 def runtime_of(path: Path) -> str | None:
     """The name of the runtime whose loader the program uses, if it uses one of ours."""
-    try:
-        # Only the companions are ever patched.
-        content = path.read_bytes() if path.name in COMPANIONS and path.is_file() else b""
-    except PermissionError:
-        return None
-    found = content.startswith(b"\x7fELF") and _OUR_LOADER.search(content)
+    found = _OUR_LOADER.search(elf.loader_of(path))
     return found[1].decode() if found else None
 
 
@@ -100,23 +97,28 @@ def should_replace(path: Path, source: Path, bundled: Path, is_called: bool) -> 
         return is_called  # if no configuration calls it, the host may have turned it off
     if is_copy(source, path):
         return False
-    theirs = _release(path)
-    ours = theirs and _release(bundled)
-    if theirs and ours and theirs != ours:
-        return theirs < ours
+    if path.is_symlink():
+        return is_broken(path)
+    theirs, ours = _about(path), _about(bundled)
+    # Some builds do not name their release. A later one speaks later versions of CNI.
+    for pattern in (_RELEASE, _NEWEST_VERSION):
+        their, our = _numbers(pattern, theirs), _numbers(pattern, ours)
+        if their and our and their != our:
+            return their < our
     # With the same size, this is our copy with some bytes changed.
-    is_altered = not path.is_symlink() and path.stat().st_size == source.stat().st_size
-    return is_altered or is_broken(path)
+    return path.stat().st_size == source.stat().st_size or is_broken(path)
 
 
-def _release(path: Path) -> tuple[int, ...] | None:
-    """A reference plugin names its release when it gets no command. Debian's builds do not."""
+def _about(path: Path) -> bytes:
+    """What a reference plugin says about itself when it gets no command."""
     try:
-        done = _run(path)
+        return _run(path).stderr
     except (OSError, subprocess.TimeoutExpired):
-        return None
-    found = _RELEASE.search(done.stderr + done.stdout)
-    return tuple(map(int, found.groups())) if found else None
+        return b""
+
+
+def _numbers(pattern: re.Pattern[bytes], text: bytes) -> tuple[int, ...]:
+    return tuple(map(int, found.groups())) if (found := pattern.search(text)) else ()
 
 
 def _run(path: Path, **variables: str) -> subprocess.CompletedProcess[bytes]:

@@ -10,8 +10,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ipamd.errors import Problem
-from ipamd.install import checksums, zipapp
-from ipamd.install.layout import COMPANIONS
+from ipamd.install import checksums, elf, zipapp
+from ipamd.install.layout import COMPANIONS, OTHER_PLUGINS, PREBUILT
 
 _INSTALLER = Path(__file__).parent
 
@@ -24,7 +24,7 @@ class Sources(NamedTuple):
 
 
 def find(bundled: Path) -> Sources:
-    """Finds the files of the running CPython, and the companion plugins in `bundled`."""
+    """Finds the files of the running CPython, and the reference plugins in `bundled`."""
     python = Path(sys.executable).resolve()
     modules, mapped = _probe(python)
     # The host's locale decides which codec CPython loads at start, so include all codecs.
@@ -33,6 +33,9 @@ def find(bundled: Path) -> Sources:
     extensions = {path.resolve() for path in modules.values() if path.suffix == ".so"}
     libraries = sorted(mapped - extensions - {python})
     companions = [bundled / name for name in COMPANIONS if (bundled / name).is_file()]
+    # Outside an image, `bundled` has the host's own plugins, which run on the host's libraries.
+    if (bundled / PREBUILT).is_dir():
+        companions += filter(elf.loader_of, (bundled / name for name in OTHER_PLUGINS))
     return Sources(python, modules, libraries, companions)
 
 

@@ -13,11 +13,12 @@ from ipamd.install.programs import Programs
 REAL = Path("/usr/lib/cni/tuning").read_bytes()
 
 
-def build(release, speaks="0.4.0", more=""):
+def build(release, speaks="0.4.0", newest="1.0.0", more=""):
     """It answers as a reference plugin does: with no command, it names its release."""
     return f"""#!/bin/sh
 if [ "$CNI_COMMAND" ]; then echo '{{"supportedVersions": ["{speaks}"]}}'
-else echo "CNI tuning plugin {release}" >&2; fi
+else printf 'CNI tuning plugin {release}\\nCNI protocol versions supported: 0.1.0, {newest}' >&2
+fi
 {more}""".encode()
 
 
@@ -50,6 +51,8 @@ HOSTS = {
     "one whose loader only the host has": (REAL.replace(b"/ld-linux", b"/ld-other"), True),
     "one that needs a library that only the host has": (REAL.replace(b"libc.so", b"libx.so"), True),
     "a wrapper of a program that only the host has": (b"#!/bin/sh\n/none/tuning\n", True),
+    "one that speaks a later CNI": (build("version unknown", newest="1.1.0"), True),
+    "one that speaks no CNI as late as ours": (build("version unknown", newest="0.4.0"), False),
     "an older release": (build("v1.2.9"), False),
     "one too old for the configuration": (build("version unknown", "0.3.1"), False),
     "an empty file": (b"", False),

@@ -31,7 +31,7 @@ def folder():
 def image(tmp_path_factory):
     """The bundled plugins and the prebuilt runtime, as the image's build leaves them."""
     bundled = tmp_path_factory.mktemp("image")
-    for name in ("loopback", "portmap"):
+    for name in ("loopback", "portmap", "static"):
         shutil.copy(BUNDLED / name, bundled)
     subprocess.run([sys.executable, "-m", "ipamd.install", bundled], check=True)
     return bundled
@@ -200,9 +200,10 @@ def test_a_damaged_prebuilt_runtime_is_refused(folder, image, tmp_path):
 
 
 def test_the_image_also_serves_a_host_with_another_bin_folder(folder, image):
-    install_in(folder, IPAMD_BUNDLED_PLUGINS=str(image))
-    for plugin in ("aws-cni", "loopback", "portmap"):
+    current = install_in(folder, IPAMD_BUNDLED_PLUGINS=str(image))
+    for plugin in ("aws-cni", "loopback", "portmap", "static"):
         assert "1.0.0" in versions(folder / plugin)
+    assert loaded_libraries(folder / "static")["libc.so.6"].parent == current
 
 
 def test_a_bin_folder_too_long_for_the_plugins_first_line_is_refused(folder):

@@ -28,7 +28,7 @@ def call(cluster, plugin, **variables):
     return json.loads(done.stdout or "null")
 
 
-@pytest.mark.parametrize("plugin", ["aws-cni", "loopback", "portmap"])
+@pytest.mark.parametrize("plugin", ["aws-cni", "loopback", "portmap", "tuning", "tap"])
 def test_each_plugin_runs_on_a_host_with_no_python_and_no_libc(cluster, plugin):
     assert "1.0.0" in call(cluster, plugin, CNI_COMMAND="VERSION")["supportedVersions"]
 
