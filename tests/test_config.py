@@ -79,6 +79,39 @@ def test_any_value_is_taken_or_refused_by_name(name, value):
     assert name in message
 
 
+@pytest.mark.parametrize(
+    ("typed", "meant"),
+    [
+        ("WARM_IP_TRAGET", "WARM_IP_TARGET"),
+        ("MIN_IP_TARGET", "MINIMUM_IP_TARGET"),
+        ("WARM_TARGET_IP", "WARM_IP_TARGET"),
+        ("ENABLE_IPV6", "ENABLE_IPv6"),
+        ("enable-prefix-deligation", "ENABLE_PREFIX_DELEGATION"),
+        ("AWS_VPC_K8S_CNI_EXTERNAL_SNAT", "AWS_VPC_K8S_CNI_EXTERNALSNAT"),
+        ("DISABLE_TCP_EARLY_DEMUXX", "DISABLE_TCP_EARLY_DEMUX"),
+        ("MAX_ENIS", "MAX_ENI"),
+    ],
+)
+def test_a_misspelling_of_any_setting_gets_a_warning(typed, meant):
+    assert config.misspelt({typed: "1"}) == [f"{typed!r} is not a setting; did you mean {meant}?"]
+
+
+def test_what_else_a_pod_has_in_its_environment_gets_no_warning():
+    names = """PATH HOME HOSTNAME LANG TERM HTTPS_PROXY NO_PROXY VPC_ID MY_POD_NAME NODE_NAME
+        KUBERNETES_PORT KUBERNETES_SERVICE_PORT_HTTPS KUBERNETES_PORT_443_TCP_PORT AWS_REGION
+        AWS_DEFAULT_REGION AWS_ROLE_ARN AWS_WEB_IDENTITY_TOKEN_FILE AWS_STS_REGIONAL_ENDPOINTS
+        AWS_CONTAINER_CREDENTIALS_FULL_URI AWS_ENDPOINT_URL_EC2 AWS_USE_DUALSTACK_ENDPOINT
+        AWS_EC2_METADATA_SERVICE_ENDPOINT_MODE AWS_EC2_METADATA_DISABLED AWS_CA_BUNDLE"""
+    assert config.misspelt(dict.fromkeys([*names.split(), *config.WITHOUT_EFFECT], "1")) == []
+
+
+def test_each_refused_setting_is_set_aside_until_the_rest_fit_together():
+    given = {"MAX_ENI": "x", "POD_MTU": "9001", "AWS_VPC_ENI_MTU": "1500", "WARM_IP_TARGET": "2"}
+    accepted, refused = config.without_refused(given)
+    assert accepted == {"AWS_VPC_ENI_MTU": "1500", "WARM_IP_TARGET": "2"}
+    assert list(refused) == ["MAX_ENI", "POD_MTU"]
+
+
 def test_a_misspelt_name_gets_the_nearest():
     [warning] = config.misspelt({"IPAMD_ADD_TIMOUT": "5", "HOME": "/", "IPAMD_LOG_FORMAT": "json"})
     assert "did you mean IPAMD_ADD_TIMEOUT" in warning

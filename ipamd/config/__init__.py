@@ -2,6 +2,7 @@
 
 import difflib
 import os
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -16,6 +17,13 @@ from ipamd.errors import SettingsError
 STATE_FOLDER = Path("/var/run/aws-node")
 SERVICE_ACCOUNT = Path("/var/run/secrets/kubernetes.io/serviceaccount")
 FIELDS = {str(field.alias): field for field in Settings.model_fields.values()}
+
+_LIKENESS = 0.8  # by difflib's ratio, MIN_IP_TARGET is 0.85 like MINIMUM_IP_TARGET
+# Variables that the kubelet, AWS's libraries or usual manifests set, and that resemble a setting.
+_OF_OTHERS = re.compile(
+    r"\w+_SERVICE_(HOST|PORT(_\w+)?)|\w+_PORT(_\d+_\w+)?|(MY_|K8S_|KUBE_)?(POD|NODE)_(NAME|IP)"
+    r"|AWS_ENDPOINT_URL\w*|AWS_EC2_METADATA_(DISABLED|V1_DISABLED|SERVICE_ENDPOINT_MODE)"
+)
 
 
 def allowed(name: str) -> str:
@@ -41,12 +49,34 @@ def load(environment: Mapping[str, str]) -> Settings:
     try:
         return Settings(**values)
     except ValidationError as error:
-        names = dict.fromkeys(str(fault["loc"][0]) for fault in error.errors())
-        *others, last = [
-            SettingsError(f"{name} is {values[name]!r}", f"it must be {allowed(name)}")
-            for name in names
-        ]
+        *others, last = _refusals(values, error).values()
         raise SettingsError("\n".join([*map(str, others), last.cause]), last.remedy) from None
+
+
+def without_refused(
+    environment: Mapping[str, str],
+) -> tuple[dict[str, str], dict[str, SettingsError]]:
+    """The settings that the daemon accepts together, and why it refuses each of the others."""
+    values: dict[str, Any] = given(environment)
+    refused: dict[str, SettingsError] = {}
+    while True:
+        try:
+            Settings(**values)
+            return values, refused
+        except ValidationError as error:
+            found = _refusals(values, error)
+        except SettingsError as error:  # a combination. The error starts with one of its settings.
+            found = {error.cause.split()[0]: error}
+        refused |= found
+        rest = {name: value for name, value in values.items() if name not in found}
+        values = rest if rest != values else {}
+
+
+def _refusals(values: Mapping[str, str], error: ValidationError) -> dict[str, SettingsError]:
+    return {
+        name: SettingsError(f"{name} is {values[name]!r}", f"it must be {allowed(name)}")
+        for name in (str(fault["loc"][0]) for fault in error.errors())
+    }
 
 
 def has_kubernetes(settings: Settings) -> bool:
@@ -78,10 +108,22 @@ def for_child(variables: Mapping[str, str]) -> dict[str, str]:
 
 def misspelt(environment: Mapping[str, str]) -> list[str]:
     """A warning for each variable that looks like a setting and is not one."""
-    by_upper_case = {name.upper(): name for name in FIELDS}
+    known = {_letters(name): name for name in (*FIELDS, *WITHOUT_EFFECT)}
+    by_words = {_words(name): name for name in known.values()}
     warnings = []
-    for name in sorted(environment.keys() - FIELDS.keys()):
-        if name.upper().startswith("IPAMD_") or name.upper() in by_upper_case:
-            [nearest] = difflib.get_close_matches(name.upper(), by_upper_case, n=1, cutoff=0)
-            warnings.append(f"{name!r} is not a setting; did you mean {by_upper_case[nearest]}?")
+    for name in sorted(environment.keys() - known.values()):
+        if _OF_OTHERS.fullmatch(name):
+            continue
+        likeness = 0 if name.upper().startswith("IPAMD_") else _LIKENESS
+        near = difflib.get_close_matches(_letters(name), known, n=1, cutoff=likeness)
+        if meant := by_words.get(_words(name)) or (near and known[near[0]]):
+            warnings.append(f"{name!r} is not a setting; did you mean {meant}?")
     return warnings
+
+
+def _letters(name: str) -> str:
+    return re.sub(r"[\W_]", "", name.upper())
+
+
+def _words(name: str) -> frozenset[str]:
+    return frozenset(re.split(r"[\W_]+", name.upper()))
