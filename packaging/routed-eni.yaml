@@ -27,10 +27,10 @@ spec:
 apiVersion: v1
 kind: ServiceAccount
 metadata:
-  name: aws-node
+  name: "aws-node"
   namespace: kube-system
   labels:
-    app.kubernetes.io/name: aws-node
+    app.kubernetes.io/name: "aws-node"
     app.kubernetes.io/part-of: routed-eni
     app.kubernetes.io/version: "0.1.0"
     k8s-app: aws-node
@@ -41,7 +41,7 @@ kind: ClusterRole
 metadata:
   name: routed-eni
   labels:
-    app.kubernetes.io/name: aws-node
+    app.kubernetes.io/name: "aws-node"
     app.kubernetes.io/part-of: routed-eni
     app.kubernetes.io/version: "0.1.0"
     k8s-app: aws-node
@@ -62,7 +62,7 @@ kind: ClusterRoleBinding
 metadata:
   name: routed-eni
   labels:
-    app.kubernetes.io/name: aws-node
+    app.kubernetes.io/name: "aws-node"
     app.kubernetes.io/part-of: routed-eni
     app.kubernetes.io/version: "0.1.0"
     k8s-app: aws-node
@@ -72,7 +72,7 @@ roleRef:
   name: routed-eni
 subjects:
   - kind: ServiceAccount
-    name: aws-node
+    name: "aws-node"
     namespace: kube-system
 ---
 # Source: routed-eni/templates/daemonset.yaml
@@ -82,7 +82,7 @@ metadata:
   name: aws-node
   namespace: kube-system
   labels:
-    app.kubernetes.io/name: aws-node
+    app.kubernetes.io/name: "aws-node"
     app.kubernetes.io/part-of: routed-eni
     app.kubernetes.io/version: "0.1.0"
     k8s-app: aws-node
@@ -102,17 +102,6 @@ spec:
         app.kubernetes.io/version: 0.1.0
         k8s-app: aws-node
     spec:
-      serviceAccountName: aws-node
-      hostNetwork: true
-      # Use the node's resolver. The cluster's DNS pods cannot start until this daemon runs.
-      dnsPolicy: Default
-      enableServiceLinks: false
-      terminationGracePeriodSeconds: 10
-      priorityClassName: system-node-critical
-      tolerations:
-      - operator: Exists
-      nodeSelector:
-        kubernetes.io/os: linux
       affinity:
         nodeAffinity:
           requiredDuringSchedulingIgnoredDuringExecution:
@@ -125,73 +114,111 @@ spec:
                 - hybrid
                 - auto
       containers:
-        - name: aws-node
-          image: "localhost/routed-eni:0.1.0"
-          imagePullPolicy: IfNotPresent
-          env:
-            - name: MY_NODE_NAME
-              valueFrom:
-                fieldRef:
-                  fieldPath: spec.nodeName
-          ports:
-            - name: metrics
-              containerPort: 61678
-          # Probe 127.0.0.1, because a Node has no address until its cloud controller sets one.
-          readinessProbe:
-            httpGet: {host: 127.0.0.1, port: 61678, path: /readyz}
-            periodSeconds: 2
-            timeoutSeconds: 5
-          livenessProbe:
-            httpGet: {host: 127.0.0.1, port: 61678, path: /livez}
-            initialDelaySeconds: 30
-            periodSeconds: 10
-            timeoutSeconds: 5
-            failureThreshold: 6
-          terminationMessagePolicy: FallbackToLogsOnError
-          resources:
-            limits:
-              memory: 256Mi
-            requests:
-              cpu: 25m
-              memory: 128Mi
-          securityContext:
-            allowPrivilegeEscalation: false
-            capabilities:
-              add:
-              - NET_ADMIN
-              - NET_RAW
-              - SYS_ADMIN
-              drop:
-              - ALL
-            readOnlyRootFilesystem: true
-            runAsUser: 0
-            seLinuxOptions:
-              type: spc_t
-            seccompProfile:
-              type: RuntimeDefault
-          volumeMounts:
-            - {name: cni-bin-dir, mountPath: "/host/opt/cni/bin"}
-            - {name: cni-net-dir, mountPath: "/host/etc/cni/net.d"}
-            - {name: log-dir, mountPath: /host/var/log/aws-routed-eni}
-            - {name: sysctls, mountPath: /host/proc/sys/net}
-            - {name: run-dir, mountPath: /var/run/aws-node}
-            - {name: netns, mountPath: /var/run/netns, mountPropagation: HostToContainer}
-            - {name: xtables-lock, mountPath: /run/xtables.lock}
-            - {name: scratch, mountPath: /tmp}
+      - env:
+        - name: MY_NODE_NAME
+          valueFrom:
+            fieldRef:
+              fieldPath: spec.nodeName
+        image: localhost/routed-eni:0.1.0
+        imagePullPolicy: IfNotPresent
+        livenessProbe:
+          failureThreshold: 6
+          httpGet:
+            host: 127.0.0.1
+            path: /livez
+            port: 61678
+          initialDelaySeconds: 30
+          periodSeconds: 10
+          timeoutSeconds: 5
+        name: aws-node
+        ports:
+        - containerPort: 61678
+          name: metrics
+        readinessProbe:
+          httpGet:
+            host: 127.0.0.1
+            path: /readyz
+            port: 61678
+          periodSeconds: 2
+          timeoutSeconds: 5
+        resources:
+          limits:
+            memory: 256Mi
+          requests:
+            cpu: 25m
+            memory: 128Mi
+        securityContext:
+          allowPrivilegeEscalation: false
+          capabilities:
+            add:
+            - NET_ADMIN
+            - NET_RAW
+            - SYS_ADMIN
+            drop:
+            - ALL
+          readOnlyRootFilesystem: true
+          runAsUser: 0
+          seLinuxOptions:
+            type: spc_t
+          seccompProfile:
+            type: RuntimeDefault
+        terminationMessagePolicy: FallbackToLogsOnError
+        volumeMounts:
+        - mountPath: /host/opt/cni/bin
+          name: cni-bin-dir
+        - mountPath: /host/etc/cni/net.d
+          name: cni-net-dir
+        - mountPath: /host/var/log/aws-routed-eni
+          name: log-dir
+        - mountPath: /host/proc/sys/net
+          name: sysctls
+        - mountPath: /var/run/aws-node
+          name: run-dir
+        - mountPath: /run/xtables.lock
+          name: xtables-lock
+        - mountPath: /var/run/netns
+          mountPropagation: HostToContainer
+          name: netns
+        - mountPath: /tmp
+          name: scratch
+      dnsPolicy: Default
+      enableServiceLinks: false
+      hostNetwork: true
+      nodeSelector:
+        kubernetes.io/os: linux
+      priorityClassName: system-node-critical
+      serviceAccountName: aws-node
+      terminationGracePeriodSeconds: 10
+      tolerations:
+      - operator: Exists
       volumes:
-        - name: cni-bin-dir
-          hostPath: {path: "/opt/cni/bin", type: DirectoryOrCreate}
-        - name: cni-net-dir
-          hostPath: {path: "/etc/cni/net.d", type: DirectoryOrCreate}
-        - name: log-dir
-          hostPath: {path: /var/log/aws-routed-eni, type: DirectoryOrCreate}
-        - name: sysctls
-          hostPath: {path: /proc/sys/net, type: Directory}
-        - name: run-dir
-          hostPath: {path: /var/run/aws-node, type: DirectoryOrCreate}
-        - name: netns
-          hostPath: {path: /var/run/netns, type: DirectoryOrCreate}
-        - name: xtables-lock
-          hostPath: {path: /run/xtables.lock, type: FileOrCreate}
-        - name: scratch
-          emptyDir: {}
+      - hostPath:
+          path: /opt/cni/bin
+          type: DirectoryOrCreate
+        name: cni-bin-dir
+      - hostPath:
+          path: /etc/cni/net.d
+          type: DirectoryOrCreate
+        name: cni-net-dir
+      - hostPath:
+          path: /var/log/aws-routed-eni
+          type: DirectoryOrCreate
+        name: log-dir
+      - hostPath:
+          path: /proc/sys/net
+          type: Directory
+        name: sysctls
+      - hostPath:
+          path: /var/run/aws-node
+          type: DirectoryOrCreate
+        name: run-dir
+      - hostPath:
+          path: /run/xtables.lock
+          type: FileOrCreate
+        name: xtables-lock
+      - hostPath:
+          path: /var/run/netns
+          type: DirectoryOrCreate
+        name: netns
+      - emptyDir: {}
+        name: scratch

@@ -14,6 +14,7 @@ METRICS_PORT = 61678
 
 # amazon-vpc-cni-k8s reads these. routed-eni ignores them, so they may stay in a DaemonSet.
 WITHOUT_EFFECT = (
+    "AWS_VPC_K8S_CNI_BACKING_STORE",
     "AWS_VPC_K8S_CNI_CONFIGURE_RPFILTER",
     "AWS_VPC_K8S_PLUGIN_LOG_FILE",
     "AWS_VPC_K8S_PLUGIN_LOG_LEVEL",
@@ -264,6 +265,12 @@ class Settings(BaseModel):
     )
     taint_when_full: bool = switch(
         "IPAMD_TAINT_WHEN_FULL", False, "Taint the node NoSchedule while no pod can get an address."
+    )
+    canary: bool = switch(
+        "IPAMD_CANARY",
+        False,
+        "The chart sets it for a [canary](install.md#a-canary). If the Node has lost the canary's "
+        "label when the daemon stops, the daemon removes its policy rules, taint and condition.",
     )
     manage_cordoned: bool = switch(
         "AWS_MANAGE_ENIS_NON_SCHEDULABLE", False, "Attach more ENIs to a cordoned node too."

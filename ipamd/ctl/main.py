@@ -3,12 +3,13 @@
 import gc
 import signal
 import sys
+from importlib.util import find_spec
 from typing import Annotated
 
 import typer
 
 from ipamd import __version__
-from ipamd.ctl import cleanup, iam, lab, max_pods, node, plan, subnets
+from ipamd.ctl import cleanup, iam, max_pods, migration, node, plan, subnets
 from ipamd.errors import Problem
 
 app = typer.Typer(
@@ -18,9 +19,12 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for _module in (node, max_pods, plan, subnets, iam, cleanup):
+for _module in (node, migration, max_pods, plan, subnets, iam, cleanup):
     app.add_typer(_module.app)
-app.add_typer(lab.app, name="lab")
+if find_spec("ipamd.lab"):  # the image has no lab
+    from ipamd.ctl import lab
+
+    app.add_typer(lab.app, name="lab")
 
 
 def _print_version(asked: bool) -> None:

@@ -1,15 +1,18 @@
 """Watches ENIConfigs: their subnet and security groups, and which namespaces may use them."""
 
 import re
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from ipamd.config import Settings
 from ipamd.kube.client import Client, Json, Resource
 from ipamd.kube.watch import Key, Watch
 from ipamd.model import PoolChoice
 
 NAMESPACES = "routed-eni/namespaces"
 PODS_MAY_CHOOSE = "routed-eni/pods-may-choose"
+_EXTERNAL_LABEL = "vpc.amazonaws.com/externalEniConfig"
 RESOURCE = Resource("eniconfigs", "/apis/crd.k8s.amazonaws.com/v1alpha1")
 
 
@@ -25,8 +28,18 @@ class EniConfig:
         return namespace in self.namespaces or "*" in self.namespaces
 
 
+def name_for(settings: Settings, labels: Mapping[str, str], annotations: Mapping[str, str]) -> str:
+    """The name of the ENIConfig of a Node with these labels and annotations."""
+    names = (
+        labels.get(_EXTERNAL_LABEL, ""),
+        annotations.get(settings.eni_config_annotation, "").strip(),
+        labels.get(settings.eni_config_label, ""),
+    )
+    return next(filter(None, names), "default")
+
+
 def watch(client: Client) -> Watch[EniConfig]:
-    return Watch(client, RESOURCE, _reduce, substitute=_unusable)
+    return Watch(client, RESOURCE, read, substitute=_unusable)
 
 
 def _unusable(key: Key, _: Json, __: EniConfig | None) -> EniConfig:
@@ -34,7 +47,7 @@ def _unusable(key: Key, _: Json, __: EniConfig | None) -> EniConfig:
     return EniConfig(key[1], None, "cannot be read", frozenset({"*"}), pods_may_choose=True)
 
 
-def _reduce(config: Json) -> EniConfig:
+def read(config: Json) -> EniConfig:
     name, annotations = config["metadata"]["name"], config["metadata"].get("annotations", {})
     try:
         choice, fault = _choice(name, config.get("spec")), ""

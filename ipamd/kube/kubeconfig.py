@@ -1,7 +1,9 @@
 """Reads a kubeconfig's current context. Errors must not quote the file: it contains secrets."""
 
 import base64
+import os
 import shutil
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated, Any, Literal, TypeVar
 
@@ -93,28 +95,55 @@ _S = TypeVar("_S", bound=_Section)
 def load(path: Path, server: Server | None = None) -> Access:
     """`server` replaces the one in the file. Raises SettingsError."""
     try:
-        return _access(path, server)
+        return _access([path], "", server)
     except Problem as problem:
         raise SettingsError(f"IPAMD_KUBECONFIG {path}: {problem.cause}", problem.remedy) from None
 
 
-def _access(path: Path, server: Server | None) -> Access:
-    file = _section(_File, _document(path), "the file")
-    current = file.current_context or (file.contexts[0].name if len(file.contexts) == 1 else "")
+def of_administrator(path: str, context: str) -> Access:
+    """An empty argument means kubectl's default: the files in KUBECONFIG, or ~/.kube/config."""
+    listed = os.environ.get("KUBECONFIG", "").split(os.pathsep)
+    named = [path] if path else [each for each in listed if each] or ["~/.kube/config"]
+    paths = [found for each in named if os.path.exists(found := Path(os.path.expanduser(each)))]
+    if not paths:
+        raise Problem(
+            f"there is no kubeconfig at {' or '.join(named)}",
+            "name one with --kubeconfig or KUBECONFIG",
+        )
+    try:
+        return _access(paths, context.strip(), None)
+    except Problem as problem:
+        shown = ", ".join(map(str, paths))
+        raise Problem(f"the kubeconfig {shown}: {problem.cause}", problem.remedy) from None
+
+
+def _access(paths: Sequence[Path], current: str, server: Server | None) -> Access:
+    files = {path: _section(_File, _document(path), "the file") for path in paths}
+
+    def first(kind: type[_S], noun: str, name: str) -> tuple[_S, Path]:
+        """The first file that has the name counts. Its relative paths start at its folder."""
+        for path, file in files.items():
+            if any(entry.name == name for entry in getattr(file, f"{noun}s")):
+                return _named(kind, getattr(file, f"{noun}s"), noun, name), path.parent
+        entries = tuple(each for file in files.values() for each in getattr(file, f"{noun}s"))
+        return _named(kind, entries, noun, name), paths[0].parent
+
+    contexts = [entry.name for file in files.values() for entry in file.contexts]
+    defaults = [file.current_context for file in files.values()] + contexts * (len(contexts) == 1)
+    current = current or next(filter(None, defaults), "")
     if not current:
         raise Problem("it has no current-context", "choose one with `kubectl config use-context`")
-    context = _named(_Context, file.contexts, "context", current)
-    cluster = _named(_Cluster, file.clusters, "cluster", context.cluster)
-    user = _named(_User, file.users, "user", context.user)
+    context, _ = first(_Context, "context", current)
+    cluster, clusters_folder = first(_Cluster, "cluster", context.cluster)
+    user, folder = first(_User, "user", context.user)
     for name in _UNSUPPORTED:
         if _extra(cluster, name) or _extra(user, name):
             raise Problem(
                 f"{name} is not supported",
                 "use a token, a client certificate or an exec plugin",
             )
-    folder = path.parent
     authorities = _material(
-        folder, cluster.certificate_authority, cluster.certificate_authority_data, "the CA"
+        clusters_folder, cluster.certificate_authority, cluster.certificate_authority_data, "the CA"
     )
     if authorities and cluster.insecure_skip_tls_verify:
         raise Problem("it has both a CA and insecure-skip-tls-verify", "remove one of them")

@@ -37,6 +37,19 @@ def watch(client: Client, name: str) -> Watch[OwnNode]:
     )
 
 
+async def read(client: Client, name: str) -> OwnNode | None:
+    """It lists, because the daemon may not always get a Node."""
+    nodes = Resource("nodes")
+    found = await client.call("list", nodes, query={"fieldSelector": f"metadata.name={name}"})
+    with client.parsing(nodes):
+        return next(map(_reduce, found["items"]), None)
+
+
+async def remove_condition(client: Client, name: str) -> None:
+    patch = {"status": {"conditions": [{"type": CONDITION, "$patch": "delete"}]}}
+    await client.call("patch", Resource("nodes", name=name, part="status"), patch)
+
+
 async def set_condition(client: Client, name: str, before: OwnNode, trouble: str) -> OwnNode:
     condition = {
         "type": CONDITION,

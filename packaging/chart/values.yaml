@@ -1,8 +1,12 @@
+# The values of amazon-vpc-cni-k8s's chart are accepted too. docs/values.md says what each does.
+
 image:
   # No image is published. Build packaging/Containerfile, push it, and set your repository here.
   repository: localhost/routed-eni
   # If empty, the chart's appVersion is used.
   tag: ""
+  # Such as sha256:0a1b... If set, it is used instead of the tag.
+  digest: ""
   pullPolicy: IfNotPresent
 imagePullSecrets: []
 
@@ -10,6 +14,8 @@ imagePullSecrets: []
 env: {}
 # More container env entries, for settings that need valueFrom.
 extraEnv: []
+# Container envFrom entries.
+extraEnvFrom: []
 # When replacing an aws-node DaemonSet, keep its settings. Those in `env` override them.
 inheritEnv: true
 # Enforce Kubernetes NetworkPolicy. This turns on IPAMD_NETWORK_POLICY and ANNOTATE_POD_IP, and
@@ -19,7 +25,17 @@ networkPolicy: false
 # policies.
 dropNetworkPolicy: false
 
-# Where the container runtime of your nodes keeps these. docs/install.md has the folders of k3s.
+# Run only on the nodes that have the label routed-eni/canary=true, beside the existing DaemonSet.
+canary: false
+# For `helm template` and Argo CD: run a Job that removes what an apply leaves of the old DaemonSet.
+# Set it to false again once the rollout has finished.
+takeOver: false
+# The selector of the existing DaemonSet, for tools that render the chart without the cluster.
+selector: {}
+nameOverride: aws-node
+fullnameOverride: aws-node
+
+# Where the container runtime of your nodes keeps these. docs/values.md has the folders of k3s.
 hostPaths:
   plugins: /opt/cni/bin
   configuration: /etc/cni/net.d
@@ -27,7 +43,8 @@ hostPaths:
 
 serviceAccount:
   create: true
-  name: aws-node
+  # If empty, the DaemonSet's name is used.
+  name: ""
   # For example eks.amazonaws.com/role-arn. An existing service account keeps its annotations.
   annotations: {}
 
@@ -39,7 +56,7 @@ resources:
   limits:
     memory: 256Mi
 
-# docs/install.md explains why each privilege is needed.
+# docs/security.md explains why each privilege is needed.
 securityContext:
   runAsUser: 0
   allowPrivilegeEscalation: false

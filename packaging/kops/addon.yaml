@@ -9,5 +9,5 @@ spec:
       selector:
         app.kubernetes.io/part-of: routed-eni
       manifest: ../routed-eni.yaml
-      manifestHash: 63010c69c34a78a4d391db28f068b383e78c71db278ddd2c160b69b1e1efa920
+      manifestHash: 156a29ee853e5333b709761e4776ceb489d8fc6cfab5a2e754a7a330cf3c37c9
       kubernetesVersion: ">=1.26.0"

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from ipamd.agent.addresses.node_state import NodeState
 from ipamd.agent.addresses.subnet_discovery import SubnetDiscovery
 from ipamd.agent.addresses.warm_pool import WarmPool
-from ipamd.agent.cluster import pools
+from ipamd.agent.cluster import hand_back, pools
 from ipamd.agent.cluster.annotations import Annotator
 from ipamd.agent.cluster.demand import Forecast
 from ipamd.agent.cluster.events import ShortageReporter, record_refusal
@@ -44,7 +44,7 @@ class Cluster:
     ) -> None:
         """Raises SettingsError if the API server's address or credentials are given wrongly."""
         self._settings = settings
-        client = connect(settings)
+        self._client = client = connect(settings)
         self._version = asyncio.create_task(version.ask(client), name="version")
         self._accepted = asyncio.Event()
 
@@ -55,7 +55,7 @@ class Cluster:
         zone = state.instance.zone
         self._chooser = PoolChooser(settings, own_pods, own_node, spaces, configs, zone)
         forecast = Forecast(warm_pool, own_pods, self._chooser)
-        shortages = ShortageReporter(
+        self._shortages = shortages = ShortageReporter(
             settings, client, events, state, warm_pool, own_pods, own_node, forecast
         )
         NodeSettings(settings, state, own_node, events)
@@ -104,6 +104,12 @@ class Cluster:
         await asyncio.wait([self._version], timeout=_VERSION_SECONDS)
         if self._version.done():
             await self._accepted.wait()
+
+    async def stop(self) -> None:
+        if self._settings.canary:
+            name = self._settings.node_name
+            cached = self._node.objects.get(("", name))
+            await hand_back.if_label_is_gone(self._client, name, cached, self._shortages)
 
     async def place(
         self, pod: Pod, uid: str, annotations: Mapping[str, str] | None, deadline: float

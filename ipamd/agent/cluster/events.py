@@ -56,6 +56,7 @@ class ShortageReporter:
         # It stays until an address is free. `why_add_fails` is None during each retry in EC2.
         self._message = ""
         self._reword_at = 0.0
+        self._stopped = False
         self._wakeup = Wakeup()
         node_state.events.subscribe(Event, self._pool_changed)
         node_state.events.subscribe(AddressRefused, self._refused)
@@ -76,9 +77,13 @@ class ShortageReporter:
             outdated = self._node and self._node.trouble != self._message
             await self._wakeup.wait(self._reword_at if outdated else math.inf)
 
+    def stop(self) -> None:
+        """From now on, it leaves the condition and the taint alone."""
+        self._stopped = True
+
     async def _show_condition(self) -> bool:
         shown, trouble = self._node, self._message
-        if shown is None or shown.trouble == trouble:
+        if self._stopped or shown is None or shown.trouble == trouble:
             return True
         if shown.trouble and trouble and now() < self._reword_at:
             return True
@@ -90,8 +95,8 @@ class ShortageReporter:
         return True
 
     async def _show_taint(self) -> bool:
-        wanted = bool(self._message)
-        if not self._taints or self._node is None or self._node.tainted == wanted:
+        wanted, shown = bool(self._message), self._node
+        if self._stopped or not self._taints or shown is None or shown.tainted == wanted:
             return True
         try:
             self._node = await node.set_taint(self._client, self._name, wanted)

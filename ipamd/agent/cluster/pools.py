@@ -3,21 +3,14 @@
 from ipamd.agent.addresses.subnet_discovery import SubnetDiscovery
 from ipamd.config import Settings
 from ipamd.errors import Problem
-from ipamd.kube.eniconfigs import EniConfig
+from ipamd.kube.eniconfigs import EniConfig, name_for
 from ipamd.kube.node import OwnNode
 from ipamd.kube.watch import Watch
 from ipamd.model import NODE_POOL, PoolChoice
 
-_EXTERNAL_LABEL = "vpc.amazonaws.com/externalEniConfig"
-
 
 def own_config(settings: Settings, node: OwnNode) -> str:
-    names = (
-        node.labels.get(_EXTERNAL_LABEL, ""),
-        node.annotations.get(settings.eni_config_annotation, "").strip(),
-        node.labels.get(settings.eni_config_label, ""),
-    )
-    return next(filter(None, names), "default")
+    return name_for(settings, node.labels, node.annotations)
 
 
 def choice_of(config: EniConfig) -> PoolChoice | Problem:

@@ -1,17 +1,10 @@
-{{- define "routed-eni.labels" -}}
-app.kubernetes.io/name: aws-node
-app.kubernetes.io/part-of: routed-eni
-app.kubernetes.io/version: {{ .Chart.AppVersion | quote }}
-k8s-app: aws-node
-{{- end }}
-
 {{/*
 Returns what the chart keeps from the aws-node container that it replaced: env, envFrom, and the
 mount and volume of the web identity token. The first install reads these from the old DaemonSet.
 Later upgrades read them from the annotation routed-eni/inherited.
 */}}
 {{- define "routed-eni.inherited" -}}
-{{- $found := lookup "apps/v1" "DaemonSet" .Release.Namespace "aws-node" }}
+{{- $found := include "routed-eni.found" . | fromJson }}
 {{- $kept := dict }}
 {{- if and $found .Values.inheritEnv }}
   {{- if include "routed-eni.isOurs" $found }}
@@ -59,9 +52,8 @@ Later upgrades read them from the annotation routed-eni/inherited.
 {{- toJson $best }}
 {{- end }}
 
-{{/* Whether a DaemonSet runs routed-eni. It checks the pod template's label, because `kubectl rollout undo` restores only the template. */}}
-{{- define "routed-eni.isOurs" -}}
-{{- if eq (dig "spec" "template" "metadata" "labels" "app.kubernetes.io/part-of" "" .) "routed-eni" }}true{{ end }}
+{{- define "routed-eni.envFrom" -}}
+{{- concat ((include "routed-eni.inherited" . | fromJson).envFrom | default list) (.Values.extraEnvFrom | default list) | uniq | toJson }}
 {{- end }}
 
 {{/*
@@ -72,7 +64,9 @@ position, because $(NAME) can refer only to earlier entries.
 {{- $all := list (dict "name" "MY_NODE_NAME" "valueFrom" (dict "fieldRef" (dict "fieldPath" "spec.nodeName"))) }}
 {{- $inherited := include "routed-eni.inherited" . | fromJson }}
 {{- $all = concat $all ($inherited.env | default list) }}
-{{- if .Values.networkPolicy }}{{ $all = append $all (dict "name" "IPAMD_NETWORK_POLICY" "value" "true") }}{{ end }}
+{{- range $name, $value := include "routed-eni.translatedEnv" . | fromJson }}{{ $all = append $all (dict "name" $name "value" $value) }}{{ end }}
+{{- if include "routed-eni.wantsPolicy" . }}{{ $all = append $all (dict "name" "IPAMD_NETWORK_POLICY" "value" "true") }}{{ end }}
+{{- if .Values.canary }}{{ $all = append $all (dict "name" "IPAMD_CANARY" "value" "true") }}{{ end }}
 {{- range list (list "HOST_CNI_BIN_PATH" .Values.hostPaths.plugins "/opt/cni/bin") (list "HOST_CNI_CONFDIR_PATH" .Values.hostPaths.configuration "/etc/cni/net.d") }}
   {{- $folder := clean (index . 1) }}
   {{- if ne $folder (last .) }}{{ $all = append $all (dict "name" (first .) "value" (printf "/host%s" $folder)) }}{{ end }}
@@ -80,10 +74,8 @@ position, because $(NAME) can refer only to earlier entries.
 {{- $entries := dict }}
 {{- range $all }}{{ $_ := set $entries .name . }}{{ end }}
 {{- range $name, $value := .Values.env }}
-  {{- $text := toString $value }}
-  {{- /* Helm reads numbers in a values file as floats, and toString would write a large one with an exponent. */}}
-  {{- if kindIs "float64" $value }}{{ $text = toJson $value }}{{ end }}
-  {{- if not (or (kindIs "invalid" $value) (eq $text "")) }}
+  {{- $text := include "routed-eni.text" $value }}
+  {{- if $text }}
     {{- $_ := set $entries $name (dict "name" $name "value" $text) }}
     {{- $all = append $all (get $entries $name) }}
   {{- else if ne $name "MY_NODE_NAME" }}
@@ -116,8 +108,8 @@ position, because $(NAME) can refer only to earlier entries.
 {{/* Takes the root context and a setting's name. True if the setting is on, or if the chart cannot read its value. */}}
 {{- define "routed-eni.isOn" -}}
 {{- $entry := get (include "routed-eni.env" (first .) | fromJson).byName (last .) | default dict }}
-{{- /* An inherited envFrom may contain any setting of amazon-vpc-cni-k8s, but no IPAMD_ setting. */}}
-{{- $unseen := and (not $entry) (not (hasPrefix "IPAMD_" (last .))) (include "routed-eni.inherited" (first .) | fromJson).envFrom }}
+{{- /* An envFrom is taken to hold any setting of amazon-vpc-cni-k8s, but no IPAMD_ setting. */}}
+{{- $unseen := and (not $entry) (not (hasPrefix "IPAMD_" (last .))) (include "routed-eni.envFrom" (first .) | fromJsonArray) }}
 {{- if or $unseen $entry.valueFrom (include "routed-eni.isTrue" $entry) }}true{{ end }}
 {{- end }}
 
@@ -129,7 +121,7 @@ position, because $(NAME) can refer only to earlier entries.
     {{- fail (printf "%s is true, in the values or in the aws-node being replaced, and routed-eni does not support it. If no pod needs it, pass --set env.%s=false" $name $name) }}
   {{- end }}
 {{- end }}
-{{- $found := lookup "apps/v1" "DaemonSet" .Release.Namespace "aws-node" }}
+{{- $found := include "routed-eni.found" . | fromJson }}
 {{- range dig "spec" "template" "spec" "containers" list $found }}
   {{- $words := concat (.command | default list) (.args | default list) | join " " }}
   {{- $enforces := regexMatch "(?i)-enable-network-policy(=(true|t|1))?( |$)" $words }}

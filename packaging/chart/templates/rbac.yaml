@@ -5,6 +5,10 @@ metadata:
   name: routed-eni
   labels:
     {{- include "routed-eni.labels" . | nindent 4 }}
+  {{- if include "routed-eni.podsOutlive" . }}
+  annotations:
+    helm.sh/resource-policy: keep
+  {{- end }}
 rules:
   - apiGroups: [""]
     resources: [pods, nodes]
@@ -49,11 +53,15 @@ metadata:
   name: routed-eni
   labels:
     {{- include "routed-eni.labels" . | nindent 4 }}
+  {{- if include "routed-eni.podsOutlive" . }}
+  annotations:
+    helm.sh/resource-policy: keep
+  {{- end }}
 roleRef:
   apiGroup: rbac.authorization.k8s.io
   kind: ClusterRole
   name: routed-eni
 subjects:
   - kind: ServiceAccount
-    name: {{ .Values.serviceAccount.name }}
+    name: {{ include "routed-eni.serviceAccountName" . | quote }}
     namespace: {{ .Release.Namespace }}

@@ -1,0 +1,166 @@
+"""`ipamctl preflight` and `rollback`: the way from amazon-vpc-cni-k8s, and the way back to it."""
+
+import re
+from collections.abc import Iterator
+from itertools import groupby
+from operator import itemgetter
+from typing import Annotated, Any
+
+import typer
+
+from ipamd.ctl import options
+from ipamd.ctl.output import Format, Output, coloured, note, show, wrapped
+from ipamd.errors import printable
+
+app = typer.Typer()
+
+_COLOURS = {"ok": "green", "skipped": "yellow", "warning": "yellow", "blocker": "red"}
+_PURPOSES = {
+    "prepare": "First, with the image that you pushed in $REPOSITORY:",
+    "canary": "To try one node (removing the label moves it back):",
+    "install": "To install on all nodes:",
+    "apply": "Or, as Argo CD does (afterwards, remove any takeOver from the values):",
+    "back": "To go back:",
+}
+
+
+def _namespace(text: str) -> str:
+    if not re.fullmatch(r"[a-z0-9-]{1,63}", name := text.strip()):
+        raise typer.BadParameter(f"{text!r} is not a namespace's name")
+    return name
+
+
+def _role(text: str) -> str:
+    if text and not re.fullmatch(r"arn:[\w-]+:iam::\d+:(role|user)/\S+", text.strip()):
+        raise typer.BadParameter("write it like arn:aws:iam::123456789012:role/NAME")
+    return text.strip()
+
+
+_Kubeconfig = Annotated[
+    str, typer.Option(metavar="FILE", help="By default KUBECONFIG, or ~/.kube/config.")
+]
+_Context = Annotated[str, typer.Option(metavar="NAME", help="By default the current one.")]
+_Namespace = Annotated[
+    str,
+    typer.Option("--namespace", "-n", metavar="NAME", parser=_namespace, help="Where aws-node is."),
+]
+
+
+@app.command(epilog="Example: ipamctl preflight --context prod")
+def preflight(
+    values: Annotated[
+        bool, typer.Option("--values", help="Print only the chart values that keep this install.")
+    ] = False,
+    kubeconfig: _Kubeconfig = "",
+    context: _Context = "",
+    namespace: _Namespace = "kube-system",
+    region: options.Region = "",
+    instance_role: options.InstanceRole = False,
+    role: Annotated[
+        str, typer.Option(metavar="ARN", callback=_role, help="The daemon's, with Pod Identity.")
+    ] = "",
+    output: Output = Format.TEXT,
+) -> None:
+    """Check whether routed-eni can replace what runs. Changes nothing. Exits 1 on a blocker."""
+    import yaml
+
+    from ipamd.diagnose.preflight import checks
+
+    target = checks.Target(kubeconfig, context, namespace)
+    if values:
+        found = checks.chart_values(target)
+        show(output, found, [yaml.safe_dump(found, sort_keys=False).rstrip()])
+        return
+    result = checks.run(target, region, instance_role, role)
+    show(output, result, _preflight_lines(result))
+    raise typer.Exit(0 if result["ready"] else 1)
+
+
+@app.command(epilog="Example: ipamctl rollback --yes")
+def rollback(
+    yes: Annotated[bool, typer.Option("--yes", help="Go back. Without it, only check.")] = False,
+    node: Annotated[
+        list[str] | None, typer.Option(metavar="NAME", help="Only this node. May be repeated.")
+    ] = None,
+    force: Annotated[
+        bool, typer.Option("--force", help="Go on although pods must be replaced first.")
+    ] = False,
+    timeout: Annotated[
+        int, typer.Option(metavar="SECONDS", min=1, help="How long to wait for the next node.")
+    ] = 300,
+    kubeconfig: _Kubeconfig = "",
+    context: _Context = "",
+    namespace: _Namespace = "kube-system",
+    output: Output = Format.TEXT,
+) -> None:
+    """Give the nodes back to amazon-vpc-cni-k8s, and remove all that routed-eni put there.
+
+    It first checks each node in a short-lived pod, and names the pods that cannot stay.
+    """
+    from ipamd.rollback import procedure
+
+    admin, nodes = procedure.connect(kubeconfig, context), [name.strip() for name in node or ()]
+    result = procedure.Rollback(admin, namespace, nodes, timeout, note).run(yes, force)
+    show(output, result, _rollback_lines(result))
+    stopped = result["obstacles"] and not result["rolled_back"]
+    raise typer.Exit(1 if stopped or result["unfinished"] else 0)
+
+
+@app.command("rollback-check", epilog="Example: ipamctl rollback-check")
+def rollback_check(output: Output = Format.TEXT) -> None:
+    """On a node, list what amazon-vpc-cni-k8s could not take over. Exits 1 if there is any."""
+    from ipamd.diagnose.node_snapshot import NodeSnapshot
+    from ipamd.diagnose.portability import obstacles
+
+    found = list(obstacles(NodeSnapshot.of_this_node()))
+    lines = [line for each in found for line in _obstacle_lines(each, "")]
+    show(output, {"obstacles": found}, lines or ["amazon-vpc-cni-k8s can take over every pod."])
+    raise typer.Exit(1 if found else 0)
+
+
+def _preflight_lines(result: dict[str, Any]) -> Iterator[str]:
+    for check in result["checks"]:
+        state = check["state"]
+        label = f"{state:<9}{check['name']:<10}"
+        first, *rest = wrapped("; ".join(check["notes"]), label) or [label.rstrip()]
+        yield from (coloured(state, _COLOURS[state]) + first.removeprefix(state), *rest)
+    for finding in result["findings"]:
+        level = finding["level"]
+        yield from ("", coloured(f"{level.capitalize()}: {finding['check']}", _COLOURS[level]))
+        yield from wrapped(finding["cause"], "  Cause   ")
+        yield from wrapped(finding["remedy"], "  Remedy  ")
+    yield ""
+    yield "routed-eni can be installed." if result["ready"] else "Remove the blockers first."
+    for purpose, commands in result["commands"].items():
+        # A command stays on one line, so that it can be copied.
+        yield from ("", _PURPOSES[purpose], *(f"  {printable(each)}" for each in commands))
+
+
+def _rollback_lines(result: dict[str, Any]) -> Iterator[str]:
+    for node, found in groupby(result["obstacles"], itemgetter("node")):
+        yield printable(node)
+        yield from (line for each in found for line in _obstacle_lines(each, "  "))
+    if not result["rolled_back"]:
+        yield from wrapped(
+            "Nothing was changed. Drain these nodes, and move each back with --node; or pass "
+            "--force, and delete these pods at once afterwards."
+            if result["obstacles"]
+            else f"All pods of the {len(result['nodes'])} nodes can stay. To go back, pass --yes."
+        )
+        return
+    if result["obstacles"]:
+        yield "Delete these pods now."
+    for node, paths in result["kept"].items():
+        yield from wrapped(f"{node}: kept {', '.join(paths)}, since the host has no others.")
+    for node, why in result["unfinished"].items():
+        yield from wrapped(f"{node} is not finished: {why}", rest="  ")
+    if result["unfinished"]:
+        yield "Remove those causes, and run this again."
+    else:
+        yield "amazon-vpc-cni-k8s serves the nodes again."
+    if release := result["helm_release"]:
+        yield from wrapped(f"Helm's record of the release {release} remains: uninstall it.")
+
+
+def _obstacle_lines(obstacle: dict[str, str], indent: str) -> list[str]:
+    return wrapped(f"{obstacle['subject']}: {obstacle['cause']}", indent, f"{indent}  ")

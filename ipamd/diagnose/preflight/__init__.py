@@ -1,0 +1,1 @@
+"""`ipamctl preflight`: whether routed-eni can replace what runs on a cluster. It only reads."""

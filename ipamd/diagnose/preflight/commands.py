@@ -1,0 +1,78 @@
+"""The exact commands to try routed-eni on a cluster, to install it, and to go back."""
+
+import json
+import shlex
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from ipamd.diagnose.preflight import managers
+from ipamd.diagnose.preflight.installation import Installation
+from ipamd.kube import CANARY_LABEL, daemonsets
+
+_VALUES = "routed-eni-values.yaml"
+_CHART = f'routed-eni packaging/chart -f {_VALUES} --set image.repository="$REPOSITORY"'
+
+
+class Target(NamedTuple):
+    """The options that chose the cluster. An empty one is kubectl's default."""
+
+    kubeconfig: str
+    context: str
+    namespace: str
+
+
+def of(found: Installation, target: Target) -> dict[str, list[str]]:
+    """By purpose, in the order in which they are run."""
+
+    def program(name: str, context_option: str = "--context") -> str:
+        options = {"--kubeconfig": target.kubeconfig, context_option: target.context}
+        if "ipamctl" not in name or target.namespace != "kube-system":
+            options["-n"] = target.namespace
+        return " ".join([name, *(f"{k} {shlex.quote(v)}" for k, v in options.items() if v)])
+
+    kubectl, helm = program("kubectl"), program("helm", "--kube-context")
+    daemonset = found.daemonset
+    name = daemonset["metadata"]["name"] if daemonset else "aws-node"
+    install, follow = (
+        f"{helm} upgrade --install {_CHART}",
+        f"{kubectl} rollout status daemonset/{name}",
+    )
+    prepare = [f"{program('ipamctl preflight')} --values >{_VALUES}"]
+    back = [
+        f"{program('ipamctl rollback')} --yes",
+        f"{helm} uninstall routed-eni --ignore-not-found",
+    ]
+    if not daemonset or found.is_ours:
+        return {
+            "prepare": prepare,
+            "install": [install, follow],
+            "back": back if daemonset else back[1:],
+        }
+    if "eks" in managers.of_spec(found):
+        cluster = (
+            shlex.quote(found.settings.cluster_name)
+            if found.settings.cluster_name
+            else '"$CLUSTER"'
+        )
+        prepare.append(
+            f"aws eks delete-addon --cluster-name {cluster} --addon-name vpc-cni --preserve"
+        )
+    patch = json.dumps(daemonsets.making_room_for_canary(daemonset), separators=(",", ":"))
+    replacing: Sequence[str] = (
+        "--set takeOver=false",
+        "--take-ownership --force-replace --server-side=false",
+    )
+    return {
+        "prepare": prepare,
+        "canary": [
+            f"{kubectl} patch daemonset {name} --patch {shlex.quote(patch)}",
+            f"{install} --set canary=true",
+            f'{kubectl} label node "$NODE" {CANARY_LABEL}=true',
+        ],
+        "install": [" ".join([install, *replacing]), follow],
+        "apply": [
+            f"{helm} template {_CHART} | {kubectl} apply --server-side --force-conflicts -f -",
+            follow,
+        ],
+        "back": back,
+    }

@@ -1,0 +1,125 @@
+"""Checks the DaemonSet's settings by the daemon's own rules, and the features that pods use."""
+
+from ipamd import config
+from ipamd.diagnose.preflight.finding import Results, blocker, warning
+from ipamd.diagnose.preflight.installation import POLICY_AGENT, Installation
+from ipamd.errors import some
+from ipamd.kube import daemonsets, eniconfigs
+
+_EKS_POLICIES = "networking.k8s.aws/v1alpha1"
+_KNOWN_CONTAINERS = (daemonsets.CONTAINER, POLICY_AGENT, "aws-vpc-cni-init")
+
+
+def daemonset(found: Installation) -> Results:
+    if not found.daemonset:
+        yield f"{found.namespace} has no aws-node, so this is a new install"
+        return
+    spec, name = found.daemonset["spec"], found.daemonset["metadata"]["name"]
+    yield f"{name} runs {found.container['image']}"
+    labels = spec["selector"].get("matchLabels", {})
+    selector = ", ".join(f"{key}={value}" for key, value in labels.items())
+    yield f"the values keep its selector ({selector or 'by expressions'}), which cannot change"
+    pod = found.template["spec"]
+    names = [each["name"] for each in (*pod.get("initContainers", ()), *pod["containers"])]
+    if others := [each for each in names if each not in _KNOWN_CONTAINERS]:
+        yield warning(
+            f"the install removes the containers {some(others)} from the aws-node pod",
+            "if you need them, run them in a DaemonSet of their own",
+        )
+    if daemonsets.usual_strategy(found.daemonset)["type"] == "OnDelete":
+        yield warning(
+            "its update strategy is OnDelete, and the chart's replaces a tenth of the pods at once",
+            "to move each node by deleting its aws-node pod, set updateStrategy.type to OnDelete",
+        )
+
+
+def settings(found: Installation) -> Results:
+    environment = found.environment
+    accepted, refusals = config.without_refused(environment.values)
+    for name, error in refusals.items():
+        origin = environment.origins.get(name)
+        cause = f"{name} has a wrong value" if name in environment.secret else error.cause
+        yield blocker(
+            f"the daemon would not start: {cause}" + (f", from {origin}" if origin else ""),
+            f"{error.remedy}. Change it " + (f"in {origin}" if origin else "in the values' env"),
+        )
+    for source in environment.missing:
+        yield blocker(
+            f"the pod's environment refers to {source}, which does not exist",
+            "create it, or remove the reference from the values",
+        )
+    for source in environment.unreadable:
+        yield warning(
+            f"you may not read {source}, so the settings in it are not checked",
+            "run this with a context that may",
+        )
+    for text in config.misspelt(environment.values):
+        yield warning(text, "correct or remove it. Both plugins ignore it")
+    yield f"the daemon accepts {len(accepted)} settings"
+    if ignored := [name for name in config.WITHOUT_EFFECT if name in environment.values]:
+        yield f"without effect: {', '.join(ignored)}"
+
+
+def features(found: Installation) -> Results:
+    pods = found.pods
+    if pods.with_branch_eni:
+        yield blocker(
+            f"pods have security groups of their own, on branch ENIs: {some(pods.with_branch_eni)}",
+            "routed-eni does not support trunk ENIs. Delete the SecurityGroupPolicies and recreate "
+            "these pods; docs/addressing.md shows how to give a namespace its own groups",
+        )
+    elif policies := found.names("vpcresources.k8s.aws/v1beta1", "securitygrouppolicies"):
+        yield warning(
+            f"no running pod has a branch ENI, but SecurityGroupPolicies exist: {some(policies)}",
+            "delete them: routed-eni cannot start a pod that they select",
+        )
+    _, refused = config.without_refused(found.environment.values)
+    if pods.with_several_cards and "ENABLE_MULTI_NIC" in refused:
+        yield blocker(
+            f"pods use several network cards: {some(pods.with_several_cards)}",
+            "routed-eni uses only the first card. Keep amazon-vpc-cni-k8s on their nodes",
+        )
+    if found.settings.custom_networking:
+        yield from _custom_networking(found)
+    yield f"{pods.per_node.total()} pods have an address of their own"
+
+
+def _custom_networking(found: Installation) -> Results:
+    configs = [eniconfigs.read(each) for each in found.admin.items(eniconfigs.RESOURCE.path)]
+    faults = {each.name: each.fault for each in configs}
+    nodes: dict[str, list[str]] = {}
+    for metadata in (node["metadata"] for node in found.nodes):
+        labels, annotations = metadata.get("labels", {}), metadata.get("annotations", {})
+        name = eniconfigs.name_for(found.settings, labels, annotations)
+        nodes.setdefault(name, []).append(metadata["name"])
+    for name, users in nodes.items():
+        if fault := faults.get(name, "does not exist"):
+            yield blocker(
+                f"with custom networking, {some(users)} need the ENIConfig {name}, which {fault}",
+                f"create or correct it, or change the label {found.settings.eni_config_label}",
+            )
+    yield f"custom networking uses {len(nodes)} ENIConfigs"
+
+
+def policy(found: Installation) -> Results:
+    count = len(found.names("networking.k8s.io/v1", "networkpolicies"))
+    if not found.enforces_policy:
+        enforcer = "routed-eni" if found.settings.network_policy else f"no {POLICY_AGENT}"
+        yield f"{count} NetworkPolicies; {enforcer} enforces them"
+        return
+    yield f"{count} NetworkPolicies; the values have routed-eni enforce them"
+    for kind, plural in (
+        ("ClusterNetworkPolicy", "clusternetworkpolicies"),
+        ("ApplicationNetworkPolicy", "applicationnetworkpolicies"),
+    ):
+        if names := found.names(_EKS_POLICIES, plural):
+            yield blocker(
+                f"routed-eni does not enforce {kind}, and the cluster has {some(names)}",
+                "rewrite them as NetworkPolicies, and delete them",
+            )
+    if count or found.settings.enforcing_mode == "strict":
+        yield warning(
+            f"{POLICY_AGENT}'s eBPF programs stay on running pods, with rules that no longer "
+            "follow the cluster",
+            "recreate each node's pods after routed-eni has started there",
+        )
