@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import random
+import re
 import time
 from collections.abc import AsyncIterator, Iterator, Mapping
 from contextlib import aclosing, asynccontextmanager, contextmanager
@@ -14,7 +15,7 @@ from ipamd import metrics
 from ipamd.errors import printable
 from ipamd.kube import listing, shapes
 from ipamd.kube.access import Access
-from ipamd.kube.errors import ApiError, Superseded
+from ipamd.kube.errors import ApiError, NotAdmitted, Superseded
 from ipamd.kube.transport import Exchange, Transport
 
 log = logging.getLogger(__name__)
@@ -28,6 +29,7 @@ _METHODS = {"create": "POST", "patch": "PATCH"}
 _ALL_REQUESTS = "all requests"
 # Callers handle these, so they are not logged: not found, conflict, gone, failed precondition.
 _EXPECTED = (404, 409, 410, 422)
+_NOT_ADMITTED = re.compile("(admission webhook|ValidatingAdmissionPolicy) .* denied")
 
 
 @dataclass(frozen=True)
@@ -106,7 +108,7 @@ class Client:
             except ApiError as error:
                 if error.status == 401 and not last_try:
                     continue
-                if error.status not in _EXPECTED:
+                if error.status not in _EXPECTED or isinstance(error, NotAdmitted):
                     self.log_failure(_ALL_REQUESTS if error.status in (0, 401) else what, error)
                 raise
         self.recovered(what)
@@ -162,6 +164,11 @@ def refusal(what: str, status: int, message: str) -> ApiError:
             "renew them, and check that they are for this cluster",
             status,
         )
+    if _NOT_ADMITTED.search(message):
+        remedy = "exempt ipamd's service account from that check"
+        if what == "patch nodes":  # EKS's own webhook refuses it, and cannot be changed
+            remedy = f"turn IPAMD_TAINT_WHEN_FULL off, or {remedy}"
+        return NotAdmitted(f"ipamd may not {what} ({message})", remedy, status)
     if status == 403:
         return ApiError(f"ipamd may not {what} ({message})", f"let its ClusterRole {what}", status)
     return ApiError(

@@ -15,6 +15,10 @@ class ApiError(Problem):
         return self.status in (0, 401, 429) or self.status >= 500
 
 
+class NotAdmitted(ApiError):
+    """An admission webhook or policy refused a change. RBAC is not the cause."""
+
+
 class Superseded(ApiError):
     """The client ended the request itself, because its credentials expired or were replaced."""
 
