@@ -10,7 +10,7 @@ import botocore.session
 from botocore.exceptions import BotoCoreError
 
 from ipamd import config
-from ipamd.aws.client import Client
+from ipamd.aws.client import MISCONFIGURED, Client
 from ipamd.aws.metadata import Metadata
 from ipamd.errors import THROTTLED, Ec2Error, MetadataError, Problem
 
@@ -29,7 +29,7 @@ class Account(Client):
     """It retries failed calls, so use it only for calls that are safe to repeat."""
 
     def __init__(self, region: str, instance_role: bool) -> None:
-        names = (_METADATA, "AWS_EC2_ENDPOINT")
+        names = (_METADATA, f"{_METADATA}_MODE", "AWS_EC2_ENDPOINT")
         settings = config.load({name: os.environ.get(name, "") for name in names})
         forbidden = os.environ.get(_NO_METADATA, "").strip().lower() == "true"
         on_instance = instance_role or (_METADATA in config.given(os.environ) and not forbidden)
@@ -83,6 +83,8 @@ def _operator_error(action: str, error: Ec2Error) -> Problem:
                 "no AWS credentials were found",
                 f"set AWS_PROFILE, or AWS_ACCESS_KEY_ID and its secret; {_ON_AN_INSTANCE}",
             )
+        case code if code == MISCONFIGURED or code.startswith(("IRSA.", "PodIdentity.")):
+            remedy = error.remedy
         case "UnauthorizedOperation":
             cause = f"your credentials may not call ec2:{action}"
             remedy = "use a role that may"

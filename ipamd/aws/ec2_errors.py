@@ -114,8 +114,8 @@ TABLE = (
 )
 
 
-def refusal(action: str, code: str, message: str, status: int) -> Ec2Error:
-    """The error for a reply with this code, message and HTTP status."""
+def refusal(action: str, code: str, message: str, status: int, role: str = "") -> Ec2Error:
+    """The error for a reply. `role` names the caller's IAM role, unless that is the node's."""
     if code.isdecimal():  # a proxy or a load balancer answered, and botocore found no code
         cause = f"ec2:{action} failed with HTTP status {code}, and no error code of EC2"
         remedy = f"{_TRY_AGAIN}; check the node's way to the EC2 endpoint"
@@ -125,7 +125,8 @@ def refusal(action: str, code: str, message: str, status: int) -> Ec2Error:
     cause = f"ec2:{action} failed with {code} ({message[:300]})"
     remedy = row.remedy or (_TRY_AGAIN if row.duration is _PASSING else _LOOK_UP)
     if code == DENIED:
-        cause = f"the node's IAM role may not call ec2:{action} ({code})"
+        role = role or "the node's IAM role"
+        cause = f"{role} may not call ec2:{action} ({code})"
         remedy = f"allow ec2:{action} for that role; `ipamctl iam-policy` prints a policy that does"
     code = row.means or code
     return Ec2Error(

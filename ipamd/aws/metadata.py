@@ -6,16 +6,44 @@ addresses with EC2 unless ENABLE_IMDS_ONLY_MODE is set.
 
 import contextlib
 import http.client
+import json
+import re
 import time
 from collections.abc import Iterator
+from datetime import datetime
 from ipaddress import IPv4Address, IPv4Network, IPv6Address, IPv6Network
 from urllib.parse import urlsplit
 
-from ipamd.errors import MetadataError
+from ipamd.errors import MetadataError, printable
 from ipamd.model import Attachment, Block, Eni, Instance, Ownership, Place, Subnet
 
 _TOKEN_SECONDS = 21600
 _TIMEOUT_SECONDS = 2
+_LARGEST_ANSWER = 64 << 10
+_ROLES = "iam/security-credentials/"
+
+_NAME = r"[a-z0-9][a-z0-9.-]{0,63}"
+_MAC = r"[0-9a-f]{2}(:[0-9a-f]{2}){5}"
+# The form of each word, by the last step of its path. `ipaddress` checks the other values.
+_FORMS = {
+    "availability-zone": _NAME,
+    "device-number": r"[0-9]{1,4}",
+    "instance-id": r"i-[0-9a-f]{8,32}",
+    "instance-type": r"[a-z0-9-]{1,32}\.[a-z0-9-]{1,32}",
+    "interface-id": r"eni-[0-9a-f]{8,32}",
+    "mac": _MAC,
+    "macs": f"{_MAC}/?",
+    "network-card": r"[0-9]{1,4}",
+    "region": r"[a-z]{1,16}(-[a-z0-9]{1,16}){1,2}-[0-9]{1,2}",
+    "security-credentials": r"[A-Za-z0-9_+=,.@-]{1,128}",
+    "security-group-ids": r"sg-[0-9a-f]{8,32}",
+    "subnet-id": r"subnet-[0-9a-f]{8,32}",
+    "vpc-id": r"vpc-[0-9a-f]{8,32}",
+}
+
+
+class UnreadableMetadata(MetadataError):
+    """The service answers, but a value is missing or has an unexpected form."""
 
 
 class Metadata:
@@ -50,7 +78,7 @@ class Metadata:
     def vpc_cidrs(self, mac: str) -> tuple[IPv4Network, ...]:
         if cidrs := self._networks(_of(mac, "vpc-ipv4-cidr-blocks")):
             return tuple(sorted(cidrs))
-        raise self._failure("it lists no CIDR of the VPC")
+        raise self._unreadable("it lists no CIDR of the VPC")
 
     def security_groups(self, mac: str) -> tuple[str, ...]:
         return tuple(self._list(_of(mac, "security-group-ids")))
@@ -94,6 +122,28 @@ class Metadata:
         cidr = IPv4Network(self._one(_of(mac, "subnet-ipv4-cidr-block")))
         return Subnet(self._one(_of(mac, "subnet-id")), cidr)
 
+    def role_credentials(self) -> dict[str, str]:
+        """Those of the instance's IAM role, in botocore's terms. Empty if it has no role."""
+        if not (roles := self._list(_ROLES)):
+            return {}
+        try:
+            found = json.loads(self._get(_ROLES + roles[0]))
+            if found.get("Code", "Success") != "Success":
+                raise MetadataError(
+                    f"EC2 cannot assume the role {roles[0]} ({printable(found['Code'])[:80]})",
+                    "check that the role exists, and that it trusts ec2.amazonaws.com",
+                )
+            datetime.fromisoformat(found["Expiration"]).astimezone()
+            return {
+                "role_name": roles[0],
+                "access_key": found["AccessKeyId"].strip(),
+                "secret_key": found["SecretAccessKey"].strip(),
+                "token": found["Token"].strip(),
+                "expiry_time": found["Expiration"],
+            }
+        except (LookupError, TypeError, AttributeError, ValueError, RecursionError):
+            raise self._unreadable("the role's credentials have an unexpected form") from None
+
     def _networks(self, path: str) -> list[IPv4Network]:
         with self._parsing(path):
             return [IPv4Network(word) for word in self._list(path)]
@@ -101,10 +151,18 @@ class Metadata:
     def _one(self, path: str) -> str:
         if words := self._list(path):
             return words[0]
-        raise self._failure(f"it has no {path}")
+        raise self._unreadable(f"it has no {path}")
 
     def _list(self, path: str) -> list[str]:
-        """The words at a path. The service answers 404 for an empty list."""
+        words = self._get(path).split()
+        form = _FORMS.get(path.rstrip("/").rpartition("/")[2], r"\S+")
+        for word in words:
+            if not re.fullmatch(form, word):
+                raise self._unreadable(f"{path} has {word[:40]!r}")
+        return words
+
+    def _get(self, path: str) -> str:
+        """The service answers 404 for an empty list."""
         for _ in range(2):
             headers = {"X-aws-ec2-metadata-token": self._current_token()}
             status, text = self._request("GET", f"/latest/meta-data/{path}", headers)
@@ -112,15 +170,18 @@ class Metadata:
                 break
             self._token_ends = 0
         if status not in (200, 404):
-            raise self._failure(f"HTTP {status} for {path}")
-        return text.split() if status == 200 else []
+            raise self._refusal(status, path)
+        return text if status == 200 else ""
 
     def _current_token(self) -> str:
         if time.monotonic() >= self._token_ends:
             headers = {"X-aws-ec2-metadata-token-ttl-seconds": str(_TOKEN_SECONDS)}
-            status, self._token = self._request("PUT", "/latest/api/token", headers)
+            status, token = self._request("PUT", "/latest/api/token", headers)
             if status != 200:
-                raise self._failure(f"HTTP {status} for a token")
+                raise self._refusal(status, "a token")
+            if not re.fullmatch(r"[!-~]{1,1024}", token.strip()):
+                raise self._unreadable("its token has an unexpected form")
+            self._token = token.strip()
             self._token_ends = time.monotonic() + _TOKEN_SECONDS - 60
         return self._token
 
@@ -130,24 +191,47 @@ class Metadata:
             try:
                 self._connection.request(method, path, headers=headers)
                 response = self._connection.getresponse()
-                return response.status, response.read().decode(errors="replace")
+                answer = response.read(_LARGEST_ANSWER + 1)
+                if len(answer) > _LARGEST_ANSWER or response.length:
+                    self._connection.close()
+                    raise self._unreadable(f"{path} is too long, or was cut short")
+                return response.status, answer.decode(errors="replace")
             except (OSError, http.client.HTTPException) as error:
                 self._connection.close()
                 if not reused:  # otherwise retry: the service closes idle connections
-                    raise self._failure(str(error) or type(error).__name__) from None
+                    fail = self._failure if isinstance(error, OSError) else self._unreadable
+                    raise fail(str(error) or type(error).__name__) from None
 
     @contextlib.contextmanager
     def _parsing(self, path: str = "") -> Iterator[None]:
         try:
             yield
         except ValueError as error:
-            raise self._failure(f"{path}: {error}" if path else str(error)) from None
+            raise self._unreadable(f"{path}: {error}" if path else str(error)) from None
+
+    def _refusal(self, status: int, what: str) -> MetadataError:
+        """403 means that the service is turned off."""
+        return (self._failure if status == 403 else self._unreadable)(f"HTTP {status} for {what}")
+
+    def _unreadable(self, reason: str) -> MetadataError:
+        return UnreadableMetadata(
+            self._cause(reason), "if that lasts, check what answers at that address on this node"
+        )
 
     def _failure(self, reason: str) -> MetadataError:
         return MetadataError(
-            f"instance metadata at {self._endpoint} gave no usable answer ({reason})",
-            "run ipamd on an EC2 instance, in the host's network, with instance metadata enabled",
+            self._cause(reason),
+            "run ipamd on an EC2 instance, in the host's network, with instance metadata enabled"
+            + (
+                " for IPv6 (HttpProtocolIpv6)"
+                if ":" in self._connection.host
+                else "; without IPv4, set AWS_EC2_METADATA_SERVICE_ENDPOINT_MODE=IPv6"
+            ),
         )
+
+    def _cause(self, reason: str) -> str:
+        shown = printable(reason[:200])
+        return f"instance metadata at {self._endpoint} gave no usable answer ({shown})"
 
 
 def _of(mac: str, key: str) -> str:

@@ -10,6 +10,7 @@ from ipamd.errors import SettingsError
 from ipamd.model import Datapath
 
 METRICS_PORT = 61678
+_METADATA6 = "http://[fd00:ec2::254]"
 
 
 # amazon-vpc-cni-k8s reads these. routed-eni ignores them, so they may stay in a DaemonSet.
@@ -109,6 +110,12 @@ class Settings(BaseModel):
     ec2_endpoint: str = url("AWS_EC2_ENDPOINT", "", "Another EC2 endpoint than the region's.")
     metadata_endpoint: str = url(
         "AWS_EC2_METADATA_SERVICE_ENDPOINT", "http://169.254.169.254", "Where instance metadata is."
+    )
+    metadata_mode: Annotated[Literal["ipv4", "ipv6"], kinds.Lower] = setting(
+        "AWS_EC2_METADATA_SERVICE_ENDPOINT_MODE",
+        "ipv4",
+        "IPv4 or IPv6",
+        f"With IPv6, the default of AWS_EC2_METADATA_SERVICE_ENDPOINT is `{_METADATA6}`.",
     )
 
     ipv4: bool = switch("ENABLE_IPv4", True, "Give each pod an IPv4 address.")
@@ -367,6 +374,13 @@ class Settings(BaseModel):
     @property
     def carries_ipv6(self) -> bool:
         return self.ipv6 or self.egress_family == 6
+
+    @model_validator(mode="before")
+    @classmethod
+    def _default_by_mode(cls, given: dict[str, str]) -> dict[str, str]:
+        if given.get("AWS_EC2_METADATA_SERVICE_ENDPOINT_MODE", "").lower() == "ipv6":
+            return {"AWS_EC2_METADATA_SERVICE_ENDPOINT": _METADATA6} | given
+        return given
 
     @model_validator(mode="after")
     def _check_combinations(self) -> Self:
