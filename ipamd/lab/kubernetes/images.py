@@ -11,7 +11,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
 from ipamd import __version__
@@ -24,14 +24,15 @@ OURS = f"localhost/routed-eni:{__version__}"
 BUSYBOX = "localhost/busybox:latest"
 
 _SUITE = "bookworm"
-_BASE = f"localhost/debian:{_SUITE}"
+BASE = f"localhost/debian-minimal:{_SUITE}"
+_FRESH = "localhost/routed-eni:fresh"
 _SOURCES = (
     "cni/**/*.py",
     "ipamd/**/*.py",
     "ipamd/aws/data/**/*.json",
     "ipamd/aws/data/NOTICE",
-    "packaging/Containerfile",
-    "packaging/requirements.txt",
+    "packaging/Containerfile*",
+    "packaging/*requirements.txt",
 )
 # Another lab may be about to load an older archive.
 _KEEP_SECONDS = 600
@@ -55,7 +56,18 @@ def ours() -> Path:
         )
     paths = sorted(path for pattern in _SOURCES for path in CHECKOUT.glob(pattern))
     context = {str(path.relative_to(CHECKOUT)): path.read_bytes() for path in paths}
-    return _archive(OURS, context, _build_ours)
+    return _archive(OURS, context, _build_on_own_base)
+
+
+def build_afresh(base: str, archive: Path, arguments: Sequence[str]) -> None:
+    """Builds our image with no cached layer. `arguments` are NAME=VALUE for the Containerfile."""
+    with locked("images"):
+        if base == BASE and _identity(BASE) is None:
+            _make_base()
+        options = [f"--build-arg={each}" for each in arguments]
+        _build_ours(_FRESH, CHECKOUT, base, "--pull", "--no-cache", *options)
+        _buildah("push", _FRESH, f"oci-archive:{archive}:{OURS}")
+        _buildah("rmi", _FRESH)
 
 
 def busybox() -> Path:
@@ -72,7 +84,7 @@ def busybox() -> Path:
 
     def build(folder: Path) -> None:
         (folder / "busybox").chmod(0o755)
-        _build(BUSYBOX, folder)
+        _build(BUSYBOX, folder, "--pull-never")
 
     return _archive(BUSYBOX, context, build)
 
@@ -101,15 +113,20 @@ def _archive(image: str, context: Mapping[str, bytes], build: Callable[[Path], N
     return archive
 
 
-def _build_ours(folder: Path) -> None:
-    if _identity(_BASE) is None:
-        _make_base(folder.with_name("base.tar"))
-    options = [f"--volume={path}:{path}:ro" for path in _CLIENT_FILES if os.path.isfile(path)]
-    settings = folder.with_name("pip.conf")
-    settings.write_text(f"[global]\ncert = {_CLIENT_FILES[0]}\n{_pip_mirror()}")
-    options.append(f"--volume={settings}:/root/.pip/pip.conf:ro")
+def _build_on_own_base(folder: Path) -> None:
+    if _identity(BASE) is None:
+        _make_base()
+    _build_ours(OURS, folder, BASE, "--pull-never", "--layers")
+
+
+def _build_ours(image: str, folder: Path, base: str, *options: str) -> None:
     recipe = folder / "packaging/Containerfile"
-    _build(OURS, folder, "--layers", f"--build-arg=BASE={_BASE}", f"--file={recipe}", *options)
+    volumes = [f"--volume={path}:{path}:ro" for path in _CLIENT_FILES if os.path.isfile(path)]
+    with tempfile.NamedTemporaryFile("w", buffering=1, dir=cache_folder()) as settings:
+        settings.write(f"[global]\ncert = {_CLIENT_FILES[0]}\n{_pip_mirror()}")
+        volumes.append(f"--volume={settings.name}:/root/.pip/pip.conf:ro")
+        files = (f"--file={recipe}", f"--ignorefile={recipe}.dockerignore")
+        _build(image, folder, f"--build-arg=BASE={base}", *files, *volumes, *options)
 
 
 def _pip_mirror() -> str:
@@ -122,13 +139,25 @@ def _pip_mirror() -> str:
 
 def _build(image: str, folder: Path, *options: str) -> None:
     before = _identity(image)
-    _buildah("bud", "--pull-never", "--isolation=chroot", f"--tag={image}", *options, str(folder))
+    _buildah("bud", "--isolation=chroot", f"--tag={image}", *options, str(folder))
     if before not in (None, _identity(image)):
         _buildah("rmi", str(before))
 
 
-def _make_base(tarball: Path) -> None:
-    print(f"Making {_BASE}, once", file=sys.stderr)
+def _make_base() -> None:
+    with tempfile.TemporaryDirectory(dir=cache_folder()) as scratch:
+        _bootstrap(tarball := Path(scratch, "base.tar"))
+        container = _buildah("from", "scratch").strip()
+        try:
+            _buildah("add", container, str(tarball), "/")
+            _buildah("config", "--env=PATH=/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin", container)
+            _buildah("commit", container, BASE)
+        finally:
+            _buildah("rm", container)
+
+
+def _bootstrap(tarball: Path) -> None:
+    print(f"Making {BASE}, once", file=sys.stderr)
     mirrors: list[str] = []
     if shutil.which("apt-get"):
         query = ["apt-get", "indextargets", "--format=$(REPO_URI)", "Label: Debian"]
@@ -138,16 +167,10 @@ def _make_base(tarball: Path) -> None:
             *(environment.program("unshare"), "--mount", environment.program("mmdebstrap")),
             *("--variant=apt", "--include=ca-certificates"),
             *(f"--dpkgopt=path-exclude=/usr/share/{name}/*" for name in ("doc", "locale", "man")),
+            "--dpkgopt=path-include=/usr/share/doc/*/copyright",
             *(_SUITE, str(tarball), *mirrors),
         ]
     )
-    container = _buildah("from", "scratch").strip()
-    try:
-        _buildah("add", container, str(tarball), "/")
-        _buildah("config", "--env=PATH=/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin", container)
-        _buildah("commit", container, _BASE)
-    finally:
-        _buildah("rm", container)
 
 
 def _identity(image: str) -> str | None:
