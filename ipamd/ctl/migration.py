@@ -19,7 +19,7 @@ _PURPOSES = {
     "prepare": "First, with the image that you pushed in $REPOSITORY:",
     "canary": "To try one node (removing the label moves it back):",
     "install": "To install on all nodes:",
-    "apply": "Or, as Argo CD does (afterwards, remove any takeOver from the values):",
+    "apply": "Or, as Argo CD does (afterwards, remove takeOver from the values):",
     "back": "To go back:",
 }
 
@@ -62,14 +62,13 @@ def preflight(
     output: Output = Format.TEXT,
 ) -> None:
     """Check whether routed-eni can replace what runs. Changes nothing. Exits 1 on a blocker."""
-    import yaml
-
     from ipamd.diagnose.preflight import checks
+    from ipamd.diagnose.preflight.values import as_yaml
 
     target = checks.Target(kubeconfig, context, namespace)
     if values:
         found = checks.chart_values(target)
-        show(output, found, [yaml.safe_dump(found, sort_keys=False).rstrip()])
+        show(output, found, [as_yaml(found)])
         return
     result = checks.run(target, region, instance_role, role)
     show(output, result, _preflight_lines(result))

@@ -13,7 +13,7 @@ from typing import Any
 from ipamd.errors import Problem
 from ipamd.lab import environment, instance, kernel
 from ipamd.lab.host import Host
-from ipamd.lab.kubernetes.services import ADMINISTRATOR
+from ipamd.lab.kubernetes.services import administrator
 from ipamd.lab.mounts import SANDBOXES
 from ipamd.lab.router import Router
 from ipamd.lab.runtime import pod_config
@@ -143,7 +143,7 @@ class RunningLab:
         if target == CONTROL_PLANE:
             if not self._spec.kubernetes:
                 raise NoKubernetes
-            return self._external[target], None, self._aws | ADMINISTRATOR
+            return self._external[target], None, self._aws | administrator()
         if target in self._external:
             return self._external[target], None, self._aws
         node, slash, pod = target.partition("/")

@@ -11,6 +11,12 @@ from ipamd.errors import Problem
 # Set under `lab guest`, where Python is some thirty times slower and the lab waits longer for it.
 GUEST = "ROUTED_ENI_GUEST"
 TIMEOUT_FACTOR = 10 if GUEST in os.environ else 1
+# The lab's cloud lets this key do everything.
+AWS_ADMINISTRATOR = {
+    "AWS_ACCESS_KEY_ID": "AKIALABADMINISTRATOR",
+    "AWS_SECRET_ACCESS_KEY": "lab",
+    "AWS_DEFAULT_REGION": "us-east-1",
+}
 
 _SYSTEM_PATH = ("/usr/local/sbin", "/usr/local/bin", "/usr/sbin", "/usr/bin", "/sbin", "/bin")
 _PACKAGES = {
@@ -99,13 +105,17 @@ def clean() -> dict[str, str]:
 
 
 def inherited(lab_variables: Mapping[str, str]) -> dict[str, str]:
-    """The caller's environment, with the lab's AWS variables in place of the caller's."""
+    """The caller's environment, with the lab's AWS variables in place of the caller's.
+
+    A PATH among those is added to the caller's.
+    """
     env = {
         name: value
         for name, value in os.environ.items()
         if not name.startswith("AWS_") and not name.lower().endswith("_proxy")
     }
-    return {**env, "PATH": search_path(), **lab_variables}
+    path = os.pathsep.join(filter(None, [search_path(), lab_variables.get("PATH")]))
+    return {**env, **lab_variables, "PATH": path}
 
 
 def aws(ec2_url: str, metadata_url: str) -> dict[str, str]:

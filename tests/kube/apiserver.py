@@ -59,6 +59,11 @@ class ApiServer:
         )
         eventually(self._ready, self._start_seconds, every=0.3)
 
+    @property
+    def host(self):
+        """The lab's name for the node that it runs on."""
+        return self._host.name
+
     def pause(self):
         for process in (self._server, self._etcd):
             process.send_signal(signal.SIGSTOP)

@@ -1,6 +1,6 @@
 # The aws-node container of the tests' amazon-vpc-cni-k8s. Like the real one, it overwrites the
 # plugins and the network configuration, and listens on port 61678. Its aws-cni answers only DEL and
-# VERSION, and it changes no rule.
+# VERSION.
 cd /host/opt/cni/bin
 cat >.new <<'PLUGIN'
 #!/bin/sh

@@ -17,6 +17,13 @@ VALUES = Path(__file__).with_name("upstream-values.yaml")
 PROBE = "/app/grpc-health-probe"
 
 _SCRIPT = Path(__file__).with_name("stand_in.sh").read_text()
+# One of upstream's rules, which tells `ipamctl uninstall` that our marks are no longer needed.
+_MARK = """
+export PATH=/usr/sbin:/sbin:/bin
+set -- PREROUTING -t mangle -i eni+ -m comment --comment 'AWS, primary ENI' \\
+    -j CONNMARK --restore-mark --mask 0x80
+chroot /host iptables-nft -C "$@" || chroot /host iptables-nft -A "$@"
+"""
 _METADATA = {"name": "aws-node", "namespace": "kube-system", "labels": {"k8s-app": "aws-node"}}
 _FOLDERS = {
     "cni-bin-dir": ("/opt/cni/bin", "/host"),
@@ -35,7 +42,7 @@ def _from_field(name, path):
     return {"name": name, "valueFrom": {"fieldRef": {"fieldPath": path}}}
 
 
-def daemonset(way="kubectl", env=(), enforces_policy=False, **fields):
+def daemonset(way="kubectl", env=(), enforces_policy=False, node_selector=None, **fields):
     """`env` changes the default settings, and `fields` the daemon's container."""
     defaults = yaml.safe_load(VALUES.read_text())
     labels = {"app.kubernetes.io/name": "aws-node", "app.kubernetes.io/instance": RELEASE}
@@ -44,6 +51,7 @@ def daemonset(way="kubectl", env=(), enforces_policy=False, **fields):
     entries = [
         {"name": name} | ({"valueFrom": value} if isinstance(value, dict) else {"value": value})
         for name, value in settings.items()
+        if value is not None
     ]
     entries += [
         _from_field("MY_NODE_NAME", "spec.nodeName"),
@@ -56,18 +64,26 @@ def daemonset(way="kubectl", env=(), enforces_policy=False, **fields):
         "ports": [{"name": "metrics", "containerPort": 61678}],
         "readinessProbe": probe | {"periodSeconds": 1},
         "livenessProbe": probe | {"initialDelaySeconds": 60},
-        "securityContext": {"privileged": True} if way == "kops" else defaults["securityContext"],
+        "securityContext": defaults["securityContext"],
         "volumeMounts": mounts,
     }
     agent = _container("aws-eks-nodeagent", "trap exit TERM; sleep 9999 & wait")
     agent["args"] += ["agent", f"--enable-network-policy={json.dumps(enforces_policy)}"]
     volumes = {name: path for name, (path, _) in _FOLDERS.items()} | {"bpf-pin-path": "/run/bpf"}
+    volumes["root"] = "/"
+    init = _container(
+        "aws-vpc-cni-init",
+        _MARK,
+        securityContext={"capabilities": {"add": ["NET_ADMIN"]}},
+        volumeMounts=[{"name": "root", "mountPath": "/host", "readOnly": True}],
+    )
     pod = {
         "hostNetwork": True,
         "serviceAccountName": "aws-node",
         "terminationGracePeriodSeconds": 10,
         **{key: defaults[key] for key in ("priorityClassName", "tolerations", "affinity")},
-        "initContainers": [_container("aws-vpc-cni-init", "true", volumeMounts=mounts[:1])],
+        **({"nodeSelector": node_selector} if node_selector else {}),
+        "initContainers": [init],
         "containers": [_container("aws-node", _SCRIPT, **daemon | fields), agent],
         "volumes": [
             {"name": name, "hostPath": {"path": path, "type": "DirectoryOrCreate"}}
@@ -91,8 +107,9 @@ def manifest(way="kubectl", **options):
     rule = {"apiGroups": [""], "resources": ["pods", "nodes"], "verbs": ["get", "list", "watch"]}
     account = {"kind": "ServiceAccount", "name": "aws-node", "namespace": "kube-system"}
     named = {"apiVersion": f"{rbac}/v1", "metadata": {"name": "aws-node"}}
-    return yaml.safe_dump_all(
-        [
+    return "\n".join(
+        f"---\n{json.dumps(each)}"
+        for each in [
             {
                 "apiVersion": "v1",
                 "kind": "ServiceAccount",

@@ -2,7 +2,6 @@
 
 import json
 import shlex
-from collections.abc import Sequence
 from typing import NamedTuple
 
 from ipamd.diagnose.preflight import managers
@@ -10,6 +9,7 @@ from ipamd.diagnose.preflight.installation import Installation
 from ipamd.kube import CANARY_LABEL, daemonsets
 
 _VALUES = "routed-eni-values.yaml"
+_JOB = "app.kubernetes.io/name=routed-eni-takeover"
 _CHART = f'routed-eni packaging/chart -f {_VALUES} --set image.repository="$REPOSITORY"'
 
 
@@ -58,10 +58,7 @@ def of(found: Installation, target: Target) -> dict[str, list[str]]:
             f"aws eks delete-addon --cluster-name {cluster} --addon-name vpc-cni --preserve"
         )
     patch = json.dumps(daemonsets.making_room_for_canary(daemonset), separators=(",", ":"))
-    replacing: Sequence[str] = (
-        "--set takeOver=false",
-        "--take-ownership --force-replace --server-side=false",
-    )
+    replacing = "--set takeOver=false --take-ownership --force-replace --server-side=false"
     return {
         "prepare": prepare,
         "canary": [
@@ -69,9 +66,10 @@ def of(found: Installation, target: Target) -> dict[str, list[str]]:
             f"{install} --set canary=true",
             f'{kubectl} label node "$NODE" {CANARY_LABEL}=true',
         ],
-        "install": [" ".join([install, *replacing]), follow],
+        "install": [f"{install} {replacing}", follow],
         "apply": [
             f"{helm} template {_CHART} | {kubectl} apply --server-side --force-conflicts -f -",
+            f"{kubectl} wait job -l {_JOB} --for=condition=Complete --timeout=10m",
             follow,
         ],
         "back": back,

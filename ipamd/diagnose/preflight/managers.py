@@ -3,18 +3,11 @@
 from ipamd.diagnose.preflight.finding import Results, warning
 from ipamd.diagnose.preflight.installation import Installation
 
-_KUBECTL = "kubectl-client-side-apply"
-
 
 def of_spec(found: Installation) -> set[str]:
     """The field managers that have written any of the DaemonSet's spec."""
     entries = found.daemonset["metadata"].get("managedFields", ()) if found.daemonset else ()
     return {each["manager"] for each in entries if "f:spec" in each.get("fieldsV1", {})}
-
-
-def apply_leaves_old_fields(found: Installation) -> bool:
-    """`kubectl apply`, on either side, removes only what an earlier `kubectl apply` wrote."""
-    return not found.is_ours and of_spec(found) != {_KUBECTL}
 
 
 def check(found: Installation) -> Results:

@@ -1,8 +1,10 @@
 """The chart values that keep what a present install has, for tools that cannot look it up."""
 
+import re
 from typing import Any
 
-from ipamd.diagnose.preflight import managers
+import yaml
+
 from ipamd.diagnose.preflight.installation import Installation
 from ipamd.kube import daemonsets
 from ipamd.kube.admin import Json
@@ -26,7 +28,7 @@ _CHARTS_MOUNTS = (
     "/run/xtables.lock",
     "/tmp",
 )
-CONFLIST_TEMPLATE = "/app/10-aws.conflist"
+_CONFLIST_TEMPLATE = "/app/10-aws.conflist"
 _CONTROLLER_KEYS = {
     "enable-network-policy-controller": "enableNetworkPolicy",
     "enable-windows-ipam": "enableWindowsIpam",
@@ -49,7 +51,7 @@ def of(found: Installation) -> dict[str, Any]:
         "fullnameOverride": daemonset["metadata"]["name"],
         "nameOverride": labels.get("app.kubernetes.io/name"),
         "selector": selector,
-        "takeOver": managers.apply_leaves_old_fields(found),
+        "takeOver": not found.is_ours,
         **_settings(found.container),
         "networkPolicy": found.enforces_policy,
         "serviceAccount": _account(found),
@@ -74,6 +76,21 @@ def of(found: Installation) -> dict[str, Any]:
         values["image"] = _image(found.container)
     # This file is to be the only source of settings, so that removing one from it has effect.
     return {"inheritEnv": False} | {key: value for key, value in values.items() if value}
+
+
+def as_yaml(values: dict[str, Any]) -> str:
+    return yaml.dump(values, Dumper=_Dumper, sort_keys=False).rstrip()
+
+
+class _Dumper(yaml.SafeDumper):
+    """Quotes more than PyYAML would. Helm takes n for false, and 1e3 or 0o7 for a number."""
+
+    def represent_text(self, text: str) -> yaml.ScalarNode:
+        style = None if re.fullmatch(r"[A-Za-z/].+", text) else '"'
+        return self.represent_scalar("tag:yaml.org,2002:str", text, style)
+
+
+_Dumper.add_representer(str, _Dumper.represent_text)
 
 
 def _settings(container: Json) -> Json:
@@ -111,7 +128,7 @@ def _volumes(found: Installation) -> Json:
         if key and "hostPath" in volume:
             if (folder := volume["hostPath"]["path"]) not in ("/opt/cni/bin", "/etc/cni/net.d"):
                 values["hostPaths"][key] = folder
-        elif path == CONFLIST_TEMPLATE:
+        elif path == _CONFLIST_TEMPLATE:
             if text := _config_map_file(found, volume, mount.get("subPath", "")):
                 values["cniConfig"] = {"enabled": True, "fileContents": text}
         # Old releases asked the container runtime for its sandboxes. We must not have its socket.

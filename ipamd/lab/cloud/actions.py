@@ -89,7 +89,8 @@ def _with_enis(inventory: Inventory, reservation: Document) -> Document:
             del document["Attachment"]["InstanceId"], document["Attachment"]["InstanceOwnerId"]
             for name in _NOT_IN_AN_INSTANCE:
                 del document[name]
-        instances.append(instance | {"NetworkInterfaces": documents})
+        profile = {"Arn": f"arn:aws:iam::{inventory.account.id}:instance-profile/node"}
+        instances.append(instance | {"NetworkInterfaces": documents, "IamInstanceProfile": profile})
     return reservation | {"Instances": instances}
 
 

@@ -15,6 +15,7 @@ from ipamd.errors import Problem
 from ipamd.lab.cloud import actions, external_changes, faults, groups
 from ipamd.lab.cloud.account import Account
 from ipamd.lab.cloud.active_faults import ActiveFault, ActiveFaults
+from ipamd.lab.cloud.administrator import Administrator
 from ipamd.lab.cloud.endpoint import Ec2Endpoint
 from ipamd.lab.cloud.inventory import Inventory
 from ipamd.lab.cloud.metadata import Metadata
@@ -85,7 +86,8 @@ class Cloud:
 
     def serve(self, host: str, ec2_port: int = 0, metadata_port: int = 0) -> tuple[str, str]:
         """Listens in the calling thread's network namespace. Returns EC2's URL and metadata's."""
-        self._servers.append(Server(host, ec2_port, self._ec2.answer))
+        ec2 = Administrator(self._inventory, self._ec2)
+        self._servers.append(Server(host, ec2_port, ec2.answer))
         self._servers.append(Server(host, metadata_port, self._metadata.answer))
         return self._servers[-2].url, self._servers[-1].url
 

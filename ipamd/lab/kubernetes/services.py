@@ -7,6 +7,7 @@ from pathlib import Path
 from ipamd.errors import Problem
 from ipamd.lab import environment
 from ipamd.lab.host import Host
+from ipamd.lab.kubernetes import programs
 
 FILES = Path("/run/kubernetes")
 # The administrator's tools would otherwise write in the user's home folder.
@@ -15,6 +16,11 @@ ADMINISTRATOR = {
     "KUBECACHEDIR": f"{FILES}/cache",
     **{f"HELM_{kind}_HOME": f"{FILES}/helm" for kind in ("CACHE", "CONFIG", "DATA")},
 }
+
+
+def administrator() -> dict[str, str]:
+    """The variables of the administrator's machine, with kubectl and Helm on its PATH."""
+    return ADMINISTRATOR | environment.AWS_ADMINISTRATOR | {"PATH": str(programs.folder())}
 
 
 class Services:
