@@ -126,14 +126,28 @@ def new_session(region: str | None, ipv6_only: bool) -> Any:
     return session
 
 
+def for_service(service: str, region: str, settings: Any) -> Any:
+    """A client of another service, with the proxy and credentials that EC2's would have."""
+    session = botocore.session.get_session()
+    session.set_config_variable("region", region)
+    _prepare_credentials(session)
+    own = Config(proxies=_urls(_proxy(session, service, None)))
+    return session.create_client(service, config=settings.merge(own))
+
+
 def _connect(session: Any, endpoint: str | None) -> _Connection:
-    # botocore makes its own client of STS, with the session's default configuration.
-    session.set_default_client_config(_config(_proxy(session, "sts", None)))
+    _prepare_credentials(session)
     found, proxy = Credentials(session), _proxy(session, "ec2", endpoint)
     ec2 = boto3.Session(botocore_session=session).client(
         "ec2", endpoint_url=endpoint, config=_config(proxy)
     )
     return _Connection(ec2, found, proxy)
+
+
+def _prepare_credentials(session: Any) -> None:
+    # botocore makes its own client of STS, with the session's default configuration.
+    session.set_default_client_config(_config(_proxy(session, "sts", None)))
+    credentials.replace_providers(session)
 
 
 def _proxy(session: Any, service: str, endpoint: str | None) -> Proxy | None:
@@ -153,8 +167,12 @@ def _config(proxy: Proxy | None) -> Any:
         read_timeout=15,
         max_pool_connections=16,
         user_agent_extra=f"routed-eni/{__version__}",
-        proxies=dict.fromkeys(("http", "https"), proxy.url) if proxy else {},
+        proxies=_urls(proxy),
     )
+
+
+def _urls(proxy: Proxy | None) -> dict[str, str]:
+    return dict.fromkeys(("http", "https"), proxy.url) if proxy else {}
 
 
 def _send(connection: _Connection, action: str, parameters: dict[str, Any]) -> dict[str, Any]:

@@ -96,10 +96,8 @@ class Credentials:
     """The credentials of one botocore session. The methods raise Ec2Error."""
 
     def __init__(self, session: Any) -> None:
-        """Raises SettingsError too."""
         self._found: Any = None
         try:
-            _replace_providers(session)
             self._found = session.get_credentials()
         except _FAILURES as error:
             raise self.failure(error) from None
@@ -140,8 +138,8 @@ class Credentials:
         return _POD_IDENTITY if os.environ.get(_AGENT) else ""
 
 
-def _replace_providers(session: Any) -> None:
-    """These two are the last in botocore's order."""
+def replace_providers(session: Any) -> None:
+    """Replaces the last two in botocore's order, which would choose a proxy in their own way."""
     names = ("ec2_metadata_service_endpoint", "ec2_metadata_service_endpoint_mode")
     given = {f"AWS_{name.upper()}": session.get_config_variable(name) or "" for name in names}
     instance_role = _InstanceRole(config.load(given).metadata_endpoint)

@@ -22,19 +22,19 @@ _TIMEOUT_SECONDS = 2
 _LARGEST_ANSWER = 64 << 10
 _ROLES = "iam/security-credentials/"
 
-_NAME = r"[a-z0-9][a-z0-9.-]{0,63}"
+_PLACE = r"[a-z]{1,16}(-[a-z0-9]{1,16}){1,8}"
 _MAC = r"[0-9a-f]{2}(:[0-9a-f]{2}){5}"
 # The form of each word, by the last step of its path. `ipaddress` checks the other values.
 _FORMS = {
-    "availability-zone": _NAME,
+    "availability-zone": _PLACE,
     "device-number": r"[0-9]{1,4}",
     "instance-id": r"i-[0-9a-f]{8,32}",
-    "instance-type": r"[a-z0-9-]{1,32}\.[a-z0-9-]{1,32}",
+    "instance-type": r"[a-z0-9-]{1,32}(\.[a-z0-9-]{1,32}){1,3}",
     "interface-id": r"eni-[0-9a-f]{8,32}",
     "mac": _MAC,
     "macs": f"{_MAC}/?",
     "network-card": r"[0-9]{1,4}",
-    "region": r"[a-z]{1,16}(-[a-z0-9]{1,16}){1,2}-[0-9]{1,2}",
+    "region": _PLACE,
     "security-credentials": r"[A-Za-z0-9_+=,.@-]{1,128}",
     "security-group-ids": r"sg-[0-9a-f]{8,32}",
     "subnet-id": r"subnet-[0-9a-f]{8,32}",

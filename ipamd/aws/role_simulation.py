@@ -6,12 +6,11 @@ An administrator cannot make those calls as the node, as `permissions` does on t
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
-import boto3
 from botocore import xform_name
 from botocore.config import Config
 from botocore.exceptions import BotoCoreError, ClientError
 
-from ipamd.aws import iam
+from ipamd.aws import client, iam
 from ipamd.aws.descriptions import DESCRIPTION, tags_of
 from ipamd.config import Settings
 from ipamd.errors import Problem
@@ -43,7 +42,7 @@ class Simulator:
     def __init__(self, region: str) -> None:
         settings = Config(connect_timeout=5, retries={"mode": "standard", "max_attempts": 4})
         try:
-            self._iam = boto3.Session(region_name=region).client("iam", config=settings)
+            self._iam = client.for_service("iam", region, settings)
         except BotoCoreError as error:
             raise Problem(f"IAM cannot be asked ({str(error)[:80]})", "install the wheel") from None
 
