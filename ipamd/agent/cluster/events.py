@@ -17,7 +17,7 @@ from ipamd.errors import NoAddress
 from ipamd.kube import node
 from ipamd.kube.backoff import Backoff
 from ipamd.kube.client import Client
-from ipamd.kube.errors import ApiError
+from ipamd.kube.errors import ApiError, NotAdmitted
 from ipamd.kube.events import Recorder, Subject
 from ipamd.kube.node import OwnNode
 from ipamd.kube.pods import PodState
@@ -30,6 +30,8 @@ _REASON = "NoAddress"
 # Each write goes to every watcher of Nodes in the cluster, so writes are rate-limited.
 _PACE_SECONDS = 1.0
 _REWORD_SECONDS = 60.0
+# After a webhook has refused the taint, the daemon does not ask again for this long.
+_REFUSED_SECONDS = 3600.0
 
 
 class ShortageReporter:
@@ -57,6 +59,7 @@ class ShortageReporter:
         self._message = ""
         self._reword_at = 0.0
         self._stopped = False
+        self._taint_refused_at = -math.inf
         self._wakeup = Wakeup()
         node_state.events.subscribe(Event, self._pool_changed)
         node_state.events.subscribe(AddressRefused, self._refused)
@@ -98,8 +101,15 @@ class ShortageReporter:
         wanted, shown = bool(self._message), self._node
         if self._stopped or not self._taints or shown is None or shown.tainted == wanted:
             return True
+        if wanted and now() < self._taint_refused_at + _REFUSED_SECONDS:
+            return True
         try:
             self._node = await node.set_taint(self._client, self._name, wanted)
+        except NotAdmitted as refusal:
+            if self._taint_refused_at == -math.inf:
+                self._events.warn(self._events.node, "TaintRefused", str(refusal))
+            self._taint_refused_at = now()
+            return wanted  # a taint that stays keeps pods away, so its removal is tried again
         except ApiError:
             return False
         log.info("%s the taint %s", "added" if wanted else "removed", node.TAINT)
