@@ -314,7 +314,9 @@ class LabNode:
         return sorted(found, key=lambda eni: eni["Attachment"]["DeviceIndex"])
 
     def tagged_enis(self):
-        return nodes.enis(self.lab, "tag:node.k8s.amazonaws.com/instance_id", self.instance_id)
+        """Those with the instance's tag, attached or not, except the primary ENI."""
+        found = nodes.enis(self.lab, "tag:node.k8s.amazonaws.com/instance_id", self.instance_id)
+        return [eni for eni in found if eni["NetworkInterfaceId"] != self.primary_eni]
 
     def held(self):
         """The device number of each address that EC2 has assigned for pods."""

@@ -5,11 +5,19 @@ from ipaddress import IPv4Network
 from typing import Any
 
 from ipamd import model
-from ipamd.model import Attachment, Block, Limits, Ownership, Place
+from ipamd.model import Attachment, Block, Instance, Limits, Ownership, Place
 
 DESCRIPTION = "aws-K8S-"
 # A younger detached ENI has not leaked: its node may be about to attach it.
 _LEAK_AGE = timedelta(minutes=10)
+_TIMEOUTS = ("TcpEstablishedTimeout", "UdpStreamTimeout", "UdpTimeout")
+
+
+def text(described: dict[str, Any], field: str) -> str:
+    """A field that EC2 always fills. botocore reads an empty element as an empty string."""
+    if not (value := described[field]):
+        raise KeyError(field)
+    return str(value)
 
 
 def limits_from(found: dict[str, Any]) -> Limits:
@@ -19,11 +27,14 @@ def limits_from(found: dict[str, Any]) -> Limits:
         card["NetworkCardIndex"]: card["MaximumNetworkInterfaces"]
         for card in network.get("NetworkCards", ())
     }
-    return Limits(
+    limits = Limits(
         enis=cards.get(default_card, network["MaximumNetworkInterfaces"]),
         addresses_per_eni=network["Ipv4AddressesPerInterface"],
         prefixes=found.get("Hypervisor") == "nitro" or bool(found.get("BareMetal")),
     )
+    if limits.enis < 1 or limits.addresses_per_eni < 1:
+        raise ValueError("it allows no ENI, or no address")
+    return limits
 
 
 def tags_of(described: dict[str, Any]) -> dict[str, str]:
@@ -31,31 +42,55 @@ def tags_of(described: dict[str, Any]) -> dict[str, str]:
     return {tag["Key"]: tag.get("Value", "") for tag in tags}
 
 
+def groups_of(described: dict[str, Any]) -> frozenset[str]:
+    return frozenset(text(group, "GroupId") for group in described.get("Groups", ()))
+
+
+def timeouts_of(described: dict[str, Any]) -> dict[str, int]:
+    """The ENI's idle timeouts for tracked connections, as CreateNetworkInterface takes them."""
+    found = described.get("ConnectionTrackingConfiguration", {})
+    return {name: found[name] for name in _TIMEOUTS if found.get(name)}
+
+
 def blocks_of(described: dict[str, Any]) -> frozenset[Block]:
-    addresses = [a for a in described.get("PrivateIpAddresses", ()) if not a.get("Primary")]
+    addresses = [
+        each
+        for each in described.get("PrivateIpAddresses", ())
+        if not each.get("Primary") and each["PrivateIpAddress"] != described["PrivateIpAddress"]
+    ]
     return blocks_from(addresses, described.get("Ipv4Prefixes", ()))
 
 
 def attachment_of(described: dict[str, Any]) -> Attachment | None:
-    if (a := described.get("Attachment")) and a.get("Status") in ("attaching", "attached"):
+    if (a := described.get("Attachment")) and text(a, "Status") in ("attaching", "attached"):
         card, auto_delete = a.get("NetworkCardIndex", 0), a.get("DeleteOnTermination", False)
-        return Attachment(a["AttachmentId"], Place(card, a["DeviceIndex"]), auto_delete)
+        return Attachment(text(a, "AttachmentId"), Place(card, a["DeviceIndex"]), auto_delete)
     return None
 
 
-def ownership_of(described: dict[str, Any], instance_id: str) -> Ownership:
-    attachment = attachment_of(described)
-    if attachment and attachment.place == model.PRIMARY_PLACE:
+def is_primary(described: dict[str, Any], instance: Instance) -> bool:
+    """The primary ENI's device index is not always 0: on SageMaker HyperPod it is 1."""
+    return text(described, "MacAddress").lower() == instance.mac.lower()
+
+
+def ownership_of(described: dict[str, Any], instance: Instance) -> Ownership:
+    if is_primary(described, instance):
         return Ownership.ADOPTED  # SNAT and NodePorts need the primary ENI, whatever its tags
+    attachment, tags = attachment_of(described), tags_of(described)
+    kind = described.get("InterfaceType", "interface")
     if (
-        _is_excluded(described)
-        or (attachment and attachment.place.card)
+        _opted_out(described)
+        or kind not in ("interface", "efa")
+        or described.get("RequesterManaged")
+        or described.get("VpcId", instance.vpc_id) != instance.vpc_id
+        or (attachment and (attachment.place.card or not attachment.place.device))
         or "PrivateIpAddress" not in described
     ):
         return Ownership.UNMANAGED
-    if described.get("Description") == DESCRIPTION + instance_id:
+    # An EFA can be attached only to a stopped instance, so we never remove one.
+    if described.get("Description") == DESCRIPTION + instance.id and kind != "efa":
         return Ownership.CREATED
-    if tags_of(described).get(model.INSTANCE_TAG) == instance_id:
+    if tags.get(model.INSTANCE_TAG) == instance.id or model.NO_MANAGE_TAG in tags:
         return Ownership.ADOPTED
     return Ownership.UNTAGGED
 
@@ -73,7 +108,8 @@ def why_spared(described: dict[str, Any], now: datetime) -> str | None:
     if _opted_out(described):
         return "tagged no_manage"
     by_a_node = described.get("Description", "").startswith(DESCRIPTION)
-    if not by_a_node or model.INSTANCE_TAG not in tags_of(described) or _is_excluded(described):
+    ordinary = described.get("InterfaceType", "interface") == "interface"
+    if not (by_a_node and ordinary and model.INSTANCE_TAG in tags_of(described)):
         return "not a node's"
     if (created := created_at(described)) is None:
         return "age unknown"
@@ -84,10 +120,9 @@ def _opted_out(described: dict[str, Any]) -> bool:
     return tags_of(described).get(model.NO_MANAGE_TAG, "").strip().lower() == "true"
 
 
-def _is_excluded(described: dict[str, Any]) -> bool:
-    return _opted_out(described) or described.get("InterfaceType", "interface") != "interface"
-
-
 def blocks_from(addresses: Any, prefixes: Any) -> frozenset[Block]:
     names = [a["PrivateIpAddress"] for a in addresses] + [p["Ipv4Prefix"] for p in prefixes]
-    return frozenset(map(IPv4Network, names))
+    blocks = frozenset(map(IPv4Network, names))
+    if any(block.num_addresses not in (1, model.PREFIX_SIZE) for block in blocks):
+        raise ValueError("it lists a prefix that is not a /28")
+    return blocks

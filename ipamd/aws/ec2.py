@@ -1,4 +1,7 @@
-"""The EC2 calls that a node makes, with the model's types. They block, and do not retry."""
+"""The EC2 calls that a node makes, with the model's types. They block, and do not retry.
+
+Each raises only Ec2Error, also for a reply that lacks a field or makes no sense.
+"""
 
 from collections.abc import Callable, Mapping
 from datetime import UTC, datetime
@@ -8,7 +11,8 @@ from typing import Any
 from ipamd import model
 from ipamd.aws import descriptions
 from ipamd.aws.client import Client
-from ipamd.aws.descriptions import DESCRIPTION, tags_of
+from ipamd.aws.descriptions import DESCRIPTION, tags_of, text
+from ipamd.aws.ec2_errors import reading
 from ipamd.errors import Ec2Error, MetadataError
 from ipamd.model import Attachment, Block, Eni, Instance, Limits, Ownership, Place, Subnet
 
@@ -16,6 +20,7 @@ ACTIONS = (
     "AssignPrivateIpAddresses",
     "AttachNetworkInterface",
     "CreateNetworkInterface",
+    "CreateTags",
     "DeleteNetworkInterface",
     "DescribeInstanceTypes",
     "DescribeNetworkInterfaces",
@@ -26,6 +31,7 @@ ACTIONS = (
 )
 # Only optional features call these.
 FEATURE_ACTIONS = ("AssignIpv6Addresses", "DescribeVpcPeeringConnections")
+_MOST_TAGS = 50
 
 
 class Ec2:
@@ -45,60 +51,74 @@ class Ec2:
         cluster_tag = {model.CLUSTER_TAG: cluster} if cluster else {}
         self._tags = {**tags, model.INSTANCE_TAG: instance.id, **cluster_tag}
         self._subnets = {instance.subnet.id: instance.subnet}
-        self._groups = instance.security_groups
+        # A new ENI takes these from the primary ENI, as the last Describe showed it.
+        self._groups = frozenset(instance.security_groups)
+        self._timeouts: dict[str, int] = {}
+        # By ENI, as the last Describe showed them.
+        self._found_tags: dict[str, dict[str, str]] = {}
 
+    @reading("DescribeInstanceTypes")
     def limits(self) -> Limits:
         reply = self.client.call("DescribeInstanceTypes", InstanceTypes=[self._instance.type])
         return descriptions.limits_from(reply["InstanceTypes"][0])
 
+    @reading("DescribeNetworkInterfaces")
     def describe_enis(self, with_detached: bool) -> list[Eni]:
         """The attached ENIs. `with_detached` adds the detached ones that this node created."""
-        queries = [{"attachment.instance-id": self._instance.id}]
+        instance = self._instance
+        found = self._described({"attachment.instance-id": instance.id})
+        if not all(each["Attachment"] for each in found.values()):
+            raise KeyError("Attachment")
+        if not self._primary_in(found):
+            # EC2 may not name an instance of another account, as a SageMaker HyperPod node is.
+            by_mac = self._described({"mac-address": instance.mac})
+            found |= {id: e for id, e in by_mac.items() if "InstanceId" not in e["Attachment"]}
+            with_detached = True  # only their tag finds the other ENIs then
+        if not (primary := self._primary_in(found)):
+            raise ValueError("it does not list the primary ENI")
         if with_detached:
-            queries.append({f"tag:{model.INSTANCE_TAG}": self._instance.id})
-        found = {
-            described["NetworkInterfaceId"]: described
-            for filters in queries
-            for described in self.client.describe("NetworkInterfaces", filters)
-        }
-        enis = []
-        for described in found.values():
-            owner = described.get("Attachment", {}).get("InstanceId", self._instance.id)
-            if owner != self._instance.id:
-                continue
-            eni = self._eni(described)
-            if eni.is_primary:
-                self._groups = tuple(group["GroupId"] for group in described.get("Groups", ()))
-            if eni.attachment or eni.ownership is Ownership.CREATED:
-                enis.append(eni)
-        return enis
+            found |= self._described(
+                {f"tag:{model.INSTANCE_TAG}": instance.id, "vpc-id": instance.vpc_id}
+            )
+        enis = [
+            self._eni(each)
+            for each in found.values()
+            if each.get("Attachment", {}).get("InstanceId", instance.id) == instance.id
+        ]
+        if not any(eni.is_primary for eni in enis):
+            raise ValueError("it shows the primary ENI as detached")
+        self._groups = descriptions.groups_of(primary) or self._groups
+        self._timeouts = descriptions.timeouts_of(primary)
+        self._found_tags = {id: tags_of(each) for id, each in found.items()}
+        return [eni for eni in enis if eni.attachment or eni.ownership is Ownership.CREATED]
 
+    @reading("AssignPrivateIpAddresses")
     def assign(self, eni_id: str, count: int, prefixes: bool) -> frozenset[Block]:
-        return self._assign(eni_id, _by_count(count, prefixes))
+        what = _by_count(count, prefixes)
+        reply = self.client.call("AssignPrivateIpAddresses", NetworkInterfaceId=eni_id, **what)
+        blocks = descriptions.blocks_from(
+            reply.get("AssignedPrivateIpAddresses", ()), reply.get("AssignedIpv4Prefixes", ())
+        )
+        if not 0 < len(blocks) <= count:
+            raise ValueError(f"it lists {len(blocks)} addresses or prefixes, not {count}")
+        return blocks
 
     def reclaim(self, eni_id: str, block: Block) -> frozenset[Block]:
         """Assigns this exact address or prefix. Fails if another ENI has it."""
-        try:
-            self._assign(eni_id, _by_name(frozenset([block])))
-        except Ec2Error as error:
-            error.transient &= error.code != "InvalidParameterValue"
-            raise
-        return frozenset([block])
+        blocks = frozenset([block])
+        self._change("AssignPrivateIpAddresses", NetworkInterfaceId=eni_id, **_by_name(blocks))
+        return blocks
 
+    @reading("AssignIpv6Addresses")
     def assign_prefix6(self, eni_id: str, wanted: IPv6Network | None) -> IPv6Network:
         what = {"Ipv6Prefixes": [str(wanted)]} if wanted else {"Ipv6PrefixCount": 1}
-        try:
-            reply = self.client.call("AssignIpv6Addresses", NetworkInterfaceId=eni_id, **what)
-        except Ec2Error as error:
-            error.transient &= error.code != "InvalidParameterValue"
-            raise
+        reply = self._change("AssignIpv6Addresses", NetworkInterfaceId=eni_id, **what)
         return wanted or IPv6Network(reply["AssignedIpv6Prefixes"][0])
 
     def unassign(self, eni_id: str, blocks: frozenset[Block]) -> None:
-        self.client.call(
-            "UnassignPrivateIpAddresses", NetworkInterfaceId=eni_id, **_by_name(blocks)
-        )
+        self._change("UnassignPrivateIpAddresses", NetworkInterfaceId=eni_id, **_by_name(blocks))
 
+    @reading("CreateNetworkInterface")
     def create(
         self,
         count: int,
@@ -112,68 +132,84 @@ class Ec2:
         """`token` makes this idempotent: a repeat with the same arguments returns the same ENI."""
         tags = self._tags | {model.CREATED_TAG: at.astimezone(UTC).strftime("%Y-%m-%dT%H:%M:%SZ")}
         tags |= {model.POOL_TAG: pool} if pool != model.NODE_POOL else {}
+        tags = self._owner_tag(tags) | tags
         reply = self.client.call(
             "CreateNetworkInterface",
             SubnetId=subnet_id or self._instance.subnet.id,
             Description=DESCRIPTION + self._instance.id,
             Groups=sorted(groups or self._groups),
             ClientToken=token,
-            TagSpecifications=[
-                {
-                    "ResourceType": "network-interface",
-                    "Tags": [{"Key": key, "Value": value} for key, value in tags.items()],
-                }
-            ],
+            TagSpecifications=[{"ResourceType": "network-interface", "Tags": _listed(tags)}],
+            **({"ConnectionTrackingSpecification": self._timeouts} if self._timeouts else {}),
             **(_by_count(count, prefixes) if count else {}),
         )
-        return self._eni(reply["NetworkInterface"])
+        eni = self._eni(reply["NetworkInterface"])
+        if eni.ownership is not Ownership.CREATED or eni.pool != pool:
+            raise ValueError("it does not describe the ENI that was asked for")
+        return eni
 
-    def set_default_groups(self, groups: tuple[str, ...]) -> None:
-        """Sets the default security groups of new ENIs, which are those of the primary ENI."""
-        self._groups = groups
+    def missing_tags(self, eni_id: str) -> dict[str, str]:
+        """Our tags that the last Describe did not show on this ENI."""
+        if (found := self._found_tags.get(eni_id)) is None:
+            return {}  # it was created since, with its tags
+        wanted = self._owner_tag(found | self._tags) | self._tags
+        return {key: value for key, value in wanted.items() if found.get(key) != value}
 
-    def attach(self, eni_id: str, device: int) -> Attachment:
+    def tag(self, eni_id: str) -> None:
+        """Sends all our tags, since the IAM policy requires those of cluster and instance."""
+        tags = self._tags | self.missing_tags(eni_id)
+        self._change("CreateTags", Resources=[eni_id], Tags=_listed(tags))
+        self._found_tags.get(eni_id, {}).update(tags)
+
+    def set_groups(self, eni_id: str, groups: frozenset[str]) -> None:
+        self._change(
+            "ModifyNetworkInterfaceAttribute", NetworkInterfaceId=eni_id, Groups=sorted(groups)
+        )
+
+    @reading("AttachNetworkInterface")
+    def attach(self, eni_id: str, place: Place) -> Attachment:
+        # Without the card, EC2 refuses a device index that is in use on any card.
         reply = self.client.call(
             "AttachNetworkInterface",
             NetworkInterfaceId=eni_id,
             InstanceId=self._instance.id,
-            DeviceIndex=device,
+            DeviceIndex=place.device,
+            NetworkCardIndex=place.card,
         )
-        return Attachment(reply["AttachmentId"], Place(card=0, device=device))
+        return Attachment(text(reply, "AttachmentId"), place)
 
     def set_delete_on_termination(self, eni_id: str, attachment: Attachment) -> None:
         """Makes EC2 delete the ENI when the instance terminates."""
-        self.client.call(
+        self._change(
             "ModifyNetworkInterfaceAttribute",
             NetworkInterfaceId=eni_id,
             Attachment={"AttachmentId": attachment.id, "DeleteOnTermination": True},
         )
 
     def detach(self, attachment: Attachment) -> None:
-        self.client.call("DetachNetworkInterface", AttachmentId=attachment.id)
+        self._change("DetachNetworkInterface", AttachmentId=attachment.id)
 
     def delete(self, eni_id: str) -> None:
-        self.client.call("DeleteNetworkInterface", NetworkInterfaceId=eni_id)
+        self._change("DeleteNetworkInterface", NetworkInterfaceId=eni_id)
 
-    def subnet_free(self, subnet_id: str) -> int:
-        return int(self._describe_subnet(subnet_id)["AvailableIpAddressCount"])
-
+    @reading("DescribeSubnets")
     def subnets(self) -> list[model.SubnetInfo]:
         """The VPC's subnets that have an IPv4 CIDR."""
         found = [
             model.SubnetInfo(
-                Subnet(described["SubnetId"], IPv4Network(described["CidrBlock"])),
-                described["AvailabilityZone"],
+                Subnet(text(described, "SubnetId"), IPv4Network(described["CidrBlock"])),
+                text(described, "AvailabilityZone"),
                 described["AvailableIpAddressCount"],
                 tags_of(described),
                 ipv6=bool(described.get("Ipv6CidrBlockAssociationSet")),
             )
             for described in self.client.describe("Subnets", {"vpc-id": self._instance.vpc_id})
-            if described.get("CidrBlock")
+            if described.get("CidrBlock") or not _is_ipv6_only(described)
         ]
         self._subnets |= {facts.subnet.id: facts.subnet for facts in found}
         return found
 
+    @reading("DescribeVpcPeeringConnections")
     def peered_cidrs(self) -> tuple[IPv4Network, ...]:
         cidrs = set()
         for ours, theirs in (("requester", "AccepterVpcInfo"), ("accepter", "RequesterVpcInfo")):
@@ -185,6 +221,7 @@ class Ec2:
                 }
         return tuple(sorted(cidrs))
 
+    @reading("DescribeNetworkInterfaces")
     def leaked(self, now: datetime) -> list[str]:
         """The IDs of ENIs that other nodes of this cluster have left detached."""
         vpc_id = self._instance.vpc_id
@@ -192,60 +229,88 @@ class Ec2:
         if self._cluster:
             filters[f"tag:{model.CLUSTER_TAG}"] = self._cluster
         return [
-            described["NetworkInterfaceId"]
+            text(described, "NetworkInterfaceId")
             for described in self.client.describe("NetworkInterfaces", filters)
             if tags_of(described).get(model.CLUSTER_TAG, "") == self._cluster
             and tags_of(described)[model.INSTANCE_TAG] != self._instance.id
             and not descriptions.why_spared(described, now)
         ]
 
-    def _assign(self, eni_id: str, what: dict[str, Any]) -> frozenset[Block]:
-        reply = self.client.call("AssignPrivateIpAddresses", NetworkInterfaceId=eni_id, **what)
-        return descriptions.blocks_from(
-            reply.get("AssignedPrivateIpAddresses", ()), reply.get("AssignedIpv4Prefixes", ())
-        )
+    def _change(self, action: str, **parameters: Any) -> dict[str, Any]:
+        """For a reply that has nothing else to check: a proxy's page can be well-formed XML too."""
+        reply = self.client.call(action, **parameters)
+        with reading(action):
+            text(reply["ResponseMetadata"], "RequestId")
+        return reply
+
+    def _described(self, filters: Mapping[str, str]) -> dict[str, dict[str, Any]]:
+        found = self.client.describe("NetworkInterfaces", filters)
+        return {text(described, "NetworkInterfaceId"): described for described in found}
+
+    def _primary_in(self, found: Mapping[str, dict[str, Any]]) -> dict[str, Any] | None:
+        return next((e for e in found.values() if descriptions.is_primary(e, self._instance)), None)
+
+    def _owner_tag(self, others: Mapping[str, str]) -> dict[str, str]:
+        """It is left out where the other tags fill the ENI."""
+        fits = len({*others, model.OWNER_TAG}) <= _MOST_TAGS
+        return {model.OWNER_TAG: model.OWNER} if self._cluster and fits else {}
 
     def _eni(self, described: dict[str, Any]) -> Eni:
-        ownership = descriptions.ownership_of(described, self._instance.id)
+        ownership = descriptions.ownership_of(described, self._instance)
         address = IPv4Address(described.get("PrivateIpAddress", 0))  # none if it is IPv6-only
+        used = ownership is not Ownership.UNMANAGED
+        if used and ("PrivateIpAddress" in described) != bool(described.get("PrivateIpAddresses")):
+            raise KeyError("PrivateIpAddresses")
         return Eni(
-            id=described["NetworkInterfaceId"],
-            mac=described["MacAddress"].lower(),
+            id=text(described, "NetworkInterfaceId"),
+            mac=text(described, "MacAddress").lower(),
             subnet=self._subnet(described, address, ownership),
             address=address,
             blocks=descriptions.blocks_of(described),
             ownership=ownership,
             attachment=descriptions.attachment_of(described),
-            groups=frozenset(group["GroupId"] for group in described.get("Groups", ())),
+            groups=descriptions.groups_of(described),
             pool=tags_of(described).get(model.POOL_TAG, model.NODE_POOL),
             prefixes6=frozenset(
                 IPv6Network(p["Ipv6Prefix"]) for p in described.get("Ipv6Prefixes", ())
             ),
+            primary=descriptions.is_primary(described, self._instance),
         )
 
     def _subnet(
         self, described: dict[str, Any], address: IPv4Address, ownership: Ownership
     ) -> Subnet:
-        subnet_id = described["SubnetId"]
+        subnet_id = text(described, "SubnetId")
         if subnet_id not in self._subnets:
             if ownership is Ownership.UNMANAGED:
                 return Subnet(subnet_id, IPv4Network(address))  # we never use this ENI's subnet
             try:
-                cidr = IPv4Network(self._describe_subnet(subnet_id)["CidrBlock"])
+                cidr = self._cidr_of(subnet_id)
             except Ec2Error as error:
-                if error.transient or not self._subnet_by_mac:
+                if not self._subnet_by_mac:
                     raise
                 try:
                     cidr = self._subnet_by_mac(described["MacAddress"].lower()).cidr
                 except MetadataError:
-                    if ownership is Ownership.UNTAGGED or not described.get("Attachment"):
+                    unused = ownership is Ownership.UNTAGGED or not described.get("Attachment")
+                    if unused and not error.transient:
                         return Subnet(subnet_id, IPv4Network(address))
                     raise error from None
             self._subnets[subnet_id] = Subnet(subnet_id, cidr)
         return self._subnets[subnet_id]
 
-    def _describe_subnet(self, subnet_id: str) -> dict[str, Any]:
-        return dict(self.client.call("DescribeSubnets", SubnetIds=[subnet_id])["Subnets"][0])
+    @reading("DescribeSubnets")
+    def _cidr_of(self, subnet_id: str) -> IPv4Network:
+        reply = self.client.call("DescribeSubnets", SubnetIds=[subnet_id])
+        return IPv4Network(reply["Subnets"][0]["CidrBlock"])
+
+
+def _is_ipv6_only(subnet: dict[str, Any]) -> bool:
+    return any(each.get("Ipv6CidrBlock") for each in subnet.get("Ipv6CidrBlockAssociationSet", ()))
+
+
+def _listed(tags: Mapping[str, str]) -> list[dict[str, str]]:
+    return [{"Key": key, "Value": value} for key, value in tags.items()]
 
 
 def _by_count(count: int, prefixes: bool) -> dict[str, Any]:

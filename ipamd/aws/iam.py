@@ -7,8 +7,9 @@ keys. For example, `ec2:Vpc` exists neither for an instance nor for an ENI that 
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
+from ipamd.config import Settings
 from ipamd.errors import Problem
 from ipamd.model import CLUSTER_TAG, INSTANCE_TAG
 
@@ -27,6 +28,7 @@ _ON_ENI_AND_INSTANCE = (
     "ModifyNetworkInterfaceAttribute",
 )
 _CREATE = "CreateNetworkInterface"
+_READS_OF_UPSTREAM = ("DescribeInstances", "DescribeSecurityGroups")
 
 
 @dataclass(frozen=True)
@@ -38,6 +40,18 @@ class Features:
     peered_vpcs: bool = False
     changes_ec2: bool = True
     calls_ec2: bool = True
+    rollback: bool = False  # amazon-vpc-cni-k8s must be able to run under the policy too
+
+    @classmethod
+    def of(cls, settings: Settings) -> Self:
+        chosen = bool(settings.subnet_tags or settings.security_groups)
+        return cls(
+            settings.families,
+            pools=chosen or settings.custom_networking or settings.namespace_pools,
+            peered_vpcs=settings.exclude_peered_vpcs,
+            changes_ec2=settings.changes_ec2,
+            calls_ec2=not settings.metadata_only,
+        )
 
     @property
     def makes_enis(self) -> bool:
@@ -81,6 +95,9 @@ def policy(
         return actions if condition and features.calls_ec2 else ()
 
     reads = needed(True, *_READS) + needed(features.peered_vpcs, "DescribeVpcPeeringConnections")
+    reads += needed(features.rollback, *_READS_OF_UPSTREAM)
+    tag = needed(features.changes_ec2, "CreateTags")
+    keeps_cluster = {f"aws:RequestTag/{CLUSTER_TAG}": cluster}
     create = needed(features.makes_enis, _CREATE)
     attach = needed(features.makes_enis, *_ON_ENI_AND_INSTANCE)
     change = needed(features.makes_enis, *_ON_ENI)
@@ -91,7 +108,7 @@ def policy(
             "CreateTaggedEnis",
             create,
             ["network-interface"],
-            StringEquals={f"aws:RequestTag/{CLUSTER_TAG}": cluster},
+            StringEquals=keeps_cluster,
             ArnLike=caller_is(f"aws:RequestTag/{INSTANCE_TAG}"),
         ),
         _allow("CreateInTheVpc", create, ["subnet", "security-group"], ArnLike=in_vpc),
@@ -115,12 +132,41 @@ def policy(
             StringEquals=tagged,
             ArnLike=caller_is("ec2:InstanceID"),
         ),
+        _allow(
+            "SetGroupsOfTheVpc",
+            needed(features.makes_enis, "ModifyNetworkInterfaceAttribute"),
+            ["security-group"],
+            ArnLike=in_vpc,
+        ),
+        # The request must repeat the tags that give access, so it cannot change them.
+        _allow(
+            "AddTagsToTaggedEnis",
+            tag,
+            ["network-interface"],
+            StringEquals=tagged | keeps_cluster,
+            ArnLike=in_vpc | caller_is(f"aws:ResourceTag/{INSTANCE_TAG}"),
+            # Another operator than above, since a condition can name a key only once.
+            ArnEquals=caller_is(f"aws:RequestTag/{INSTANCE_TAG}"),
+        ),
     ]
+    if features.rollback:
+        # amazon-vpc-cni-k8s sends only the tags that an ENI lacks, and exits if that is refused.
+        keeps_instance = {f"aws:RequestTag/{INSTANCE_TAG}": "true"} if scope == "node" else {}
+        statements.append(
+            _allow(
+                "TagForRollback",
+                tag,
+                ["network-interface"],
+                StringEqualsIfExists=tagged | keeps_cluster,
+                ArnLike=in_vpc | caller_is(f"aws:ResourceTag/{INSTANCE_TAG}"),
+                Null=keeps_instance,
+            )
+        )
     return {"Version": "2012-10-17", "Statement": [each for each in statements if each["Action"]]}
 
 
 def required_tags(cluster: str, instance_id: str, scope: Scope = "cluster") -> dict[str, str]:
-    """The tags that the operator must put on an instance and its primary ENI. A node cannot.
+    """The tags that the operator must put on an instance and its primary ENI.
 
     On the instance, the policy checks only the cluster tag.
     """

@@ -6,7 +6,7 @@ from typing import Any
 
 from ipamd.aws.account import Account
 from ipamd.aws.descriptions import blocks_of, created_at, tags_of, why_spared
-from ipamd.errors import Ec2Error
+from ipamd.errors import ENI_IN_USE, ENI_NOT_FOUND, Ec2Error
 from ipamd.model import CLUSTER_TAG, INSTANCE_TAG
 
 ACTIONS = ("DeleteNetworkInterface", "DescribeNetworkInterfaces")
@@ -35,9 +35,9 @@ def delete(account: Account, eni: DetachedEni) -> bool:
     try:
         account.call("DeleteNetworkInterface", NetworkInterfaceId=eni.id)
     except Ec2Error as error:
-        if error.code == "InvalidNetworkInterface.InUse":
+        if error.code == ENI_IN_USE:
             return False
-        if error.code != "InvalidNetworkInterfaceID.NotFound":  # a node has already deleted it
+        if error.code != ENI_NOT_FOUND:  # a node has already deleted it
             raise
     return True
 

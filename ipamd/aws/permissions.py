@@ -9,11 +9,15 @@ from typing import Any, NamedTuple
 
 from ipamd.aws.client import Client
 from ipamd.aws.ec2 import Ec2
+from ipamd.aws.iam import Features
 from ipamd.config import Settings
-from ipamd.errors import Ec2Error
-from ipamd.model import Eni, Instance, Ownership
+from ipamd.errors import DENIED, Ec2Error
+from ipamd.model import Eni, Instance, Ownership, Place
 
-DENIED = "UnauthorizedOperation"
+# In the range that RFC 6666 sets aside for discarded traffic, so it is in no subnet.
+_NOBODYS_PREFIX6 = "100::/80"
+
+_Probes = dict[str, Callable[[], object]]
 
 
 class Permissions(NamedTuple):
@@ -35,43 +39,50 @@ class _DryRun(Client):
 def probe(
     client: Client, settings: Settings, instance: Instance, enis: Sequence[Eni]
 ) -> Permissions:
-    """`enis` are the node's ENIs from EC2, so DescribeNetworkInterfaces is known to be allowed."""
-    dry = Ec2(_DryRun(client), instance, settings.cluster_name, settings.eni_tags)
-    probes: dict[str, Callable[[], object]] = {
-        "DescribeInstanceTypes": dry.limits,
-        "DescribeSubnets": partial(dry.subnet_free, instance.subnet.id),
-    }
-    on_primary: set[str] = set()
-    primary = next((eni for eni in enis if eni.is_primary), None)
-    if settings.changes_ec2 and primary:
+    """Tries the actions that these settings need.
+
+    `enis` are the node's ENIs from EC2, so DescribeNetworkInterfaces is known to be allowed.
+    """
+    dry, features = _dry(client, settings, instance), Features.of(settings)
+    probes: _Probes = {"DescribeInstanceTypes": dry.limits, "DescribeSubnets": dry.subnets}
+    if features.peered_vpcs:
+        probes["DescribeVpcPeeringConnections"] = dry.peered_cidrs
+    # A correct policy that requires our tags can refuse these for the primary ENI.
+    on_primary: _Probes = {}
+    primary = next(eni for eni in enis if eni.is_primary)
+    made = sorted(
+        (eni for eni in enis if eni.ownership is Ownership.CREATED),
+        key=lambda eni: eni.attachment is None,
+    )
+    own = made[0] if made else None
+    if features.changes_ec2:
+        chosen = settings.custom_networking or settings.subnet_tags or settings.security_groups
+        target = own if chosen else primary  # else pods may never use the primary ENI
+        (probes if target else on_primary).update(_assigning(client, settings, target or primary))
+    if features.makes_enis:
+        like = own or primary
         probes["CreateNetworkInterface"] = partial(
-            dry.create, 1, settings.prefix_delegation, str(uuid.uuid4()), datetime.now(UTC)
+            dry.create,
+            int(settings.ipv4),
+            settings.prefix_delegation,
+            str(uuid.uuid4()),
+            datetime.now(UTC),
+            like.subnet.id,
+            groups=like.groups,
         )
-        # These two have no DryRun. They name the subnet's router, which no ENI can get or have.
-        for action in ("AssignPrivateIpAddresses", "UnassignPrivateIpAddresses"):
-            probes[action] = partial(
-                client.call,
-                action,
-                NetworkInterfaceId=primary.id,
-                PrivateIpAddresses=[str(primary.subnet.gateway)],
-            )
-        made = [eni for eni in enis if eni.ownership is Ownership.CREATED]
-        attached = next((eni for eni in made if eni.attachment), primary)
-        target = made[0] if made else primary
+        (probes if own else on_primary).update(
+            AttachNetworkInterface=partial(dry.attach, like.id, Place(card=0, device=1)),
+            DeleteNetworkInterface=partial(dry.delete, like.id),
+        )
+        attached = like if like.attachment else primary
         assert attached.attachment
-        for action, eni, call in (
-            ("AttachNetworkInterface", target, partial(dry.attach, target.id, 1)),
-            ("DeleteNetworkInterface", target, partial(dry.delete, target.id)),
-            ("DetachNetworkInterface", attached, partial(dry.detach, attached.attachment)),
-            (
-                "ModifyNetworkInterfaceAttribute",
-                attached,
-                partial(dry.set_delete_on_termination, attached.id, attached.attachment),
+        (on_primary if attached is primary else probes).update(
+            DetachNetworkInterface=partial(dry.detach, attached.attachment),
+            ModifyNetworkInterfaceAttribute=partial(
+                dry.set_delete_on_termination, attached.id, attached.attachment
             ),
-        ):
-            probes[action] = call
-            if eni is primary:
-                on_primary.add(action)
+        )
+    probes |= on_primary
 
     found = Permissions(["DescribeNetworkInterfaces"], {}, {})
     with ThreadPoolExecutor(len(probes)) as threads:
@@ -81,11 +92,45 @@ def probe(
             elif error.code != DENIED:
                 found.unknown[action] = error.code
             elif action in on_primary:
-                # A correct policy that requires our tags can refuse this for the primary ENI.
                 found.unknown[action] = "refused for the primary ENI, and we have no other to try"
             else:
                 found.denied[action] = error
     return found
+
+
+def refuses_groups(client: Client, settings: Settings, instance: Instance, eni: Eni) -> bool:
+    """Whether IAM lets the node modify this attached ENI, but not its security groups."""
+    assert eni.attachment
+    dry = _dry(client, settings, instance)
+    return _is_denied(partial(dry.set_groups, eni.id, eni.groups)) and not _is_denied(
+        partial(dry.set_delete_on_termination, eni.id, eni.attachment)
+    )
+
+
+def refuses_tags(client: Client, settings: Settings, instance: Instance, eni: Eni) -> bool:
+    return _is_denied(partial(_dry(client, settings, instance).tag, eni.id))
+
+
+def _dry(client: Client, settings: Settings, instance: Instance) -> Ec2:
+    return Ec2(_DryRun(client), instance, settings.cluster_name, settings.eni_tags)
+
+
+def _assigning(client: Client, settings: Settings, eni: Eni) -> _Probes:
+    """These actions have no DryRun. So they name what no ENI can get or have."""
+    named: dict[str, dict[str, list[str]]] = {}
+    if settings.ipv4:
+        router = {"PrivateIpAddresses": [str(eni.subnet.gateway)]}
+        named |= {"AssignPrivateIpAddresses": router, "UnassignPrivateIpAddresses": router}
+    if settings.ipv6:
+        named["AssignIpv6Addresses"] = {"Ipv6Prefixes": [_NOBODYS_PREFIX6]}
+    return {
+        action: partial(client.call, action, NetworkInterfaceId=eni.id, **what)
+        for action, what in named.items()
+    }
+
+
+def _is_denied(call: Callable[[], object]) -> bool:
+    return (error := _refusal(call)) is not None and error.code == DENIED
 
 
 def _refusal(call: Callable[[], object]) -> Ec2Error | None:

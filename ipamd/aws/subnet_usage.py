@@ -1,6 +1,7 @@
 """Counts who holds the addresses of a cluster's subnets, in one pass over the VPC's ENIs."""
 
 from collections import Counter
+from collections.abc import Iterator
 from dataclasses import dataclass
 from ipaddress import IPv4Address, IPv4Network
 from itertools import islice
@@ -8,10 +9,15 @@ from typing import Any
 
 from ipamd.aws.account import Account
 from ipamd.aws.descriptions import DESCRIPTION, tags_of
-from ipamd.errors import Problem
+from ipamd.errors import DENIED, Ec2Error, Problem
 from ipamd.model import CLUSTER_TAG, PREFIX_SIZE
 
-ACTIONS = ("DescribeInstances", "DescribeNetworkInterfaces", "DescribeSubnets")
+ACTIONS = (
+    "DescribeInstances",
+    "DescribeNetworkInterfaces",
+    "DescribeSubnets",
+    "GetSubnetCidrReservations",
+)
 _RESERVED = 5  # EC2 keeps a subnet's first four addresses and its last
 _OURS = "this cluster"
 _OURS_DETACHED = "this cluster, detached"
@@ -33,6 +39,7 @@ class Usage:
     free: int
     free_prefixes: int
     holders: tuple[Holder, ...]  # the largest first
+    reserved: int = 0  # unused addresses in subnet CIDR reservations
 
 
 class _Count:
@@ -41,33 +48,70 @@ class _Count:
         self.cidr = IPv4Network(described["CidrBlock"])
         self.enis: Counter[str] = Counter()
         self.addresses: Counter[str] = Counter()
-        # The numbers of the /28s that are not free. AWS reserves addresses in the first and last.
-        self.used_prefixes = {int(self.cidr[end]) // PREFIX_SIZE for end in (0, -1)}
+        # A byte for each address. AWS keeps the first four and the last.
+        self._used = bytearray(self.cidr.num_addresses)
+        self._used[:4], self._used[-1] = b"\1" * 4, 1
 
     def add(self, holder: str, eni: dict[str, Any]) -> None:
         singles = [each["PrivateIpAddress"] for each in eni.get("PrivateIpAddresses", ())]
         prefixes = [each["Ipv4Prefix"].partition("/")[0] for each in eni.get("Ipv4Prefixes", ())]
         self.enis[holder] += 1
         self.addresses[holder] += len(singles) + len(prefixes) * PREFIX_SIZE
-        self.used_prefixes.update(
-            int(IPv4Address(each)) // PREFIX_SIZE for each in singles + prefixes
-        )
+        for starts, size in ((singles, 1), (prefixes, PREFIX_SIZE)):
+            for start in starts:
+                at = int(IPv4Address(start)) - int(self.cidr[0])
+                self._used[at : at + size] = b"\1" * size
 
-    def usage(self) -> Usage:
+    def usage(self, reservations: dict[IPv4Network, str]) -> Usage:
         total, free = self.cidr.num_addresses, self.described["AvailableIpAddressCount"]
         holders = [Holder(name, self.enis[name], n) for name, n in self.addresses.items()]
+        unseen = total - _RESERVED - free - self.addresses.total()
+        # EC2's count may or may not leave out the unused addresses of reservations.
+        reserved = sum(self._unused_in(block) for block in reservations)
+        if left_out := reserved if reserved <= unseen else 0:
+            holders.append(Holder("CIDR reservations, unused", 0, left_out))
         # In a shared VPC, other accounts' ENIs are not listed.
-        if (unseen := total - _RESERVED - free - self.addresses.total()) > 0:
-            holders.append(Holder("not visible to this account", 0, unseen))
+        if unseen > left_out:
+            holders.append(Holder("not visible to this account", 0, unseen - left_out))
+        taken = {at // PREFIX_SIZE for at in self._taken()}
+        for block, kind in reservations.items():
+            if kind == "explicit":  # EC2 never chooses from it
+                taken.update(range(int(block[0]) // PREFIX_SIZE, int(block[-1]) // PREFIX_SIZE + 1))
         return Usage(
             self.described["SubnetId"],
             self.cidr,
             self.described["AvailabilityZone"],
             size=total - _RESERVED,
             free=free,
-            free_prefixes=min(total // PREFIX_SIZE - len(self.used_prefixes), free // PREFIX_SIZE),
+            free_prefixes=min(total // PREFIX_SIZE - len(taken), (free + left_out) // PREFIX_SIZE),
             holders=tuple(sorted(holders, key=lambda each: (-each.addresses, each.name))),
+            reserved=reserved,
         )
+
+    def _unused_in(self, block: IPv4Network) -> int:
+        first = int(block[0]) - int(self.cidr[0])
+        return self._used.count(0, first, first + block.num_addresses)
+
+    def _taken(self) -> Iterator[int]:
+        return (at for at, used in enumerate(self._used, int(self.cidr[0])) if used)
+
+
+def _reservations(account: Account, subnet_id: str) -> dict[IPv4Network, str]:
+    """The subnet's IPv4 CIDR reservations with their types. None if the caller may not ask."""
+    found: dict[IPv4Network, str] = {}
+    query = {"SubnetId": subnet_id}
+    while True:
+        try:
+            page = account.call("GetSubnetCidrReservations", **query)
+        except Ec2Error as error:
+            if error.code == DENIED or error.code.endswith(".NotFound"):
+                return found
+            raise
+        listed = page.get("SubnetIpv4CidrReservations", ())
+        found |= {IPv4Network(each["Cidr"]): each["ReservationType"] for each in listed}
+        if not page.get("NextToken"):
+            return found
+        query["NextToken"] = page["NextToken"]
 
 
 def of_cluster(account: Account, cluster: str, vpc: str | None) -> list[Usage]:
@@ -108,7 +152,7 @@ def of_cluster(account: Account, cluster: str, vpc: str | None) -> list[Usage]:
             count.add(_OURS if on_a_node else _holder(eni, cluster), eni)
     wanted = {subnet["SubnetId"] for subnet in tagged}
     usages = [
-        count.usage()
+        count.usage(_reservations(account, subnet_id))
         for subnet_id, count in counts.items()
         if vpc or subnet_id in wanted or count.enis.keys() & {_OURS, _OURS_DETACHED}
     ]

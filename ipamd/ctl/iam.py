@@ -38,6 +38,9 @@ def iam_policy(
     imds_only: Annotated[
         bool, typer.Option("--imds-only", help="With ENABLE_IMDS_ONLY_MODE.")
     ] = False,
+    rollback: Annotated[
+        bool, typer.Option("--rollback", help="Also what amazon-vpc-cni-k8s needs, to go back.")
+    ] = False,
     output: Output = Format.JSON,
 ) -> None:
     """Print the least-privilege IAM policy for the daemon. The output is always JSON.
@@ -53,7 +56,9 @@ def iam_policy(
             "--pools and --peered-vpcs need EC2, which this mode never calls; leave one out",
             param_hint="--imds-only",
         )
-    features = Features(family.versions, pools, peered_vpcs, not no_provisioning, not imds_only)
+    features = Features(
+        family.versions, pools, peered_vpcs, not no_provisioning, not imds_only, rollback
+    )
     print_json(policy(cluster, vpc, scope.value, features))
     if imds_only:
         note("the daemon never calls EC2 in this mode, so attach no policy")

@@ -38,5 +38,7 @@ def _lines(usage: dict[str, Any]) -> Iterator[str]:
     room = f"{free} of {size} addresses free ({100 * free // size}%)"
     colour = "red" if free * 10 < size else "green"
     yield f"  {coloured(room, colour)}; free /28s: {usage['free_prefixes']}"
+    if usage["reserved"]:
+        yield f"  {usage['reserved']} unused addresses are in CIDR reservations"
     if rows := [(h["addresses"], h["enis"] or None, h["name"]) for h in usage["holders"]]:
         yield from (f"  {line}" for line in table(("ADDRESSES", "ENIS", "HELD BY"), *rows))

@@ -51,6 +51,7 @@ class Failure(NamedTuple):
     since: float  # the time of the first failure
     # For a shortage: the most blocks that are still worth asking for.
     most: int = 0
+    repeats: int = 1  # how many of the latest failures had this error's code
 
     def due(self, last_waiter: float | None) -> float:
         """When to retry. `last_waiter` is when the newest waiting pod arrived."""
@@ -134,4 +135,5 @@ class Backoff:
 
 def _after(last: Failure | None, error: Ec2Error, now: float, jitter: float) -> Failure:
     failures, since = (last.failures, last.since) if last else (0, now)
-    return Failure(error, now, failures + 1, jitter, since)
+    repeats = last.repeats if last and last.error.code == error.code else 0
+    return Failure(error, now, failures + 1, jitter, since, repeats=repeats + 1)

@@ -24,6 +24,7 @@ class Inventory:
         self.withdrawn = set(confirmed.withdrawn)
         self._changed = {(c.eni_id, c.block): c for c in confirmed.changes}
         self._releases = {(c.eni_id, c.block): c for c in confirmed.releases}
+        self._regrouped_at: dict[str, float] = {}  # when an ENI's security groups last changed
 
     def confirmed(self, leaving: frozenset[str], in_flight: bool) -> Confirmed:
         return Confirmed(
@@ -67,6 +68,10 @@ class Inventory:
         self.enis[eni_id] = replace(eni, prefixes6=eni.prefixes6 | {prefix})
         self._note(eni_id, [None], now)
 
+    def regrouped(self, eni_id: str, groups: frozenset[str], now: float) -> None:
+        self.enis[eni_id] = replace(self.enis[eni_id], groups=groups)
+        self._regrouped_at[eni_id] = now
+
     def released(self, eni_id: str, blocks: frozenset[Block], now: float) -> None:
         self._releases |= _changes(eni_id, blocks, now)
         self.unassigned(eni_id, blocks, now)
@@ -81,7 +86,9 @@ class Inventory:
         self, described: Iterable[Eni], asked: float, with_detached: bool, busy: Collection[str]
     ) -> bool:
         """Merges a Describe that was sent at `asked`. True if some of it had to be ignored."""
-        self._forget(asked - SETTLE_SECONDS)
+        settled = asked - SETTLE_SECONDS
+        self._forget(settled)
+        self._regrouped_at = {id: at for id, at in self._regrouped_at.items() if at > settled}
         seen = {eni.id: eni for eni in described}
         merged = {}
         for eni_id in {**self.enis, **seen}:
@@ -111,6 +118,10 @@ class Inventory:
         if just_changed and known.attachment:
             prefixes6 = known.prefixes6 | found.prefixes6
             found = replace(found, attachment=known.attachment, prefixes6=prefixes6)
+        if eni_id in self._regrouped_at:
+            found = replace(found, groups=known.groups)
+        elif found.groups != known.groups:
+            self._regrouped_at[eni_id] = now  # an older Describe must not bring the old ones back
         recent = {block for owner, block in self._changed if owner == eni_id and block}
         blocks = (found.blocks - recent) | (known.blocks & recent)
         # A later Describe may be older than this one, and must not bring these back.

@@ -8,7 +8,7 @@ from dataclasses import replace
 from ipaddress import IPv6Network
 
 from ipamd import model
-from ipamd.errors import SHORTAGES, THROTTLED, Ec2Error
+from ipamd.errors import DENIED, DEVICE_IN_USE, SHORTAGES, THROTTLED, Ec2Error
 from ipamd.model import NODE_POOL, Address, Attachment, Block, Confirmed, Eni, PoolSpec, Subnet
 from ipamd.pool.address_table import AddressTable, fullest_first
 from ipamd.pool.backoff import Backoff, BackoffKey, Failure, backoff_key
@@ -36,7 +36,16 @@ from ipamd.pool.view import NodeView
 NEVER = float("inf")
 UNSENT = "Unsent"  # the error code of a step that failed before it called EC2
 # These errors do not suggest that the inventory is wrong, so they need no resync.
-_EXPECTED_ERRORS = (*SHORTAGES, UNSENT, THROTTLED, "UnauthorizedOperation")
+_EXPECTED_ERRORS = (*SHORTAGES, UNSENT, THROTTLED, DENIED)
+# If a request for prefixes keeps failing with one of these, single addresses may still work.
+_MAY_MEAN_NO_PREFIXES = (
+    "InvalidParameterCombination",
+    "InvalidParameterValue",
+    "UnsupportedOperation",
+)
+_REFUSED_PLACE_SECONDS = 300.0
+_MOST_REFUSED_PLACES = 4
+_RETEST_EVERY = 16
 
 Reply = frozenset[Block] | IPv6Network | Eni | Attachment | list[Eni] | None
 
@@ -149,6 +158,7 @@ class Pool(PoolState):
         inputs = None if wanted or self.running else self._scheduler.plan_inputs(now)
         if inputs is None or inputs != self._idle_inputs or now >= self._idle_until:
             self.backoff.forget(now)
+            self.refused_places = {p: end for p, end in self.refused_places.items() if end > now}
             in_backoff = self.backoff.in_backoff(now, last_waiter)
             for step in self._due(now, wanted or {}, last_waiter, in_backoff):
                 if backoff_key(step) not in in_backoff:
@@ -193,16 +203,37 @@ class Pool(PoolState):
                 raise TypeError(f"{reply!r} is no reply to {step}")
         self._refresh(now)
 
+    def judged(self, step: Step, error: Ec2Error) -> Ec2Error:
+        """The error as it counts after this step's earlier failures. It may now be lasting."""
+        earlier = [self.backoff.refusals.get(backoff_key(step))]
+        if isinstance(step, Assign | Create) and step.prefixes:
+            earlier.append(self.backoff.shortages.get((self.subnet_of(step).id, True)))
+        same = [each for each in earlier if each and each.error.code == error.code]
+        if any(not each.error.transient for each in same):
+            return error.repeated(NEVER)
+        return error.repeated(1 + max((each.repeats for each in same), default=0))
+
+    def is_shortage(self, step: Step, error: Ec2Error) -> bool:
+        """Whether the remedy is to ask for less, or for single addresses instead of prefixes."""
+        return isinstance(step, Assign | Create) and (
+            error.code in SHORTAGES
+            or (step.prefixes and not error.transient and error.code in _MAY_MEAN_NO_PREFIXES)
+        )
+
     def failed(
         self, step: Step, error: Ec2Error, now: float, jitter: float, subnet_free: int | None = None
     ) -> None:
         """After a shortage, `subnet_free` is the subnet's count of free addresses, if known."""
         del self.running[step]
-        if isinstance(step, Assign | Create) and error.code in SHORTAGES:
+        error = self.judged(step, error)
+        if isinstance(step, Assign | Create) and self.is_shortage(step, error):
             asked = blocks_asked(step)
-            most = (
-                asked // 2 if step.prefixes or subnet_free is None else min(subnet_free, asked - 1)
-            )
+            most = asked // 2
+            if error.code not in SHORTAGES:
+                most = 0
+                self.backoff.refusals.pop(backoff_key(step), None)
+            elif not step.prefixes and subnet_free is not None and subnet_free < asked:
+                most = subnet_free  # a larger count includes addresses in CIDR reservations
             self.backoff.ran_out(self.subnet_of(step).id, step.prefixes, most, error, now, jitter)
             if step.count:
                 return
@@ -216,6 +247,9 @@ class Pool(PoolState):
             self._resync.require(now, with_detached=isinstance(step, Create | Attach | Remove))
         if error.uncertain:
             self.resync_at(now + SETTLE_SECONDS)
+        may_skip = len(self.refused_places) < _MOST_REFUSED_PLACES
+        if isinstance(step, Attach) and error.code == DEVICE_IN_USE and may_skip:
+            self.refused_places[step.place] = now + _REFUSED_PLACE_SECONDS
         if isinstance(step, Attach) and not error.transient:
             self.states.apply(step.eni_id, Event.ATTACH_REFUSED, now)
         elif isinstance(step, Reclaim) and not error.transient and model.is_prefix(step.block):
@@ -233,8 +267,16 @@ class Pool(PoolState):
     def known_shortage(self, step: Assign | Create) -> Failure | None:
         """An earlier shortage of single addresses that is likely to fail this step too."""
         shortage = self.backoff.shortages.get((self.subnet_of(step).id, False))
-        applies = shortage and not step.prefixes and blocks_asked(step) > shortage.most
-        return shortage if applies else None
+        if not shortage or step.prefixes or blocks_asked(step) <= shortage.most:
+            return None
+        # Make the call now and then, in case the subnet's count leaves out addresses we can have.
+        return shortage if shortage.failures % _RETEST_EVERY else None
+
+    def set_groups(self, eni_id: str, groups: frozenset[str], now: float) -> None:
+        """Reports that EC2 has confirmed a change of an ENI's security groups."""
+        if eni_id in self.inventory.enis:
+            self.inventory.regrouped(eni_id, groups, now)
+            self._refresh(now)
 
     def subnet_of(self, step: Assign | Create) -> Subnet:
         return step.subnet if isinstance(step, Create) else self.inventory.enis[step.eni_id].subnet
@@ -298,10 +340,11 @@ class Pool(PoolState):
         self._resync.succeeded(describe, asked, now, bool(detached - left), bool(attached - left))
 
     def _with_ownership(self, eni: Eni) -> Eni:
-        """Adopts an untagged ENI if pods use it, or if the daemon may not provision its own."""
-        known = self.inventory.enis.get(eni.id)
+        """Adopts an untagged ENI if the settings say so, or if pods use it."""
+        known, knows_subnet = self.inventory.enis.get(eni.id), eni.subnet.cidr.num_addresses > 1
         if eni.ownership is model.Ownership.UNTAGGED and (
             not self.targets.changes_ec2
+            or (self.targets.manages_untagged and knows_subnet)
             or (known and known.ownership is model.Ownership.ADOPTED)
             or any(map(eni.holds, self.table.stranded))
         ):

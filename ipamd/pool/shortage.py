@@ -3,7 +3,7 @@
 from ipamd.errors import NoAddress
 from ipamd.model import NODE_POOL, PREFIX_SIZE, V4_EGRESS, Ownership, Subnet
 from ipamd.pool import steps
-from ipamd.pool.backoff import BackoffKey, backoff_key
+from ipamd.pool.backoff import BackoffKey, Failure, backoff_key
 from ipamd.pool.eni_states import LEAVING, EniState
 from ipamd.pool.plan import plan
 from ipamd.pool.pool import NEVER, Pool
@@ -23,7 +23,7 @@ def capacity(pool: Pool, name: str = NODE_POOL, by: float = NEVER) -> int:
     held = sum(entry.held for entry in entries)
     if not pool.targets.changes_ec2:
         return held
-    attached = len(pool.on_first_card())
+    attached = len(pool.places_in_use())
     leaving = sum(pool.state_of(eni.id) in LEAVING for eni in pool.managed())
     idle_elsewhere = _idle_in_other_pools(pool, name, by)
     more = pool.targets.eni_limit(pool.limits) - attached + leaving + idle_elsewhere
@@ -82,10 +82,11 @@ def reason_to_fail(
     planned = plan(view, Demand(wanted=1), pool.limits, pool.targets_of(name))
     growth = [step for step in planned.now if isinstance(step, steps.GROWTH)]
     refused = [refusals[backoff_key(step)] for step in growth if backoff_key(step) in refusals]
+    could_free_a_place = planned.needs_place and _idle_in_other_pools(pool, name, deadline)
     if pool.needs_resync and (steps.Describe, None) in refusals:
         refused = [refusals[steps.Describe, None]]
-    elif planned.needs_place and (refusal := pool.create_refused(name, now)):
-        refused = [refusal]
+    elif could_free_a_place and (refusal := pool.create_refused(name, now)):
+        refused = [refusal]  # which is why no place is freed
     elif lacks_prefix6 and refused and not view.growing:
         pass  # IPv4 addresses alone would not do
     elif (
@@ -94,9 +95,7 @@ def reason_to_fail(
         or (any(entry.free for entry in entries) and not lacks_prefix6)  # its link is not up yet
         or any(isinstance(step, steps.RELEASE) for step in pool.running)  # which makes room
         or any(v.busy and v.room for v in view.attached)
-        or (
-            planned.needs_place and _idle_in_other_pools(pool, name, deadline) and not pool.cordoned
-        )
+        or (could_free_a_place and not pool.cordoned)
     ):
         return None
     elif (planned.needs_place and lacks_prefix6) or used + len(cooldowns) >= most:
@@ -138,12 +137,12 @@ def timeout_error(pool: Pool, seconds: float, arrived: float, name: str = NODE_P
     if refusals := [
         failure
         for key, failure in pool.backoff.refusals.items()
-        if failure.due(arrived) > arrived and _can_delay(pool, name, key)
+        if failure.due(arrived) > arrived and _can_delay(pool, name, key, failure)
     ]:
         error = max(refusals, key=lambda failure: failure.at).error
         return NoAddress(f"{cause}: {error.cause}", error.remedy)
     for eni in pool.managed():
-        if pool.states.ignoring_removal(eni.id) is not EniState.READY:
+        if pool.pool_of(eni) == name and pool.states.ignoring_removal(eni.id) is not EniState.READY:
             return NoAddress(
                 f"{cause}: {eni.id} is attached, but no link with its MAC {eni.mac} is up",
                 "look for the ENA driver's messages in `dmesg`",
@@ -154,11 +153,15 @@ def timeout_error(pool: Pool, seconds: float, arrived: float, name: str = NODE_P
     )
 
 
-def _can_delay(pool: Pool, name: str, key: BackoffKey) -> bool:
+def _can_delay(pool: Pool, name: str, key: BackoffKey, failure: Failure) -> bool:
     """Whether a pod of this pool may have to wait for such a step. A release can make room."""
     kind, about = key
     if kind is steps.Create:
-        return isinstance(about, tuple) and about[0] == name
+        spec = pool.specs[name]
+        if about not in [(name, subnet.id, spec.groups) for subnet in spec.subnets]:
+            return False
+        # If nothing else could help the pod, a lasting refusal would have failed it at once.
+        return failure.error.transient
     if kind in (steps.Assign, steps.AssignPrefix6):
         return any(entry.eni.id == about for entry in pool.table.entries_of(name))
     return kind is not steps.SetDeleteOnTermination

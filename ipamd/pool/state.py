@@ -5,7 +5,17 @@ from ipaddress import IPv6Network
 from typing import NamedTuple
 
 from ipamd.errors import Problem
-from ipamd.model import NODE_POOL, Address, Block, Eni, Limits, Place, PoolSpec, Subnet
+from ipamd.model import (
+    NODE_POOL,
+    PRIMARY_PLACE,
+    Address,
+    Block,
+    Eni,
+    Limits,
+    Place,
+    PoolSpec,
+    Subnet,
+)
 from ipamd.pool.address_table import AddressTable
 from ipamd.pool.backoff import Backoff, Failure
 from ipamd.pool.eni_states import EniState, EniStates
@@ -35,6 +45,8 @@ class PoolState:
     states: EniStates = field(default_factory=EniStates)
     former_blocks: dict[Address, Block] = field(default_factory=dict)  # of stranded addresses
     former_subnets: dict[IPv6Network, Subnet] = field(default_factory=dict)  # of stranded /80s
+    # Places that EC2 says are in use although no Describe shows an ENI there, and until when.
+    refused_places: dict[Place, float] = field(default_factory=dict)
 
     def state_of(self, eni_id: str) -> EniState:
         return self.states.of(eni_id)
@@ -80,9 +92,15 @@ class PoolState:
         enis = self.inventory.enis.values()
         return [eni for eni in enis if eni.attachment and eni.place.card == 0]
 
+    def places_in_use(self) -> set[Place]:
+        """Device 0 is always in use, also where the primary ENI is another and it is not listed."""
+        return {PRIMARY_PLACE, *(eni.place for eni in self.on_first_card())}
+
     def free_places(self) -> tuple[Place, ...]:
-        taken = {eni.place for eni in self.on_first_card()}
+        taken = self.places_in_use()
         taken |= {step.place for step in self.running if isinstance(step, Create | Attach)}
-        places = (Place(card=0, device=device) for device in range(1, self.limits.enis))
-        free = [place for place in places if place not in taken]
+        # EC2 limits the number of ENIs, not their device indexes.
+        devices = range(1, self.limits.enis + len(self.refused_places))
+        places = (Place(card=0, device=device) for device in devices)
+        free = [place for place in places if not (place in taken or place in self.refused_places)]
         return tuple(free[: max(self.targets.eni_limit(self.limits) - len(taken), 0)])

@@ -4,9 +4,11 @@ from collections.abc import Sequence
 
 from ipamd.config import Settings
 from ipamd.errors import Problem
-from ipamd.model import Instance, PoolChoice, PoolSpec, SubnetInfo
+from ipamd.model import NODE_POOL, Eni, Instance, PoolChoice, PoolSpec, SubnetInfo
 
 DISCOVERY_TAG = "kubernetes.io/role/cni"
+# A subnet with keys that start like this is only for the clusters that they name.
+CLUSTER_KEY = "cni.networking.k8s.aws/cluster/"
 
 
 def from_settings(settings: Settings) -> PoolChoice:
@@ -20,7 +22,10 @@ def from_settings(settings: Settings) -> PoolChoice:
 def resolve(
     choice: PoolChoice, subnets: Sequence[SubnetInfo], instance: Instance, settings: Settings
 ) -> PoolSpec | Problem:
-    """`subnets` are all those of the VPC."""
+    """`subnets` are those of the VPC that EC2 lists."""
+    if all(facts.subnet.id != instance.subnet.id for facts in subnets):
+        # It may belong to another account. Metadata has told us all but its tags and its room.
+        subnets = [*subnets, SubnetInfo(instance.subnet, instance.zone, 0, {}, ipv6=True)]
     near = [facts for facts in subnets if facts.zone == instance.zone]
     excluded: frozenset[str] = frozenset()
     if choice.subnet_ids:
@@ -34,9 +39,12 @@ def resolve(
     elif settings.subnet_discovery:
         roles = {facts.subnet.id: facts.tags.get(DISCOVERY_TAG) for facts in near}
         excluded = frozenset(id for id, role in roles.items() if role and role.strip() == "0")
+        excluded |= {f.subnet.id for f in near if _for_other_clusters(f, settings.cluster_name)}
         wanted = {instance.subnet.id, *(id for id, role in roles.items() if role is not None)}
         chosen = [facts for facts in near if facts.subnet.id in wanted - excluded]
         remedy = f"tag another subnet in {instance.zone} with {DISCOVERY_TAG}=1"
+        if any(_for_other_clusters(facts, settings.cluster_name) for facts in near):
+            remedy += f", or add {CLUSTER_KEY}{settings.cluster_name} to one of another cluster"
     else:
         chosen = [facts for facts in near if facts.subnet.id == instance.subnet.id]
         remedy = f"set ENABLE_SUBNET_DISCOVERY=true and tag a subnet with {DISCOVERY_TAG}=1"
@@ -74,6 +82,17 @@ def _groups(choice: PoolChoice, instance: Instance) -> frozenset[str]:
     return choice.groups or frozenset(instance.security_groups if choice.subnet_ids else ())
 
 
+def follows_primary_groups(settings: Settings) -> bool:
+    """Whether the node's pool has no security groups of its own, and may change those of ENIs."""
+    return settings.changes_ec2 and not (settings.custom_networking or settings.security_groups)
+
+
+def with_outdated_groups(managed: Sequence[Eni]) -> list[Eni]:
+    """The ENIs of the node's pool whose security groups are not those of the primary ENI."""
+    groups = next((eni.groups for eni in managed if eni.is_primary), None)
+    return [eni for eni in managed if groups and eni.pool == NODE_POOL and eni.groups != groups]
+
+
 def needs_subnet_list(choice: PoolChoice) -> bool:
     """If not, the pool can use the node's own subnet until EC2 has listed the others."""
     return bool(choice.subnet_ids or choice.subnet_tags)
@@ -93,6 +112,11 @@ def _misplaced(
                 f"{named}, which is in {zones[subnet_id]}, not in the node's zone", remedy
             )
     return None
+
+
+def _for_other_clusters(facts: SubnetInfo, cluster: str) -> bool:
+    named = {key.removeprefix(CLUSTER_KEY) for key in facts.tags if key.startswith(CLUSTER_KEY)}
+    return bool(cluster and named) and DISCOVERY_TAG in facts.tags and cluster not in named
 
 
 def _has_tags(facts: SubnetInfo, choice: PoolChoice) -> bool:

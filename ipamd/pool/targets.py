@@ -33,6 +33,7 @@ class Targets:
     cooldown: float = 30
     egress: int | None = None  # the family in which pods get an extra, node-local address
     reserves: bool = True  # whether sizing by demand keeps any spare while no pod arrives
+    manages_untagged: bool = True
 
     @classmethod
     def of(cls, settings: Settings) -> Self:
@@ -57,6 +58,7 @@ class Targets:
             settings.changes_ec2,
             settings.cooldown,
             settings.egress_family,
+            manages_untagged=settings.manage_untagged,
         )
 
     def for_named_pool(self) -> Self:

@@ -131,7 +131,7 @@ class FaultInjector:
         """Terminates it while it creates its first ENIs, when a leak is most likely."""
         node = self._lab.add_node(env={"WARM_ENI_TARGET": "3"}, start_daemon=False)
         self._lab.daemon_start(node.name, wait=False)
-        wait_for(lambda: nodes.enis(self._lab, f"tag:{INSTANCE_TAG}", node.instance_id), 30)
+        wait_for(lambda: nodes.enis(self._lab, "description", f"aws-K8S-{node.instance_id}"), 30)
         self._lab.fault("terminate", node=node.name)
         self._lab.remove_node(node.name)
         return True

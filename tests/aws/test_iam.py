@@ -4,16 +4,17 @@ import json
 
 import pytest
 
-from ipamd.aws import iam
+from ipamd import config
+from ipamd.aws import iam, permissions
 from ipamd.aws.ec2 import ACTIONS, FEATURE_ACTIONS
-from ipamd.errors import Problem
-from ipamd.model import CLUSTER_TAG, CREATED_TAG, INSTANCE_TAG, POOL_TAG
+from ipamd.errors import Ec2Error, Problem
+from ipamd.model import CLUSTER_TAG, CREATED_TAG, INSTANCE_TAG, OWNER, OWNER_TAG, POOL_TAG
 from tests.nodes import eventually
 
 DENIED, ALLOWED = "UnauthorizedOperation", "allowed"
 IPV6, PEERS = "AssignIpv6Addresses", "DescribeVpcPeeringConnections"
 READS = {"DescribeInstanceTypes", "DescribeNetworkInterfaces", "DescribeSubnets"}
-USUAL = {*ACTIONS, "CreateTags"}
+USUAL, TAGS = set(ACTIONS), {"CreateTags"}
 # Makes calls with a node's own credentials, and prints how each went.
 CALLER = """
 import json, sys
@@ -83,7 +84,7 @@ def actions(scope="cluster", **features):
         ({"peered_vpcs": True}, USUAL | {PEERS}),
         ({"families": (4, 6)}, USUAL | {IPV6}),
         ({"families": (4, 6), "peered_vpcs": True}, USUAL | {*FEATURE_ACTIONS}),
-        ({"families": (6,)}, READS | {IPV6}),
+        ({"families": (6,)}, READS | TAGS | {IPV6}),
         ({"families": (6,), "pools": True}, USUAL | {IPV6}),
         ({"families": (4, 6), "pools": True, "changes_ec2": False}, READS),
         ({"peered_vpcs": True, "changes_ec2": False}, READS | {PEERS}),
@@ -147,7 +148,7 @@ def test_the_daemon_grows_and_shrinks_and_needs_every_action(launch, scope):
     assert node.reachable("web", address)
     node.restart(MINIMUM_IP_TARGET=1)
     node.settle(enis=1, held=1, seconds=120)
-    assert {call["action"] for call in node.calls()} == USUAL - {"CreateTags"}
+    assert {call["action"] for call in node.calls()} == USUAL - TAGS
     assert DENIED not in {call["error"] for call in node.calls()}
 
 
@@ -203,7 +204,8 @@ def test_a_node_cannot_tag_or_create_its_way_round(lab, launch, scope):
     enforce(node, scope)
     own = {CLUSTER_TAG: "blue", INSTANCE_TAG: node.instance_id}
     forged = {CLUSTER_TAG: "green"} if scope == "cluster" else {INSTANCE_TAG: other.instance_id}
-    group = node.enis()[0]["Groups"][0]["GroupId"]
+    in_peer = [{"Name": "vpc-id", "Values": [peer["VpcId"]]}]
+    group = lab.ec2("DescribeSecurityGroups", Filters=in_peer)["SecurityGroups"][0]["GroupId"]
 
     def attach(eni, to):
         where = {"InstanceId": to.instance_id, "DeviceIndex": 1}
@@ -213,6 +215,7 @@ def test_a_node_cannot_tag_or_create_its_way_round(lab, launch, scope):
         ("CreateTags", {"Resources": [theirs], "Tags": listed(own)}),
         ("CreateTags", {"Resources": [other.instance_id], "Tags": listed(own)}),
         ("CreateTags", {"Resources": [mine], "Tags": listed(forged)}),
+        ("CreateTags", {"Resources": [mine], "Tags": listed(own | forged)}),
         ("DeleteTags", {"Resources": [theirs]}),
         ("CreateNetworkInterface", {"SubnetId": node.enis()[0]["SubnetId"]}),
         ("CreateNetworkInterface", creation(node, own | forged)),
@@ -225,3 +228,49 @@ def test_a_node_cannot_tag_or_create_its_way_round(lab, launch, scope):
     found = outcomes(node, *refused, *allowed)
     lab.ec2("DeleteSubnet", SubnetId=abroad["SubnetId"])
     assert found == [DENIED] * len(refused) + [ALLOWED] * len(allowed)
+
+
+@pytest.mark.parametrize("scope", ["cluster", "node"])
+def test_only_the_rollback_policy_allows_what_upstream_calls_at_start(region, scope):
+    node, primary = region.instance_id, region.primary
+    other = region.cloud.launch("t3.small")
+    region.admin("CreateTags", Resources=[other.eni_id], Tags=listed({CLUSTER_TAG: "green"}))
+    own = iam.required_tags("blue", node, scope)
+    region.admin("CreateTags", Resources=[node, primary], Tags=listed(own))
+    missing = {OWNER_TAG: OWNER} | ({} if INSTANCE_TAG in own else {INSTANCE_TAG: node})
+    forged = {CLUSTER_TAG: "green"} if scope == "cluster" else {INSTANCE_TAG: other.instance_id}
+
+    def allowed(action, **parameters):
+        with pytest.raises(Ec2Error) as caught:
+            region.client.call(action, DryRun=True, **parameters)
+        return caught.value.code == "DryRunOperation"
+
+    for rollback in (False, True):
+        features = iam.Features(rollback=rollback)
+        region.cloud.set_policy(iam.policy("blue", region.instance.vpc_id, scope, features))
+        assert allowed("CreateTags", Resources=[primary], Tags=listed(missing)) == rollback
+        assert allowed("DescribeInstances", InstanceIds=[node]) == rollback
+        assert not allowed("CreateTags", Resources=[primary], Tags=listed(own | forged))
+        assert not allowed("CreateTags", Resources=[other.eni_id], Tags=listed(own))
+    untagged = region.attach_new(1)
+    assert allowed("CreateTags", Resources=[untagged], Tags=listed(own)) == (scope == "cluster")
+
+
+@pytest.mark.parametrize(
+    ("env", "expected"),
+    [
+        ({}, USUAL),
+        ({"ENABLE_IPv6": "true", "IPAMD_EXCLUDE_SNAT_PEERED_VPCS": "true"}, USUAL | {IPV6, PEERS}),
+        ({"ENABLE_IPv6": "true", "ENABLE_IPv4": "false"}, READS | {IPV6}),
+        ({"DISABLE_NETWORK_RESOURCE_PROVISIONING": "true"}, READS),
+    ],
+)
+def test_doctor_asks_only_for_the_actions_that_the_settings_need(region, env, expected):
+    settings, node = config.load(env | {"CLUSTER_NAME": "blue"}), region.instance_id
+    region.admin("CreateTags", Resources=[node, region.primary], Tags=listed({CLUSTER_TAG: "blue"}))
+    features = iam.Features.of(settings)
+    region.cloud.set_policy(iam.policy("blue", region.instance.vpc_id, features=features))
+    before, enis = region.enis(), region.ec2().describe_enis(True)
+    found = permissions.probe(region.client, settings, region.instance, enis)
+    assert (set(found.allowed), found.denied, found.unknown) == (expected - TAGS, {}, {})
+    assert region.enis() == before

@@ -203,7 +203,7 @@ def test_the_modes_that_change_nothing_use_what_is_attached(launch, mode):
 
 
 def test_enis_that_are_not_ours_are_left_alone_and_take_up_slots(launch):
-    node = launch("m5.xlarge", start=False, WARM_ENI_TARGET=4)
+    node = launch("m5.xlarge", start=False, WARM_ENI_TARGET=4, MANAGE_UNTAGGED_ENI="false")
     node.attach_by_hand(1, 2, tags={"node.k8s.amazonaws.com/no_manage": "true"})
     node.attach_by_hand(2, 2)
     theirs = node.enis()[1:]

@@ -160,7 +160,7 @@ def test_cooling_addresses_are_not_spare():
 
 
 def test_others_enis_take_up_slots_and_are_never_touched():
-    world = World(targets(WARM_ENI_TARGET=3))
+    world = World(targets(WARM_ENI_TARGET=3, MANAGE_UNTAGGED_ENI="false"))
     for device, ownership in ((1, Ownership.UNMANAGED), (2, Ownership.UNTAGGED)):
         eni = world.cloud.apply(Create(Place(0, device), 2, False, world.cloud.subnet))
         world.cloud.enis[eni.id] = replace(

@@ -49,7 +49,7 @@ def test_a_fresh_node_has_every_series_and_the_manual_lists_them(launch):
 
 
 def test_metrics_and_introspection_agree_with_ec2(lab, launch):
-    node = launch(start=False, WARM_IP_TARGET=1, IP_COOLDOWN_PERIOD=600)
+    node = launch(start=False, WARM_IP_TARGET=1, IP_COOLDOWN_PERIOD=600, MANAGE_UNTAGGED_ENI=0)
     subnet = node.enis()[0]["SubnetId"]
     other = lab.ec2("CreateNetworkInterface", SubnetId=subnet)["NetworkInterface"]
     attachment = lab.ec2(

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from datetime import UTC, datetime
 
 from ipamd.aws.ec2 import Ec2
-from ipamd.errors import Ec2Error
+from ipamd.errors import ENI_IN_USE, Ec2Error
 from ipamd.model import Attachment, Eni
 from ipamd.pool.backoff import pause
 from ipamd.pool.pool import Reply
@@ -37,6 +37,7 @@ class Ec2Steps:
     def __init__(self, ec2: Ec2, describe: Callable[[bool], list[Eni]]) -> None:
         self._ec2 = ec2
         self._describe = describe
+        self._last_bug = ""
 
     async def run(self, step: Step, attachment: Attachment | None) -> Reply:
         """`attachment` is that of the step's ENI. Raises Ec2Error."""
@@ -44,8 +45,10 @@ class Ec2Steps:
             return await self._run(step, attachment)
         except Ec2Error:
             raise
-        except Exception as bug:  # such as a reply of an unexpected form
-            log.exception("%s met a bug", step)
+        except Exception as bug:  # the pool's state is intact, so this need not end the daemon
+            if repr(bug) != self._last_bug:
+                log.exception("%s met a bug", step)
+            self._last_bug = repr(bug)
             raise Ec2Error(
                 f"ipamd met a bug ({bug!r})",
                 "report it, with ipamd's log",
@@ -68,7 +71,7 @@ class Ec2Steps:
             case Create():
                 return await self._create(step)
             case Attach(eni_id, place):
-                return await call(ec2.attach, eni_id, place.device)
+                return await call(ec2.attach, eni_id, place)
             case Unassign(eni_id, blocks):
                 await call(ec2.unassign, eni_id, blocks)
             case SetDeleteOnTermination(eni_id):
@@ -111,7 +114,7 @@ class Ec2Steps:
                 return await asyncio.to_thread(self._ec2.delete, eni_id)
             except Ec2Error as error:
                 failures += 1
-                if error.code != "InvalidNetworkInterface.InUse" or failures == _DELETE_ATTEMPTS:
+                if error.code != ENI_IN_USE or failures == _DELETE_ATTEMPTS:
                     error.uncertain |= attachment is not None  # the detach did happen
                     raise
             await asyncio.sleep(pause(failures + 1, random.random()))

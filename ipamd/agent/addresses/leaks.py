@@ -7,7 +7,7 @@ from datetime import UTC, datetime
 
 from ipamd import metrics
 from ipamd.aws.ec2 import Ec2
-from ipamd.errors import THROTTLED, Ec2Error
+from ipamd.errors import ENI_IN_USE, ENI_NOT_FOUND, THROTTLED, Ec2Error
 
 log = logging.getLogger(__name__)
 
@@ -17,16 +17,18 @@ _MOST_PERIODS = 8
 
 
 async def sweep_for_ever(ec2: Ec2, period: float) -> None:
-    periods = 1
+    periods, last_code = 1, ""
     # Nodes that start together sweep at different times.
     await asyncio.sleep(period * random.uniform(0.1, 1.1))
     while True:
         try:
             await asyncio.to_thread(_sweep, ec2)
-            periods = 1
+            periods, last_code = 1, ""
         except Ec2Error as error:
             metrics.ERRORS.labels("leak sweep").inc()
-            log.warning("the sweep for leaked ENIs stopped: %s", error)
+            level = logging.DEBUG if error.code == last_code else logging.WARNING
+            log.log(level, "the sweep for leaked ENIs stopped: %s", error)
+            last_code = error.code
             if error.code == THROTTLED:
                 periods = min(2 * periods, _MOST_PERIODS)
         await asyncio.sleep(period * periods * random.uniform(0.5, 1.5))
@@ -40,5 +42,5 @@ def _sweep(ec2: Ec2) -> None:
             log.info("deleted %s, which another node had left detached", eni_id)
         except Ec2Error as error:
             # Another node may have got there first, or attached it.
-            if not error.code.startswith("InvalidNetworkInterface"):
+            if error.code not in (ENI_IN_USE, ENI_NOT_FOUND):
                 raise

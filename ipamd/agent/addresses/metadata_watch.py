@@ -10,7 +10,6 @@ from ipaddress import IPv6Network
 from ipamd import metrics
 from ipamd.agent.addresses.node_state import NodeState
 from ipamd.agent.wakeup import now
-from ipamd.aws.ec2 import Ec2
 from ipamd.aws.metadata import Metadata
 from ipamd.errors import MetadataError
 from ipamd.model import Block, Eni, is_prefix
@@ -40,13 +39,34 @@ def _differences(one: _Holdings, other: _Holdings) -> _Differences:
     return found
 
 
-async def watch(metadata: Metadata, ec2: Ec2, state: NodeState, ipv6: bool) -> None:
+class _GroupsWatch:
+    """Asks EC2 while metadata shows other security groups on the primary ENI than we know.
+
+    Either of the two may be the stale one, so it asks again, less and less often.
+    """
+
+    def __init__(self, state: NodeState) -> None:
+        self._state = state
+        self._listed: frozenset[str] = frozenset()
+        self._due, self._pause = 0.0, _POLL_SECONDS
+
+    def compare(self, listed: frozenset[str]) -> None:
+        known = self._state.primary_groups()
+        if listed != self._listed or listed == known:
+            self._listed, self._due, self._pause = listed, 0.0, _POLL_SECONDS
+        if listed and known and listed != known and now() >= self._due:
+            self._state.request_resync()
+            self._due, self._pause = now() + self._pause, min(2 * self._pause, _RECHECK_SECONDS)
+
+
+async def watch(metadata: Metadata, ec2: object, state: NodeState, ipv6: bool) -> None:
     mac = state.instance.mac
     held: _Holdings = {}
     unconfirmed: _Differences = set()
     checked: _Differences = set()
     checked_at = answered_at = now()
     down = False
+    groups_watch = _GroupsWatch(state)
     while True:
         await asyncio.sleep(_CONFIRM_SECONDS if unconfirmed else _POLL_SECONDS)
         enis = state.attached_enis()
@@ -63,8 +83,7 @@ async def watch(metadata: Metadata, ec2: Ec2, state: NodeState, ipv6: bool) -> N
                 state.request_resync()
             continue
         down, answered_at = False, now()
-        if groups:
-            ec2.set_default_groups(groups)
+        groups_watch.compare(frozenset(groups))
         if added := set(cidrs) - set(state.instance.vpc_cidrs):
             log.info("the VPC has gained %s", ", ".join(map(str, sorted(added))))
             state.add_vpc_cidrs(added)

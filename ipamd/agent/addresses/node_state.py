@@ -18,14 +18,14 @@ from ipamd.agent.addresses import events
 from ipamd.agent.addresses.summary import Summary, summarize
 from ipamd.agent.wakeup import Wakeup, now
 from ipamd.config import Settings
-from ipamd.errors import SHORTAGES, AddressClaimed, Ec2Error, NoAddress, StoreError
+from ipamd.errors import AddressClaimed, Ec2Error, NoAddress, StoreError
 from ipamd.model import NODE_POOL, Address, Allocation, Eni, Instance, Pod, PoolSpec, Subnet
 from ipamd.pool import shortage
 from ipamd.pool.backoff import Failure, backoff_key
-from ipamd.pool.eni_states import EniState
+from ipamd.pool.eni_states import LEAVING, EniState
 from ipamd.pool.pool import Pool, Reply
 from ipamd.pool.state import Unavailable
-from ipamd.pool.steps import Assign, AssignPrefix6, Attach, Create, Describe, Remove, Step
+from ipamd.pool.steps import Assign, AssignPrefix6, Attach, Create, Describe, Reclaim, Remove, Step
 from ipamd.pool.targets import Targets, check_prefixes
 from ipamd.store.database import Database, NodeRecord
 
@@ -89,6 +89,14 @@ class NodeState:
     def attached_enis(self) -> list[Eni]:
         return [eni for eni in self._pool.inventory.enis.values() if eni.attachment]
 
+    def staying_enis(self) -> list[Eni]:
+        """The attached ENIs that we manage, except those that are being removed."""
+        return [e for e in self._pool.managed() if self._pool.state_of(e.id) not in LEAVING]
+
+    def primary_groups(self) -> frozenset[str]:
+        """The primary ENI's security groups, as EC2 has confirmed them. Empty if not known."""
+        return next((eni.groups for eni in self.attached_enis() if eni.is_primary), frozenset())
+
     def ready_enis(self) -> list[Eni]:
         """Those whose addresses new pods can get."""
         return [e for e in self.attached_enis() if self._pool.state_of(e.id) is EniState.READY]
@@ -141,10 +149,26 @@ class NodeState:
         """An earlier shortage of single addresses that would make this step fail too."""
         return self._pool.known_shortage(step)
 
-    def last_failure(self, step: Step, code: str) -> Failure | None:
-        if isinstance(step, Assign | Create) and code in SHORTAGES:
+    def judged(self, step: Step, error: Ec2Error) -> Ec2Error:
+        """An error that may pass counts as lasting once it keeps coming."""
+        return self._pool.judged(step, error)
+
+    def is_shortage(self, step: Step, error: Ec2Error) -> bool:
+        return self._pool.is_shortage(step, error)
+
+    def last_failure(self, step: Step, error: Ec2Error) -> Failure | None:
+        if isinstance(step, Assign | Create) and self.is_shortage(step, error):
             return self._pool.backoff.shortages.get((self.subnet_of(step).id, step.prefixes))
         return self._pool.backoff.refusals.get(backoff_key(step))
+
+    def lasting_error(self) -> Ec2Error | None:
+        """The latest refusal that needs an operator, among the steps that are still being tried."""
+        lasting = [
+            failure
+            for (kind, _), failure in self._pool.backoff.refusals.items()
+            if not failure.error.transient and kind is not Reclaim and failure.due(None) + 1 > now()
+        ]
+        return max(lasting, key=lambda failure: failure.at).error if lasting else None
 
     def summary(self) -> Summary:
         return summarize(self._pool)
@@ -206,12 +230,20 @@ class NodeState:
             metrics.ADDRESSES_TAKEN.inc()
             pod = table.allocations[table.holders[address]]
             log.warning("%s, which %s uses, was taken off this node from outside", address, pod)
+        if (groups := self.primary_groups()) and groups != set(self.instance.security_groups):
+            instance = replace(self.instance, security_groups=tuple(sorted(groups)))
+            self._record = replace(self._record, instance=instance)
         changes_enis = isinstance(step, Describe | Attach | AssignPrefix6 | Remove)
         moved = changes_enis or stranded != table.stranded
         self._changed(events.EnisChanged() if moved else events.PoolChanged())
 
     def step_failed(self, step: Step, error: Ec2Error, subnet_free: int | None = None) -> None:
         self._pool.failed(step, error, now(), random.random(), subnet_free)
+        self._changed(events.PoolChanged())
+
+    def set_groups(self, eni_id: str, groups: frozenset[str]) -> None:
+        """For a change of security groups that EC2 has confirmed."""
+        self._pool.set_groups(eni_id, groups, now())
         self._changed(events.PoolChanged())
 
     def request_resync(self) -> None:

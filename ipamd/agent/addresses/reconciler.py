@@ -16,6 +16,7 @@ from ipamd.agent.addresses.warm_pool import WarmPool
 from ipamd.agent.wakeup import now
 from ipamd.errors import SHORTAGES, Ec2Error, StoreError
 from ipamd.model import Eni
+from ipamd.pool.backoff import Failure
 from ipamd.pool.pool import UNSENT, Reply
 from ipamd.pool.steps import (
     RELEASE,
@@ -63,13 +64,16 @@ class Reconciler:
                     state.step_succeeded(describe, await self._ec2.run(describe, None))
             except (Ec2Error, TimeoutError) as failure:
                 error = failure if isinstance(failure, Ec2Error) else _too_slow()
+                error = state.judged(describe, error)
+                last = state.last_failure(describe, error)
+                metrics.STEP_ERRORS.labels(label(Describe), error.code).inc()
                 state.step_failed(describe, error)
                 if has_stored_enis:
                     log.warning("serving from what EC2 had confirmed, since %s", error)
                     return
                 if not error.transient:
                     raise error from None
-                log.warning("%s", error)
+                log.log(_level(error, last), "%s", error)
 
     async def run(self) -> None:
         changed, demand = self._state.events.wakeup(Event), self._warm_pool
@@ -123,19 +127,22 @@ class Reconciler:
 
     async def _failed(self, step: Step, error: Ec2Error, subnet_free: int | None) -> None:
         state = self._state
+        error = state.judged(step, error)
         metrics.STEP_ERRORS.labels(label(type(step)), error.code).inc()
         self.last_error = now(), error
-        last, message = state.last_failure(step, error.code), str(error)
-        if isinstance(step, Assign | Create) and error.code in SHORTAGES:
+        last, message = state.last_failure(step, error), str(error)
+        if isinstance(step, Assign | Create) and state.is_shortage(step, error):
             subnet = state.subnet_of(step)
-            if step.prefixes:
+            if error.code not in SHORTAGES:
+                message = f"{error.cause}; using single addresses instead of prefixes"
+            elif step.prefixes:
                 outcome = "asking for fewer" if step.count > 1 else "using single addresses instead"
-                message = f"{subnet} has too few free /28 prefixes; {outcome}"
+                message = f"{subnet} has too few free /28 prefixes ({error.code}); {outcome}"
                 last = last if last and not last.most else None
             else:
                 if subnet_free is None:
                     subnet_free = await self._subnets.read(subnet.id)
-                message = f"{subnet} has too few free addresses; taking what there is"
+                message = f"{subnet} has too few free addresses ({error.code}); taking the rest"
         elif isinstance(step, Reclaim) and not error.transient:
             pods = [a for a in state.allocations.values() if a.address in step.block]
             message = (
@@ -146,9 +153,14 @@ class Reconciler:
             message = f"{spec.origin}: {error}"
         if isinstance(step, Create) and not error.transient:
             self._subnets.may_have_changed()  # its subnet may be gone
-        repeated = last is not None and last.error.code == error.code
-        log.log(logging.DEBUG if repeated else logging.WARNING, "%s", message)
+        log.log(_level(error, last), "%s", message)
         state.step_failed(step, error, subnet_free)
+
+
+def _level(error: Ec2Error, last: Failure | None) -> int:
+    """An error is logged when it first comes, and again if it turns out to be lasting."""
+    same = last and (last.error.code, last.error.transient) == (error.code, error.transient)
+    return logging.DEBUG if same else logging.WARNING
 
 
 def _too_slow() -> Ec2Error:

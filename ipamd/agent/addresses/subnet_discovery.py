@@ -47,6 +47,8 @@ class SubnetDiscovery:
         self._asked_at = -math.inf
         self._due = math.inf
         self._retries = 0
+        self._failures = 0  # listings in a row that failed with the code of `_error`
+        self._groups = state.instance.security_groups
         self._retest = _RETEST_SECONDS
         self._wakeup = state.events.wakeup(Event)
         self._last = last if last and last.families == settings.families else None
@@ -93,6 +95,10 @@ class SubnetDiscovery:
     async def run(self) -> None:
         unavailable = self._state.unavailable
         while True:
+            if self._groups != self._state.instance.security_groups:
+                self._groups = self._state.instance.security_groups
+                for name in self._choices:  # an ENIConfig without groups has the primary ENI's
+                    self._configure(name)
             due = self._due
             # A waiting pod is refused only if its pool's trouble is seen again after it arrived.
             if any(
@@ -109,9 +115,11 @@ class SubnetDiscovery:
             self._subnets = await asyncio.to_thread(self._ec2.subnets)
             self._error, self.read_at = None, now()
         except Ec2Error as error:
-            if not self._error:
-                log.warning("cannot list the VPC's subnets: %s", error)
-            self._error = error
+            last = self._error
+            self._failures = self._failures + 1 if last and last.code == error.code else 1
+            self._error = error.repeated(self._failures)
+            if not last or (last.transient and not self._error.transient):
+                log.warning("cannot list the VPC's subnets: %s", self._error)
         except Exception:
             self._due = now()  # for when the task restarts
             raise
@@ -159,8 +167,7 @@ class SubnetDiscovery:
                 return self._last
             if subnets.needs_subnet_list(choice):
                 return self._not_listed()
-            listed = [SubnetInfo(instance.subnet, instance.zone, 0, {}, ipv6=True)]
-        resolved = subnets.resolve(choice, listed, instance, self._settings)
+        resolved = subnets.resolve(choice, listed or [], instance, self._settings)
         if isinstance(resolved, PoolSpec):
             return resolved
         return self._not_listed() if self._error else Unavailable(resolved, self._asked_at)

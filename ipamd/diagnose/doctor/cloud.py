@@ -3,11 +3,11 @@
 from ipaddress import IPv4Address
 
 from ipamd import model
-from ipamd.aws import descriptions, permissions
+from ipamd.aws import descriptions, iam, permissions
 from ipamd.diagnose.doctor import kubelet
 from ipamd.diagnose.doctor.finding import EC2_GRACE, START, Finding, Results
 from ipamd.diagnose.node_snapshot import NodeSnapshot, Unknown, eni_with
-from ipamd.errors import Ec2Error, Problem
+from ipamd.errors import DENIED, SHORTAGES, Ec2Error, Problem, some
 from ipamd.model import NODE_POOL, Eni, Ownership, Subnet, SubnetInfo, is_egress
 from ipamd.pool import subnets
 
@@ -52,7 +52,39 @@ def check_ec2(node: NodeSnapshot) -> Results:
                     cause = f"ipamd counts on {block}, which EC2 does not have on this ENI"
                     remedy = "restart ipamd, which asks EC2 afresh"
                     yield Finding(eni.id, cause, remedy, grace=EC2_GRACE)
+    yield from _outdated_groups(node, described)
+    yield from _lasting_error(node)
     yield "every pod's address is on an attached ENI"
+
+
+def _outdated_groups(node: NodeSnapshot, described: list[Eni]) -> Results:
+    if not subnets.follows_primary_groups(node.settings):
+        return
+    for eni in subnets.with_outdated_groups(_managed(node, described)):
+        yield Finding(
+            eni.id,
+            f"its security groups ({some(sorted(eni.groups))}) are not the primary ENI's, so its "
+            "pods are under other rules than the node",
+            ("see in its log why ipamd does not copy them" if node.report else START)
+            + ", or run `aws ec2 modify-network-interface-attribute --groups` for this ENI",
+            grace=EC2_GRACE,
+        )
+
+
+def _lasting_error(node: NodeSnapshot) -> Results:
+    """Those of permissions and of subnets have their own checks."""
+    last = node.report and node.report.get("lasting_ec2_error")
+    if last and last["code"] not in (DENIED, *SHORTAGES):
+        # Without EC2's own message, which may differ each time: findings must compare equal.
+        cause, _, message = last["cause"].partition(" (")
+        said = f" (EC2 said: {message.rpartition(')')[0]})" if message else ""
+        yield Finding("the node", f"{cause}, and that lasts", last["remedy"] + said, grace=0)
+
+
+def _managed(node: NodeSnapshot, described: list[Eni]) -> list[Eni]:
+    """The ENIs that the daemon manages, as EC2 has them now."""
+    ids = {eni.id for eni in node.declared.enis}
+    return [eni for eni in described if eni.id in ids and eni.attachment]
 
 
 def check_metadata(node: NodeSnapshot) -> Results:
@@ -89,9 +121,11 @@ def check_permissions(node: NodeSnapshot) -> Results:
             f"; that policy needs the tag {model.CLUSTER_TAG} on the instance and its primary ENI"
         )
         yield Finding("the node", error.cause, error.remedy + tags, grace=0)
+    if not found.denied:
+        yield from _optional_permissions(node)
     # Also use the daemon's last error: its credentials may differ, and its calls are no dry runs.
     last = node.report and node.report["last_ec2_error"]
-    if last and last["code"] == permissions.DENIED and last["seconds_ago"] < _RECENT_SECONDS:
+    if last and last["code"] == DENIED and last["seconds_ago"] < _RECENT_SECONDS:
         if any(f"ec2:{action} " in last["cause"] for action in found.unknown):
             yield Finding("the node", last["cause"], last["remedy"], grace=0)
         else:
@@ -100,6 +134,36 @@ def check_permissions(node: NodeSnapshot) -> Results:
     for reason in dict.fromkeys(found.unknown.values()):
         actions = ", ".join(action for action, why in found.unknown.items() if why == reason)
         yield f"not checked: {actions} ({reason})"
+
+
+def _optional_permissions(node: NodeSnapshot) -> Results:
+    """Pods start without these. The policies that earlier releases printed lack them."""
+    settings, managed = node.settings, _managed(node, _require_ec2(node))
+    if not (settings.changes_ec2 and managed):
+        return
+    asking = node.cloud.client, settings, node.instance
+    update = "give the role the policy that `ipamctl iam-policy` prints now"
+    needs_groups = iam.Features.of(settings).makes_enis and subnets.follows_primary_groups(settings)
+    sample = max(managed, key=lambda eni: eni.is_removable)
+    if needs_groups and permissions.refuses_groups(*asking, sample):
+        yield Finding(
+            "the node",
+            "the node's IAM role may not set an ENI's security groups "
+            "(ec2:ModifyNetworkInterfaceAttribute on a security group), so a change of the primary "
+            "ENI's groups does not reach the pods on other ENIs",
+            update,
+            grace=0,
+        )
+    for eni in managed:
+        missing = sorted(node.cloud.ec2.missing_tags(eni.id))
+        if missing and permissions.refuses_tags(*asking, eni):
+            yield Finding(
+                eni.id,
+                f"it lacks the tags {some(missing)}, and the node's IAM role may not add them "
+                "(ec2:CreateTags), so amazon-vpc-cni-k8s could not start on this node",
+                f"{update}, and tag the ENI {model.CLUSTER_TAG}; or add all the tags yourself",
+                grace=0,
+            )
 
 
 def check_subnet(node: NodeSnapshot) -> Results:
@@ -119,11 +183,15 @@ def check_subnet(node: NodeSnapshot) -> Results:
             prefixes = sum(_free_prefixes(node, each.subnet) for each in usable)
     except Ec2Error as error:
         raise Unknown(error.cause, error.remedy) from None
+    if not usable:
+        yield f"EC2 does not list {node.instance.subnet}, so its free addresses are not known"
+        return
     emptiest = max(usable, key=lambda each: each.free)
     subnet, free = emptiest.subnet, emptiest.free
     slots = kubelet.limits(node).slots
     needs_eni = all(len(eni.blocks) >= slots for eni in enis)
-    if grows and free <= needs_eni:
+    # The count may leave out the prefixes in a CIDR reservation. A new ENI cannot use those alone.
+    if grows and free <= needs_eni and (needs_eni or not prefixes):
         left = "1 free address, and a new ENI needs 2" if free else "no free address"
         yield Finding(
             subnet.id,

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from ipaddress import IPv4Network, IPv6Network
 
-from ipamd.lab.cloud import assignments, describe, groups, interfaces, peerings, tags
+from ipamd.lab.cloud import assignments, describe, groups, interfaces, peerings, reservations, tags
 from ipamd.lab.cloud.account import subnet_of
 from ipamd.lab.cloud.inventory import Inventory
 from ipamd.lab.cloud.model import ZONE, ApiError, Attachment, Call, Document, Instance
@@ -56,7 +56,7 @@ def _run_instances(inventory: Inventory, call: Call) -> Document:
     reservation = inventory.account.run_instance({**params, **placed, "MaxCount": 1})
     instance_id = reservation["Instances"][0]["InstanceId"]
     attachment = Attachment(
-        inventory.new_id("eni-attach"), instance_id, device=0, delete_on_termination=True
+        inventory.new_id("eni-attach"), instance_id, 0, delete_on_termination=True, is_primary=True
     )
     inventory.put(replace(eni, attachment=attachment))
     inventory.instances[instance_id] = Instance(instance_id, limits, eni.subnet, time.monotonic())
@@ -86,7 +86,8 @@ def _with_enis(inventory: Inventory, reservation: Document) -> Document:
         enis = inventory.attached_to(instance["InstanceId"])
         documents = [describe.eni_document(inventory, eni) for eni in enis]
         for document in documents:
-            del document["Attachment"]["InstanceId"], document["Attachment"]["InstanceOwnerId"]
+            for name in ("InstanceId", "InstanceOwnerId"):
+                document["Attachment"].pop(name, None)
             for name in _NOT_IN_AN_INSTANCE:
                 del document[name]
         profile = {"Arn": f"arn:aws:iam::{inventory.account.id}:instance-profile/node"}
@@ -168,10 +169,12 @@ _ACTIONS: dict[str, Callable[[Inventory, Call], Document]] = {
     "CreateNetworkInterface": interfaces.create,
     "CreateSecurityGroup": groups.change,
     "CreateSubnet": _create_subnet,
+    "CreateSubnetCidrReservation": reservations.create,
     "CreateTags": tags.create_tags,
     "DeleteNetworkInterface": interfaces.delete,
     "DeleteSecurityGroup": groups.delete,
     "DeleteSubnet": _delete_subnet,
+    "DeleteSubnetCidrReservation": reservations.delete,
     "DeleteTags": tags.delete_tags,
     "DescribeInstances": _describe_instances,
     "DescribeNetworkInterfaces": describe.describe,

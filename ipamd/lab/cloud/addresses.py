@@ -12,6 +12,12 @@ from ipamd.lab.cloud.model import ApiError
 PREFIX_LENGTH = 28
 IPV6_PREFIX_LENGTH = 80
 _PREFIX_SIZE = 16
+_NOT_ENOUGH = "The specified subnet does not have enough free {} to satisfy the request."
+
+
+def no_room() -> ApiError:
+    """EC2's other answer for a subnet that is full or fragmented."""
+    return ApiError.invalid("There aren't sufficient free Ipv4 addresses or prefixes")
 
 
 class AddressSpace:
@@ -25,9 +31,17 @@ class AddressSpace:
         # EC2 keeps the first four addresses of every subnet, and the last.
         self._taken[:4] = b"\1" * 4
         self._taken[-1] = 1
+        # The subnet's CIDR reservations, each with its type: "prefix" or "explicit".
+        self.reservations: dict[IPv4Network, str] = {}
 
     @property
     def free(self) -> int:
+        """The addresses that EC2 may choose as single ones."""
+        return self._taken_with(self.reservations).count(0)
+
+    @property
+    def unused(self) -> int:
+        """Includes those in CIDR reservations."""
         return self._taken.count(0)
 
     def is_usable(self, block: IPv4Network) -> bool:
@@ -50,14 +64,10 @@ class AddressSpace:
         self, count: int, besides: Iterable[IPv4Network] = ()
     ) -> list[IPv4Network]:
         """Free addresses from all over the subnet, which is how subnets get fragmented."""
-        taken = self._taken_with(besides)
+        taken = self._taken_with([*besides, *self.reservations])
         free = taken.count(0)
         if count > free:
-            raise ApiError(
-                "InsufficientFreeAddressesInSubnet",
-                f"The subnet {self._cidr} does not have enough free addresses"
-                f" to satisfy the request: {count} wanted, {free} free.",
-            )
+            raise ApiError("InsufficientFreeAddressesInSubnet", _NOT_ENOUGH.format("addresses"))
         if free - count < len(taken) // 4:
             offsets = self._random.sample([at for at, bit in enumerate(taken) if not bit], count)
         else:
@@ -71,14 +81,16 @@ class AddressSpace:
         return [self._block(offset, 32) for offset in offsets]
 
     def choose_prefixes(self, count: int, besides: Iterable[IPv4Network] = ()) -> list[IPv4Network]:
-        offsets = _free_prefix_offsets(self._taken_with(besides))
-        if count > len(offsets):
-            raise ApiError(
-                "InsufficientCidrBlocks",
-                f"The subnet {self._cidr} does not have enough free cidr blocks"
-                f" to satisfy the request: {count} wanted, {len(offsets)} free.",
-            )
-        return [self._block(at, PREFIX_LENGTH) for at in self._random.sample(offsets, count)]
+        """They come from `prefix` reservations first, and never from `explicit` ones."""
+        besides = [*besides, *(b for b, kind in self.reservations.items() if kind == "explicit")]
+        usable = _free_prefix_offsets(self._taken_with(besides))
+        if count > len(usable):
+            raise ApiError("InsufficientCidrBlocks", _NOT_ENOUGH.format("cidr blocks"))
+        others = _free_prefix_offsets(self._taken_with([*besides, *self.reservations]))
+        reserved = sorted(set(usable) - set(others))
+        offsets = self._random.sample(reserved, min(count, len(reserved)))
+        offsets += self._random.sample(others, count - len(offsets))
+        return [self._block(at, PREFIX_LENGTH) for at in offsets]
 
     def _taken_with(self, blocks: Iterable[IPv4Network]) -> bytearray:
         taken = self._taken.copy()
@@ -119,6 +131,4 @@ def choose_ipv6(
             chosen.append(block)
         if len(chosen) == count:
             return chosen
-    raise ApiError(
-        "InsufficientCidrBlocks", f"The subnet {cidr} does not have {count} free /{length} blocks."
-    )
+    raise ApiError("InsufficientCidrBlocks", _NOT_ENOUGH.format("cidr blocks"))

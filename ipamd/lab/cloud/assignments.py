@@ -90,9 +90,7 @@ def check_limits(limits: InstanceType, *, ipv4: int = 0, ipv6: int = 0, prefixes
         )
     if ipv4 > limits.ipv4_slots or ipv6 > limits.ipv6_slots:
         raise ApiError(
-            "PrivateIpAddressLimitExceeded",
-            f"Number of private addresses will exceed limit: an interface of a {limits.name}"
-            f" holds {limits.ipv4_slots} for IPv4 and {limits.ipv6_slots} for IPv6.",
+            "PrivateIpAddressLimitExceeded", "Number of private addresses will exceed limit."
         )
 
 
@@ -207,4 +205,6 @@ def _split(blocks: Sequence[Block]) -> tuple[list[str], list[str]]:
 
 
 def _unusable(block: Block, cidr: Block) -> ApiError:
-    return ApiError.invalid(f"{block} is reserved, or does not fall within the subnet {cidr}.")
+    if block.overlaps(cidr):
+        return ApiError.invalid(f"Address {block.network_address} is in subnet's reserved range.")
+    return ApiError.invalid("Address does not fall within the subnet's address range")

@@ -21,7 +21,9 @@ _FILTERS: dict[str, Field] = {
         lambda each: str(each.delete_on_termination).lower()
     ),
     "attachment.device-index": _of_attachment(lambda each: each.device),
-    "attachment.instance-id": _of_attachment(lambda each: each.instance_id),
+    "attachment.instance-id": _of_attachment(
+        lambda each: each.instance_id if each.names_instance else None
+    ),
     "attachment.status": _of_attachment(lambda each: each.status),
     "availability-zone": lambda eni: [eni.subnet.zone],
     "description": lambda eni: [eni.description],
@@ -90,6 +92,8 @@ def eni_document(inventory: Inventory, eni: Eni) -> Document:
         document["Ipv4Prefixes"] = [{"Ipv4Prefix": str(each)} for each in eni.prefixes]
     if eni.ipv6_prefixes:
         document["Ipv6Prefixes"] = [{"Ipv6Prefix": str(each)} for each in eni.ipv6_prefixes]
+    if eni.timeouts:
+        document["ConnectionTrackingConfiguration"] = dict(eni.timeouts)
     if eni.attachment:
         document["Attachment"] = {
             "AttachmentId": eni.attachment.id,
@@ -101,6 +105,8 @@ def eni_document(inventory: Inventory, eni: Eni) -> Document:
             "AttachTime": eni.attachment.time,
             "DeleteOnTermination": eni.attachment.delete_on_termination,
         }
+        if not eni.attachment.names_instance:
+            del document["Attachment"]["InstanceId"]
     return document
 
 

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from urllib.parse import parse_qsl
 
-from ipamd.lab.cloud import access, actions, replies
+from ipamd.lab.cloud import access, actions, replies, reply_faults
 from ipamd.lab.cloud.active_faults import ActiveFaults
 from ipamd.lab.cloud.inventory import Inventory
 from ipamd.lab.cloud.model import (
@@ -60,7 +60,11 @@ class Ec2Endpoint:
                 lost = self._faults.trigger("lose-reply", who, action)
                 result = self._perform(action, query, caller)
             status, xml = 200, replies.result_xml(operation, result)
-        except ApiError as error:
+            with self._inventory.lock:
+                xml = reply_faults.body_for(self._faults, who, action, xml)
+        except ApiError as refusal:
+            with self._inventory.lock:
+                error = reply_faults.error_for(self._faults, who, action, refusal)
             entry["error"] = error.code
             status, xml = error.status, replies.error_xml(error)
         if lost:
@@ -78,7 +82,8 @@ class Ec2Endpoint:
             if throttled or not self._limits.admits(action, time.monotonic()):
                 raise ApiError("RequestLimitExceeded", "Request limit exceeded.")
             if fault := self._faults.trigger("error", who, action):
-                raise ApiError(fault.arguments["code"], "The lab was told to fail this call.")
+                message = fault.arguments.get("message", "The lab was told to fail this call.")
+                raise ApiError(fault.arguments["code"], message)
             if self._faults.trigger("deny", who, action):
                 raise access.refusal(action)
 
@@ -105,7 +110,8 @@ class Ec2Endpoint:
             late := self._faults.trigger("late-link", params["InstanceId"])
         ):
             call = replace(call, link_after=call.link_after + late.arguments["seconds"])
-        return actions.perform(self._inventory, call)
+        result = actions.perform(self._inventory, call)
+        return reply_faults.result_for(self._faults, self._inventory, who, call, result)
 
     def _hidden_enis(self, who: str | None) -> set[str]:
         fault = self._faults.trigger("hide-new-enis", who)

@@ -79,6 +79,15 @@ def _crowd(inventory: Inventory, enis: int, subnet: str | None = None) -> None:
     _occupy(inventory, where, inventory.space(where).choose_addresses(enis), per_eni=1)
 
 
+def _shift_primary(inventory: Inventory, instance: str, unnamed: bool) -> None:
+    primary, *others = inventory.attached_to(instance)
+    if others:
+        raise Problem(f"{instance} has more than one ENI", "do this before its daemon starts")
+    assert primary.attachment
+    attachment = replace(primary.attachment, device=1, names_instance=not unnamed)
+    inventory.put(replace(primary, attachment=attachment))
+
+
 def _terminate(inventory: Inventory, instance: str) -> None:
     perform(inventory, Call("TerminateInstances", {"InstanceIds": [instance]}))
 
@@ -88,6 +97,7 @@ EVENTS: dict[str, Callable[..., None]] = {
     "take-eni": _take_eni,
     "add-cidr": _add_cidr,
     "crowd": _crowd,
+    "shift-primary": _shift_primary,
     "terminate": _terminate,
 }
 

@@ -12,7 +12,7 @@ from typing import Any, Literal
 from botocore.validate import ParamValidator
 
 from ipamd.errors import Problem
-from ipamd.lab.cloud import actions, external_changes, faults, groups
+from ipamd.lab.cloud import actions, external_changes, faults, groups, reply_faults
 from ipamd.lab.cloud.account import Account
 from ipamd.lab.cloud.active_faults import ActiveFault, ActiveFaults
 from ipamd.lab.cloud.administrator import Administrator
@@ -142,6 +142,8 @@ class Cloud:
         arguments = faults.checked_arguments(faults.named(name), args)
         with self._as_administrator(name):
             self._check_targets(arguments)
+            if name == "malformed":
+                reply_faults.check_malformed(arguments)
             if name in external_changes.EVENTS:
                 external_changes.EVENTS[name](self._inventory, **arguments)
             else:

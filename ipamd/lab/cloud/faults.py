@@ -42,8 +42,24 @@ _TABLE = (
     Fault(
         "error",
         "EC2 answers with an error",
-        (*_CALLS, Parameter("code", str, "The error's code", "InternalError")),
+        (
+            *_CALLS,
+            Parameter("code", str, "The error's code", "InternalError"),
+            Parameter("message", str, "Its message"),
+        ),
     ),
+    Fault(
+        "malformed",
+        "The call takes effect, and its reply has an unexpected form",
+        (
+            *_CALLS,
+            Parameter("form", str, "empty, text, html, cut, missing, blank or mistyped", "empty"),
+            Parameter("field", str, "For the last three forms: only this XML element"),
+        ),
+    ),
+    Fault("vague-shortage", "A subnet without room answers InvalidParameterValue", _CALLS),
+    Fault("hide-subnet", "DescribeSubnets leaves a subnet out", (_SUBNET,)),
+    Fault("count-reserved", "A subnet's free addresses include its reservations", (_INSTANCE,)),
     Fault("outage", "EC2 drops the connection, and the call has no effect", _CALLS),
     Fault("lose-reply", "The call takes effect, and then EC2 drops the connection", _CALLS),
     Fault(
@@ -99,6 +115,14 @@ _TABLE = (
         "crowd",
         "Other people create many ENIs, of one address each",
         (Parameter("enis", int, "How many", 1000), _SUBNET),
+    ),
+    Fault(
+        "shift-primary",
+        "The primary ENI gets device index 1, as on SageMaker HyperPod",
+        (
+            replace(_INSTANCE, help="The instance", required=True),
+            Parameter("unnamed", bool, "Describe does not show the ENI's instance", False),
+        ),
     ),
     Fault(
         "terminate",

@@ -5,13 +5,21 @@ from dataclasses import replace
 from ipaddress import IPv4Network, IPv6Network
 
 from ipamd.lab.cloud import assignments
+from ipamd.lab.cloud.addresses import no_room
 from ipamd.lab.cloud.describe import eni_document
 from ipamd.lab.cloud.inventory import Inventory
 from ipamd.lab.cloud.model import ApiError, Attachment, Call, Document, Eni, Instance, Subnet
 from ipamd.lab.cloud.tags import tags_at_creation, with_tags
 
 _INTERFACE_TYPES = ("interface", "efa", "trunk")
-_ATTRIBUTES = ("Attachment", "Description", "Groups", "SourceDestCheck")
+_TRACKING = "ConnectionTrackingSpecification"
+_ATTRIBUTES = ("Attachment", _TRACKING, "Description", "Groups", "SourceDestCheck")
+# The least and the most seconds.
+_TIMEOUTS = {
+    "TcpEstablishedTimeout": (60, 432_000),
+    "UdpStreamTimeout": (60, 180),
+    "UdpTimeout": (30, 60),
+}
 
 
 def create(inventory: Inventory, call: Call) -> Document:
@@ -52,13 +60,14 @@ def build_eni(inventory: Inventory, params: Document) -> Eni:
         description=_description(params.get("Description", "")),
         interface_type=interface_type,
         tags=tags,
+        timeouts=_timeouts(params.get(_TRACKING, {})),
     )
 
 
 def delete(inventory: Inventory, call: Call) -> Document:
     eni = inventory.eni(call.params["NetworkInterfaceId"])
     if eni.attachment:
-        raise _in_use(eni)
+        raise ApiError.invalid(f"Network interface '{eni.id}' is currently in use.")
     inventory.drop(eni.id)
     return {}
 
@@ -74,7 +83,7 @@ def attach(inventory: Inventory, call: Call) -> Document:
         status="attaching",
         has_link=False,
     )
-    _check_attachable(inventory, eni, instance, attachment)
+    _check_attachable(inventory, eni, instance, attachment, "NetworkCardIndex" in call.params)
     inventory.put(replace(eni, attachment=attachment))
 
     def finish(now: Attachment) -> Attachment:
@@ -109,6 +118,8 @@ def modify(inventory: Inventory, call: Call) -> Document:
             eni = replace(eni, source_dest_check=value.get("Value", True))
         case "Groups":
             eni = replace(eni, groups=security_groups(inventory, eni.subnet, value))
+        case "ConnectionTrackingSpecification":
+            eni = replace(eni, timeouts={**eni.timeouts, **_timeouts(value)})
         case "Attachment":
             eni = replace(eni, attachment=_modified_attachment(eni, value))
         case _:
@@ -146,7 +157,10 @@ def _initial_ipv4(inventory: Inventory, subnet: Subnet, params: Document) -> lis
     if option == "SecondaryPrivateIpAddressCount":
         blocks = space.choose_addresses(params[option], besides=primary)
     elif option == "Ipv4PrefixCount":
-        blocks = space.choose_prefixes(params[option], besides=primary)
+        try:
+            blocks = space.choose_prefixes(params[option], besides=primary)
+        except ApiError:
+            raise no_room() from None  # unlike an assign
     else:
         blocks = assignments.named_ipv4(inventory, subnet, option, params[option]) if option else []
     if not all(map(space.is_free, primary + blocks)) or any(
@@ -168,9 +182,11 @@ def _initial_ipv6(inventory: Inventory, subnet: Subnet, params: Document) -> lis
     return assignments.new_ipv6(inventory, subnet.id, option, params[option]) if option else []
 
 
-def _check_attachable(inventory: Inventory, eni: Eni, instance: Instance, new: Attachment) -> None:
+def _check_attachable(
+    inventory: Inventory, eni: Eni, instance: Instance, new: Attachment, names_card: bool
+) -> None:
     if eni.attachment:
-        raise _in_use(eni)
+        raise ApiError("InvalidNetworkInterface.InUse", f"Interface: [{eni.id}] in use.")
     if (eni.subnet.zone, eni.subnet.vpc_id) != (instance.subnet.zone, instance.subnet.vpc_id):
         raise ApiError(
             "InvalidParameterCombination",
@@ -180,12 +196,11 @@ def _check_attachable(inventory: Inventory, eni: Eni, instance: Instance, new: A
         raise ApiError.invalid(
             f"A {instance.type.name} has no device {new.device} on network card {new.card}."
         )
-    devices = [
-        other.attachment.device
-        for other in inventory.attached_to(instance.id)
-        if other.attachment and other.attachment.card == new.card
-    ]
-    if new.device in devices:
+    others = [other.attachment for other in inventory.attached_to(instance.id) if other.attachment]
+    devices = {other.device for other in others if other.card == new.card}
+    if new.card == 0:
+        devices.add(0)  # if it is not the primary ENI, it is one that this account cannot see
+    if new.device in (devices if names_card else devices | {other.device for other in others}):
         raise ApiError.invalid(
             f"Instance '{instance.id}' already has an interface attached"
             f" at device index '{new.device}'."
@@ -237,5 +252,9 @@ def _description(text: str) -> str:
     return text
 
 
-def _in_use(eni: Eni) -> ApiError:
-    return ApiError("InvalidNetworkInterface.InUse", f"Interface {eni.id} is currently in use.")
+def _timeouts(given: Document) -> dict[str, int]:
+    for name, seconds in given.items():
+        least, most = _TIMEOUTS[name]
+        if not least <= seconds <= most:
+            raise ApiError.invalid(f"{name} must be from {least} to {most} seconds.")
+    return dict(given)

@@ -139,10 +139,13 @@ class Attachment:
     has_link: bool = True
     delete_on_termination: bool = False
     time: datetime = field(default_factory=lambda: datetime.now(UTC))
+    is_primary: bool = False
+    names_instance: bool = True  # whether Describe shows the instance's ID
 
     @property
-    def is_primary(self) -> bool:
-        return self.device == 0 and self.card == 0
+    def link_number(self) -> int:
+        """Names the link in the node. It is 0 for the primary ENI, and differs for each other."""
+        return 0 if self.is_primary else 100 * self.card + self.device
 
 
 @dataclass(frozen=True)
@@ -159,6 +162,7 @@ class Eni:
     interface_type: str = "interface"
     source_dest_check: bool = True
     tags: Mapping[str, str] = field(default_factory=dict)
+    timeouts: Mapping[str, int] = field(default_factory=dict)  # of connection tracking
     attachment: Attachment | None = None
 
     @property
@@ -194,7 +198,7 @@ class Eni:
         return Port(
             eni_id=self.id,
             instance_id=self.attachment.instance_id,
-            device=self.attachment.device,
+            device=self.attachment.link_number,
             mac=self.mac,
             primary_address=self.primary_address,
             subnet=self.subnet.cidr,

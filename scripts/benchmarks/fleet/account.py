@@ -12,7 +12,7 @@ from ipaddress import IPv4Address, IPv4Network
 from typing import Any
 
 from ipamd.lab.cloud.timing import DELAYS, RateLimits
-from ipamd.model import Limits, Subnet
+from ipamd.model import INSTANCE_TAG, Limits, Subnet
 from ipamd.pool.subnets import DISCOVERY_TAG
 from scripts.benchmarks.fleet.clock import VirtualLoop
 
@@ -72,6 +72,7 @@ class Interface:
     address: str
     secondary: list[str]
     description: str = ""
+    tags: list[Document] = field(default_factory=list)
     device: int | None = None
     delete_on_termination: bool = False
     link_at: float = math.inf
@@ -84,7 +85,10 @@ class Interface:
             "SubnetId": self.range.subnet.id,
             "Description": self.description,
             "PrivateIpAddress": self.address,
-            "PrivateIpAddresses": [{"PrivateIpAddress": address} for address in self.secondary],
+            "PrivateIpAddresses": [
+                {"PrivateIpAddress": address} for address in (self.address, *self.secondary)
+            ],
+            "TagSet": self.tags,
         }
         if self.device is not None:
             described["Attachment"] = {
@@ -131,6 +135,8 @@ class Account:
         for device, count in enumerate(held):
             eni = self._new_eni(machine, where, count, f"aws-K8S-{name}" if device else "")
             eni.device, eni.delete_on_termination, eni.link_at = device, True, -math.inf
+            if any(held):  # a daemon has run here before
+                eni.tags = [{"Key": INSTANCE_TAG, "Value": name}]
         return machine
 
     def call(self, machine: Machine, action: str, query: Document) -> Document:
@@ -146,11 +152,16 @@ class Account:
         loop.blocked += PACE.reply(action)
         if action.startswith("Describe"):
             return self._describe(machine, action, query)
-        machine.changing()
+        if action != "CreateTags":
+            machine.changing()
         if action == "CreateNetworkInterface":
             where, count = self.ranges[query["SubnetId"]], query.get(_COUNT, 0)
             eni = self._new_eni(machine, where, count, query["Description"])
+            eni.tags = query.get("TagSpecifications", [{"Tags": []}])[0]["Tags"]
             return {"NetworkInterface": eni.describe()}
+        if action == "CreateTags":
+            machine.enis[query["Resources"][0]].tags = query["Tags"]
+            return {}
         if found := machine.enis.get(query.get("NetworkInterfaceId") or query["AttachmentId"]):
             return self._change(found, action, query)
         raise Refusal("InvalidNetworkInterfaceID.NotFound")
@@ -171,7 +182,7 @@ class Account:
             case "status":  # a sweep: no simulated node dies, so none leaks an ENI
                 enis = []
             case _:
-                enis = [eni for eni in machine.enis.values() if eni.description]
+                enis = [eni for eni in machine.enis.values() if eni.tags]
         return {"NetworkInterfaces": [eni.describe() for eni in enis]}
 
     def _change(self, eni: Interface, action: str, query: Document) -> Document:

@@ -1,21 +1,17 @@
 """Our daemon on a simulated node: its own parts, put together as `agent.assemble` does it.
 
-Only what lies beyond them is stood in for: botocore, metadata, the disk and the kernel.
+Only what lies beyond them is stood in for: the EC2 client, metadata, the disk and the kernel.
 """
 
 import asyncio
 import functools
 from collections import deque
-from collections.abc import Callable
 from ipaddress import IPv4Address, IPv4Network
 from typing import Any
 
-import botocore
-from botocore.exceptions import ClientError, ConnectionClosedError
-
 from ipamd import config
 from ipamd.agent import startup
-from ipamd.agent.addresses import cooldown, leaks, metadata_watch
+from ipamd.agent.addresses import cooldown, eni_attributes, leaks, metadata_watch
 from ipamd.agent.addresses.ec2_steps import Ec2Steps
 from ipamd.agent.addresses.events import EnisChanged
 from ipamd.agent.addresses.node_state import NodeState
@@ -23,10 +19,11 @@ from ipamd.agent.addresses.reconciler import Reconciler
 from ipamd.agent.addresses.source import Claim
 from ipamd.agent.addresses.subnet_discovery import SubnetDiscovery
 from ipamd.agent.addresses.warm_pool import WarmPool
+from ipamd.aws import ec2_errors
 from ipamd.aws.client import Client
-from ipamd.aws.ec2 import ACTIONS, Ec2
+from ipamd.aws.ec2 import Ec2
 from ipamd.aws.metadata import Metadata
-from ipamd.errors import NoAddress
+from ipamd.errors import Ec2Error, NoAddress
 from ipamd.model import Allocation, Block, Confirmed, Instance, Placement, Sandbox
 from ipamd.pool.address_table import AddressTable
 from ipamd.pool.pool import Pool
@@ -48,7 +45,6 @@ from scripts.benchmarks.fleet.clock import VirtualLoop
 
 _SETTINGS = config.load({})
 _VPC = (IPv4Network("10.0.0.0/8"),)
-_ACTIONS = {botocore.xform_name(action): action for action in ACTIONS}
 # Polling metadata on every node would be most of the run's time, and it costs no EC2 call unless
 # a difference lasts. So it is done on one node in this many.
 _WATCH_EVERY = 50
@@ -86,6 +82,7 @@ class Daemon:
         loop.spawn(subnets.run())
         loop.spawn(cooldown.end_cooldowns(state, forget=lambda addresses: None))
         loop.spawn(leaks.sweep_for_ever(ec2, _SETTINGS.leak_sweep_period))
+        loop.spawn(eni_attributes.add_missing_tags(ec2, state))
         if self._watches:
             loop.spawn(metadata_watch.watch(_Metadata(loop, machine), ec2, state, False))
         await state.until_ready()
@@ -126,30 +123,20 @@ def _instance(machine: Machine) -> Instance:
     )
 
 
-class _Botocore:
+class _Client(Client):
     def __init__(self, account: Account, machine: Machine) -> None:
         self._account, self._machine = account, machine
 
-    def __getattr__(self, method: str) -> Callable[..., Document]:
-        return functools.partial(self._send, _ACTIONS[method])
-
-    def _send(self, action: str, **query: Any) -> Document:
+    def call(self, action: str, **parameters: Any) -> Document:
         try:
-            return self._account.call(self._machine, action, query)
+            reply = self._account.call(self._machine, action, parameters)
+            return reply | {"ResponseMetadata": {"RequestId": "simulated"}}
         except Refusal as refusal:
             code = refusal.code
         if code == DROPPED:
-            raise ConnectionClosedError(endpoint_url="the simulated EC2")
-        status = {"HTTPStatusCode": 503 if code == THROTTLED else 400}
-        raise ClientError({"Error": {"Code": code}, "ResponseMetadata": status}, action)
-
-
-class _Client(Client):
-    def __init__(self, account: Account, machine: Machine) -> None:
-        self._client = _Botocore(account, machine)
-
-    def _connected(self) -> Any:
-        return self._client
+            cause = f"ec2:{action} got no answer"
+            raise Ec2Error(cause, "wait", code=code, transient=True, uncertain=True)
+        raise ec2_errors.refusal(action, code, "", 503 if code == THROTTLED else 400)
 
 
 class _Metadata(Metadata):

@@ -58,7 +58,7 @@ def test_an_assign_lists_only_what_it_added_and_the_network_knows_first(site):
 def test_prefixes_are_aligned_and_wholly_free(site, refused):
     spoilt = {0, 15, site.primary.primary_address.packed[3] // 16}
     whole = {f"10.0.0.{16 * n}/28" for n in range(16) if n not in spoilt}
-    with refused("InsufficientCidrBlocks"):
+    with refused("InvalidParameterValue"):
         site.create(Ipv4PrefixCount=len(whole) + 1)
     eni = site.create(Ipv4PrefixCount=len(whole))
     assert {each["Ipv4Prefix"] for each in site.truth(eni)["Ipv4Prefixes"]} == whole
@@ -193,3 +193,27 @@ def test_the_allocator_refuses_only_what_is_not_there_and_gives_nothing_twice(le
             free -= set(block)
         held += chosen
         assert space.free == len(free)
+
+
+def test_reservations_keep_their_addresses_from_being_chosen(new_site, refused):
+    site = new_site("m5.4xlarge")
+    blocks = [IPv4Network(f"10.0.0.{start}/28") for start in (16, 32, 48)]
+    prefix, explicit = [b for b in blocks if site.primary.primary_address not in b][:2]
+    before = site.free()
+    for block, kind in ((prefix, "prefix"), (explicit, "explicit")):
+        made = site.ec2.create_subnet_cidr_reservation(
+            SubnetId=site.subnet, Cidr=str(block), ReservationType=kind
+        )
+    assert site.free() == before - 32
+    site.cloud.fault("count-reserved")
+    assert site.free() == before
+    assert site.assign(Ipv4PrefixCount=1) == [str(prefix)]
+    site.cloud.fault("subnet-full")
+    with refused("InsufficientFreeAddressesInSubnet"):
+        site.assign(1)
+    with refused("InsufficientCidrBlocks"):
+        site.assign(Ipv4PrefixCount=1)
+    assert site.assign(PrivateIpAddresses=[str(explicit[1])]) == [str(explicit[1])]
+    reservation = made["SubnetCidrReservation"]["SubnetCidrReservationId"]
+    site.ec2.delete_subnet_cidr_reservation(SubnetCidrReservationId=reservation)
+    assert len(site.assign(15)) == 15

@@ -206,7 +206,7 @@ def test_termination_leaks_the_enis_not_set_to_be_deleted(site, refused):
 
 def test_a_wrong_fault_is_refused_with_what_is_allowed(site):
     for name, arguments, message in [
-        ("earthquake", {}, "throttle, error, outage"),
+        ("earthquake", {}, "throttle, error, malformed"),
         ("throttle", {"seconds": 1}, "it takes action, instance, count"),
         ("throttle", {"count": 0}, "1 or more"),
         ("throttle", {"action": "AssignPrivateIpAddress"}, ASSIGN),

@@ -47,7 +47,7 @@ def test_an_eni_with_too_many_addresses_or_in_another_zone_cannot_be_attached(si
 def test_an_eni_is_deleted_only_once_detached_and_then_frees_its_addresses(site, refused):
     eni = site.create(SecondaryPrivateIpAddressCount=3)
     attachment = site.attach(eni)
-    with refused("InvalidNetworkInterface.InUse"):
+    with refused("InvalidParameterValue"):
         site.ec2.delete_network_interface(NetworkInterfaceId=eni)
     site.ec2.detach_network_interface(AttachmentId=attachment)
     assert set(site.ports) == {site.eni}

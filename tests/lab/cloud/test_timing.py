@@ -31,7 +31,7 @@ def test_an_enis_life_takes_realistic_time(new_site, time_when):
     site.ec2.detach_network_interface(AttachmentId=attachment)
     truth = site.truth(eni)
     assert (truth["Status"], truth["Attachment"]["Status"]) == ("in-use", "detaching")
-    with pytest.raises(Problem, match=r"InvalidNetworkInterface\.InUse"):
+    with pytest.raises(Problem, match="is currently in use"):
         site.cloud.admin("DeleteNetworkInterface", {"NetworkInterfaceId": eni})
     assert timed(site.assign, 1)[1] >= 0.5
     assert timed(site.find)[1] >= 0.15
