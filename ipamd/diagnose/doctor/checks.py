@@ -7,7 +7,18 @@ from typing import Any
 
 from ipamd.config import STATE_FOLDER
 from ipamd.diagnose import daemon
-from ipamd.diagnose.doctor import cloud, firewall, kubelet, paths, plugin, pods, routing, state
+from ipamd.diagnose.doctor import (
+    cloud,
+    firewall,
+    kube_proxy,
+    kubelet,
+    network_managers,
+    paths,
+    plugin,
+    pods,
+    routing,
+    state,
+)
 from ipamd.diagnose.doctor.finding import START, Finding, Results
 from ipamd.diagnose.node_snapshot import NodeSnapshot, Unknown
 from ipamd.errors import Problem
@@ -19,11 +30,13 @@ CHECKS: dict[str, Callable[[NodeSnapshot], Results]] = {
     "pools": state.check_pools,
     "store": state.check_store,
     "plugin": plugin.check,
+    "host": network_managers.check,
     "aliases": routing.check_aliases,
     "pods": pods.check,
     "routing": routing.check,
     "iptables": firewall.check_nat,
     "policy": firewall.check_policy,
+    "kube-proxy": kube_proxy.check,
     "paths": paths.check,
     "ec2": cloud.check_ec2,
     "metadata": cloud.check_metadata,

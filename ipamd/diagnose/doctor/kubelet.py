@@ -11,6 +11,7 @@ from typing import NamedTuple
 from ipamd.config import Settings, has_kubernetes
 from ipamd.diagnose.capacity import HOST_NETWORK_PODS
 from ipamd.diagnose.doctor.finding import Finding, Results
+from ipamd.diagnose.doctor.processes import processes_named
 from ipamd.diagnose.node_snapshot import NodeSnapshot, Unknown
 from ipamd.errors import Ec2Error, Problem
 from ipamd.kube.client import Resource
@@ -75,13 +76,9 @@ def capacity(node: NodeSnapshot) -> int:
 
 
 def _of_process() -> MaxPods | None:
-    for process in Path("/proc").glob("[0-9]*"):
+    for process, words in processes_named("kubelet"):
         with contextlib.suppress(OSError, ValueError):  # the process may exit while we read
-            words = (process / "cmdline").read_text(errors="replace").split("\0")
-            if Path(words[0]).name == "kubelet" and (process / "ns/net").samefile(
-                "/proc/self/ns/net"
-            ):
-                return _of_command(process, words)
+            return _of_command(process, words)
     return None
 
 
