@@ -1,5 +1,6 @@
 """The errors that users see. Each states its cause and how to fix it."""
 
+import errno
 from collections.abc import Sequence
 
 # EC2's error codes for throttling, and for a subnet that has no free address or prefix.
@@ -13,6 +14,13 @@ DEVICE_IN_USE = "DeviceIndexInUse"
 MALFORMED = "MalformedReply"
 # An error that may or may not pass is taken as lasting once it has come this many times in a row.
 _LASTING_AFTER = 5
+
+
+# The host is out of open files, memory, room or processes, or somebody else holds a lock.
+_HOST_SHORTAGES = frozenset(
+    getattr(errno, name)
+    for name in ("EMFILE", "ENFILE", "ENOMEM", "ENOBUFS", "ENOSPC", "EDQUOT", "EAGAIN", "EBUSY")
+)
 
 
 class Problem(Exception):
@@ -91,6 +99,13 @@ class Ec2Error(Problem):
             transient=False,
             uncertain=self.uncertain,
         )
+
+
+def is_host_shortage(error: BaseException) -> bool:
+    """Whether the host lacks something that it may have again soon."""
+    if isinstance(error, OSError | KernelError):
+        return error.errno in _HOST_SHORTAGES
+    return isinstance(error, StoreError | MemoryError)
 
 
 def some(items: Sequence[object], most: int = 3, between: str = ", ") -> str:

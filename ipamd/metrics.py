@@ -55,11 +55,14 @@ ADD_SECONDS = _histogram("ipamd_add_duration_seconds", "An ADD's time in the dae
 DEL_SECONDS = _histogram("ipamd_del_duration_seconds", "A DEL's time in the daemon")
 WAIT_SECONDS = _histogram("ipamd_add_wait_seconds", "How long ADDs that found no address waited")
 REPAIRS = _counter("ipamd_repairs", "Pieces of kernel state put right, by kind", "kind")
+UNWIRED = Gauge(
+    "ipamd_unwired_pods", "Pods that keep their address without a veth", registry=REGISTRY
+)
 THROTTLES = _counter("ipamd_ec2_throttled", "EC2 calls refused for their rate, by action", "action")
 
 # increase() misses the first event of a series that appears only with that event.
 for _family, _values in (
-    (DELS, ("GC", "PodDeleted", "SandboxVanished")),
+    (DELS, ("GC", "Operator", "PodDeleted", "SandboxVanished")),
     (RECONCILES, ("ec2", "kernel")),
     (REPAIRS, ("address", "iptables", "link", "route", "rule", "sysctl")),
     (ERRORS, ("ADD", "CHECK", "DEL", "GC", "checkpoint", "conntrack", "iptables")),

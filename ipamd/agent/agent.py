@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import math
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -21,7 +22,9 @@ from ipamd.agent.repair.routing import RoutingRepair
 from ipamd.agent.sandboxes import placement, recovery
 from ipamd.agent.sandboxes.add import Adder
 from ipamd.agent.sandboxes.lifecycle import Sandboxes
+from ipamd.agent.sandboxes.lost_veths import LostVeths
 from ipamd.agent.sandboxes.policy import NoPolicy
+from ipamd.agent.sandboxes.trial import Trial
 from ipamd.agent.sandboxes.wiring import Wiring
 from ipamd.agent.startup import StartupInfo
 from ipamd.agent.supervisor import Job, Supervisor
@@ -31,7 +34,8 @@ from ipamd.config import Settings, has_kubernetes
 from ipamd.datapath.netlink.nft_monitor import TableMonitor
 from ipamd.datapath.pods import veth
 from ipamd.datapath.policy import presence
-from ipamd.errors import NoAddress
+from ipamd.errors import NoAddress, Problem
+from ipamd.model import NODE_POOL
 from ipamd.pool.pool import Pool
 from ipamd.pool.targets import Targets
 
@@ -56,6 +60,8 @@ class Agent:
     checkpointer: Checkpointer
     wiring: Wiring
     sandboxes: Sandboxes
+    lost_veths: LostVeths
+    trial: Trial
     adder: Adder
     tables: TableMonitor
     nat: NatRepair
@@ -95,6 +101,8 @@ class Agent:
             "nat": self.nat.run,
             "legacy iptables": self.nat.run_legacy,
             "link deletion": self.wiring.deleter.run,
+            "lost veths": self.lost_veths.run,
+            "trial": self.trial.run,
             "spool": self.sandboxes.watch_spool,
             "store": self.state.retry_storing,
             "checkpoint": self.checkpointer.run,
@@ -121,11 +129,22 @@ class Agent:
 
     async def until_ready(self) -> None:
         """Until an ADD can be served."""
+        await self.trial.passed_once.wait()
         await self.state.until_ready()
         if self.cluster:
             await self.cluster.until_version_checked()
         if self.policy:
             await self.policy.until_in_force()
+
+    def why_not_ready(self) -> Problem | None:
+        """Why no ADD can work on this node. A full node is ready, and so is one without EC2."""
+        if problem := self.trial.problem:
+            return problem
+        if (pool := self.state.unavailable.get(NODE_POOL)) and pool.at > -math.inf:
+            return pool.problem
+        if not self.state.ready_enis():
+            return Problem("no ENI has a link that is up", "run `ipamctl doctor`")
+        return None
 
     def why_add_fails(self) -> NoAddress | None:
         """Why an ADD would fail at once, from what is known already."""
@@ -135,7 +154,7 @@ class Agent:
 
     async def stop(self) -> None:
         await self.reconciler.finish(_FINISH_SECONDS)
-        await asyncio.sleep(0)  # lets routing follow the last step
+        await self.routing.finish(_FINISH_SECONDS)
         await self.nat.finish(_FINISH_SECONDS)
         self.checkpointer.write()
         veth.delete_pending(self.wiring.host)
@@ -174,6 +193,7 @@ def assemble(info: StartupInfo) -> Agent:
     wiring = Wiring(settings, state, info.host, info.recovered.pods)
     spool_folder = str(info.folder / Path(spool.FOLDER).name)
     sandboxes = Sandboxes(state, warm_pool, policy, wiring, spool_folder)
+    lost_veths = LostVeths(state, wiring, sandboxes)
     nat = NatRepair(settings.nat_backend, tables)
     return Agent(
         settings=settings,
@@ -185,10 +205,12 @@ def assemble(info: StartupInfo) -> Agent:
         checkpointer=Checkpointer(state, info.folder),
         wiring=wiring,
         sandboxes=sandboxes,
+        lost_veths=lost_veths,
+        trial=Trial(info.folder, info.database.try_writing),
         adder=Adder(settings, state, place, warm_pool, policy, wiring, sandboxes),
         tables=tables,
         nat=nat,
-        routing=RoutingRepair(settings, state, wiring, sandboxes, nat),
+        routing=RoutingRepair(settings, state, wiring, lost_veths, nat),
         cluster=cluster,
         policy=enforcer,
     )

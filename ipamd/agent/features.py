@@ -5,7 +5,6 @@ address, or weaken security, the daemon refuses to start. Nothing here changes t
 """
 
 import logging
-from contextlib import closing
 from pathlib import Path
 from typing import NamedTuple
 
@@ -15,8 +14,8 @@ from ipamd.datapath.family import FORWARDING
 from ipamd.datapath.nat import backend
 from ipamd.datapath.nat import declared as nat
 from ipamd.datapath.netlink import kernel
-from ipamd.datapath.netlink.sockets import Netlink
 from ipamd.datapath.pods import ipvlan
+from ipamd.datapath.routing import reader
 from ipamd.datapath.routing.declared import Node
 from ipamd.errors import KernelError, SettingsError
 from ipamd.model import PRIMARY_PLACE, Attachment, Eni, Instance, Limits, Ownership
@@ -38,8 +37,7 @@ class Features:
 
     def fit_to_host(self, instance: Instance) -> None:
         """It runs programs, so the daemon calls it from a thread."""
-        with closing(Netlink()) as netlink:
-            found = kernel.snapshot(netlink)
+        found = reader.read_eni(instance.mac)
         primary = found.link_with_mac(instance.mac)
         disabled = f"net/ipv6/conf/{primary.name if primary else 'all'}/disable_ipv6"
         if sysctl.read(FORWARDING[6]) is None:

@@ -8,6 +8,7 @@ from ipamd.agent.addresses.node_state import NodeState
 from ipamd.agent.addresses.summary import AddressSummary, EniSummary, Summary
 from ipamd.agent.agent import Agent
 from ipamd.agent.wakeup import now
+from ipamd.errors import Problem
 from ipamd.model import NODE_POOL, Allocation, is_prefix
 from ipamd.pool.eni_states import LEAVING, EniState
 from ipamd.pool.steps import label
@@ -39,7 +40,7 @@ def report(agent: Agent, ready: bool) -> dict[str, Any]:
             _pool(state, name) for name in sorted({NODE_POOL, *pools, *agent.warm_pool.wanted})
         ],
         "enis": [_eni(each, at) for each in summary.enis],
-        "pods": [_pod(state, each) for each in sorted(state.allocations.values(), key=str)],
+        "pods": [_pod(agent, each) for each in sorted(state.allocations.values(), key=str)],
         "waiting": [
             {
                 "pod": str(waiter.claim.pod or waiter.claim.sandbox),
@@ -86,7 +87,7 @@ def _pool(state: NodeState, name: str) -> dict[str, Any]:
         "subnets": [subnet.id for subnet in spec.subnets] if spec else [],
         "groups": sorted(spec.groups) if spec else [],
         "families": list(spec.families) if spec else [],
-        "trouble": trouble and {"cause": trouble.problem.cause, "remedy": trouble.problem.remedy},
+        "trouble": trouble and as_json(trouble.problem),
     }
 
 
@@ -128,8 +129,8 @@ def _address(summary: AddressSummary, at: float) -> dict[str, Any]:
     return entry
 
 
-def _pod(state: NodeState, allocation: Allocation) -> dict[str, Any]:
-    pod, eni = allocation.pod, state.eni_of(allocation.address)
+def _pod(agent: Agent, allocation: Allocation) -> dict[str, Any]:
+    pod, eni = allocation.pod, agent.state.eni_of(allocation.address)
     since = datetime.fromtimestamp(allocation.allocated_ns // 10**9, UTC)
     return {
         "namespace": pod.namespace if pod else None,
@@ -144,4 +145,9 @@ def _pod(state: NodeState, allocation: Allocation) -> dict[str, Any]:
         "container_id": allocation.sandbox.container_id,
         "ifname": allocation.sandbox.ifname,
         "since": since.isoformat() if allocation.allocated_ns > 0 else None,
+        "unwired": as_json(agent.lost_veths.problem_of(allocation)),
     }
+
+
+def as_json(problem: Problem | None) -> dict[str, str] | None:
+    return {"cause": problem.cause, "remedy": problem.remedy} if problem else None

@@ -12,13 +12,13 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from ipamd.agent.features import Features
-from ipamd.agent.sandboxes.recovery import Recovered, recover
+from ipamd.agent.sandboxes import recovery
+from ipamd.agent.sandboxes.recovery import Recovered
 from ipamd.agent.wakeup import now
 from ipamd.aws.client import Client
 from ipamd.aws.ec2 import Ec2
 from ipamd.aws.metadata import Metadata
 from ipamd.config import Settings
-from ipamd.datapath.netlink import kernel
 from ipamd.datapath.netlink.sockets import Netlink
 from ipamd.errors import Ec2Error, MetadataError
 from ipamd.model import Confirmed, Eni, Instance, Limits
@@ -30,6 +30,7 @@ from ipamd.store.database import Database, NodeRecord, Stored
 log = logging.getLogger(__name__)
 
 _METADATA_ATTEMPTS = 5
+_FILE_TIME_NS = 20_000_000  # a file's time can be a clock tick behind
 # With ENABLE_IMDS_ONLY_MODE the limits are unknown, and nothing needs them.
 _UNKNOWN_LIMITS = Limits(enis=0, addresses_per_eni=1, prefixes=True)
 
@@ -65,10 +66,23 @@ async def discover(given: dict[str, str], folder: Path) -> StartupInfo:
     record = replace(record, instance=replace(instance, peered_cidrs=peered), limits=limits)
 
     host = Netlink()
-    recovered = recover(
-        kernel.snapshot(host), stored.allocations, checkpoint.read(folder), settings.veth_prefix
-    )
+    recovered = await asyncio.to_thread(find_pods, host, database, settings.veth_prefix)
     return StartupInfo(features, folder, database, record, ec2, host, recovered)
+
+
+def find_pods(host: Netlink, database: Database, prefix: str) -> Recovered:
+    stored, found = database.stored, recovery.read_kernel(host)
+    entries = checkpoint.read(database.path.parent)
+    recovered = recovery.recover(found, stored.allocations, entries, prefix)
+    # Our own checkpoint is written a moment after the database, so it can miss the last DELs.
+    known_until = database.written_ns + _FILE_TIME_NS if stored.node else -1
+    sandboxes = {each.sandbox for each in stored.allocations}
+    unwired = [
+        each
+        for each in recovered.unwired
+        if each.sandbox in sandboxes or each.allocated_ns > known_until
+    ]
+    return recovery.with_namespaces(recovered._replace(unwired=unwired), found, host)
 
 
 async def ask_limits(ec2: Ec2) -> Limits:
@@ -101,22 +115,13 @@ def describe_from_metadata(settings: Settings) -> Callable[[bool], list[Eni]]:
 
 
 def address_table(stored: Stored, recovered: Recovered, settings: Settings) -> AddressTable:
-    """It includes sandboxes that have lost their veth. The first repair rewires or frees them."""
     wired = [pod.allocation for pod in recovered.pods]
-    sandboxes, veths = {a.sandbox for a in wired}, {a.veth for a in wired}
-    unwired = [
-        allocation
-        for allocation in stored.allocations
-        if recovered.freed.issuperset(allocation.addresses)
-        and allocation.sandbox not in sandboxes
-        and allocation.veth not in veths
-    ]
     cooling = dict.fromkeys(recovered.freed, now() + settings.cooldown) | stored.cooling
     # The setting may be shorter now, or the times may be from before a reboot reset the clock.
     for address, until in cooling.items():
         longest = max(settings.cooldown, settings.sticky_limit if address in stored.kept else 0)
         cooling[address] = min(until, now() + longest)
-    return AddressTable(wired + unwired, cooling, stored.kept, recovered.foreign_egress)
+    return AddressTable(wired + recovered.unwired, cooling, stored.kept, recovered.foreign_egress)
 
 
 async def _ask_metadata(metadata: Metadata, record: NodeRecord | None) -> Instance:

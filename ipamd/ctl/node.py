@@ -1,6 +1,7 @@
 """The commands that run on a node. `status`, `enis` and `pods` show the daemon's own report."""
 
 from collections.abc import Iterator
+from ipaddress import ip_interface
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -41,6 +42,22 @@ def pods(output: Output = Format.TEXT) -> None:
     """List the pods that have an address from the node."""
     found = daemon.report()["pods"]
     show(output, found, status.pod_lines(found))
+
+
+@app.command(epilog="Example: ipamctl free 10.0.3.7")
+def free(
+    address: Annotated[str, typer.Argument(help="An address that `status` lists as unwired.")],
+    output: Output = Format.TEXT,
+) -> None:
+    """Free the address of a pod that has lost its veth. Do this only if the pod is gone."""
+    try:
+        parsed = ip_interface(address.strip()).ip
+    except ValueError:
+        raise typer.BadParameter(
+            f"{address!r} is not an IP address", param_hint="ADDRESS"
+        ) from None
+    freed = daemon.free(str(parsed))
+    show(output, freed, wrapped(f"Freed {' and '.join(freed['addresses'])} of {freed['pod']}."))
 
 
 @app.command("doctor", epilog="Example: ipamctl doctor --fix")

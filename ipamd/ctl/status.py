@@ -41,6 +41,8 @@ def pod_lines(found: list[dict[str, Any]]) -> Iterator[str]:
         yield from (f"  and {other}" for other in pod["addresses"] if other != pod["address"])
         if pod.get("datapath") == "ipvlan":
             yield "  by ipvlan"
+        if pod.get("unwired"):
+            yield "  without a veth; see `ipamctl doctor`"
 
 
 def watch(output: Format) -> None:
@@ -85,7 +87,6 @@ def lines(report: daemon.Report) -> Iterator[str]:
         f"sized {'by ' * (pool['sizing'] != 'by demand')}{pool['sizing']}",
         "Pool     ",
     )
-    stranded = [f"{_pod_name(pod)} ({pod['address']})" for pod in report["pods"] if not pod["eni"]]
     room = max(pool["capacity"] - pool["used"], 0)
     yield from wrapped(
         f"room for {room} more pod{'s' * (room != 1)}, of {pool['capacity']}; "
@@ -98,9 +99,16 @@ def lines(report: daemon.Report) -> Iterator[str]:
     yield from wrapped(subnet, "Subnet   ")
     waiting = [f"{w['pod']} ({w['seconds']:.0f} s)" for w in report["waiting"]]
     yield from wrapped(some(waiting, _PODS_SHOWN) or "no pod", "Waiting  ")
-    if stranded:
-        text = f"{some(stranded, _PODS_SHOWN)}: on no ENI of this node; see `ipamctl doctor`"
-        yield from (coloured(line, "red") for line in wrapped(text, "Stranded "))
+    for label, fault, pods in (
+        ("Stranded ", "on no ENI of this node", [p for p in report["pods"] if not p["eni"]]),
+        ("Unwired  ", "kept without a veth", [p for p in report["pods"] if p.get("unwired")]),
+    ):
+        if named := [f"{_pod_name(pod)} ({pod['address']})" for pod in pods]:
+            text = f"{some(named, _PODS_SHOWN)}: {fault}; see `ipamctl doctor`"
+            yield from (coloured(line, "red") for line in wrapped(text, label))
+    if problem := report.get("host_problem"):
+        text = f"{problem['cause']}; {problem['remedy']}"
+        yield from (coloured(line, "red") for line in wrapped(text, "Host     "))
     error = report["last_ec2_error"]
     text = error and f"{_age(error['seconds_ago'])} ago, {error['cause']}; {error['remedy']}"
     yield from wrapped(text or "no error", "EC2      ")

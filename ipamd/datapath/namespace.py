@@ -8,11 +8,15 @@ import socket
 import stat
 import sys
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Self
 
+from ipamd.datapath.netlink import kernel, nsids
 from ipamd.datapath.netlink.sockets import Netlink
-from ipamd.errors import BadNamespace, KernelError
+from ipamd.errors import BadNamespace, KernelError, is_host_shortage
 from ipamd.model import Allocation
+
+MOUNTED = Path("/var/run/netns")  # where container runtimes keep pods' namespaces
 
 _CLONE_NEWNET = 0x40000000
 _NS_GET_NSTYPE = 0xB703
@@ -80,6 +84,29 @@ class PodNamespace:
             yield
 
 
+def mounted(host: Netlink) -> Iterator[tuple[int, str, int]]:
+    """The nsid, path and cookie of each mounted namespace that has had a veth to the host."""
+    for path in map(str, MOUNTED.glob("*")):
+        with contextlib.suppress(BadNamespace), PodNamespace(path) as namespace:
+            if (nsid := nsids.of_file(host, namespace.file)) is not None:
+                yield nsid, path, namespace.cookie
+
+
+def unlinked(cookie: int) -> set[int]:
+    """The nsids of the namespaces that had a link to the host, and now have none.
+
+    With a cookie, it leaves out those that are known to have another one.
+    """
+    with contextlib.closing(Netlink()) as host, open(_CURRENT) as own:
+        found = set(nsids.listed(host)) - {nsids.of_file(host, own.fileno())}
+        if found:
+            linked = kernel.search_links(host, lambda link: link.peer_nsid in found)
+            found -= {link.peer_nsid for link in linked.values()}
+        if found and cookie:
+            found -= {nsid for nsid, _, other in mounted(host) if other != cookie}
+    return found
+
+
 def scratch() -> PodNamespace:
     """A new namespace, which ends when it is closed."""
     with _returning():
@@ -105,8 +132,9 @@ def _returning() -> Iterator[None]:
 
 
 def _refused(what: str) -> KernelError:
-    reason = os.strerror(ctypes.get_errno())
-    return KernelError(f"cannot {what} ({reason})", "run ipamd as root, with CAP_SYS_ADMIN")
+    number = ctypes.get_errno()
+    cause = f"cannot {what} ({os.strerror(number)})"
+    return KernelError(cause, "run ipamd as root, with CAP_SYS_ADMIN", number)
 
 
 def _open(path: str) -> int:
@@ -117,6 +145,8 @@ def _open(path: str) -> int:
         # Opening a device or a FIFO could block, or have effects of its own.
         file = os.open(path, os.O_RDONLY | os.O_NONBLOCK) if stat.S_ISREG(found.st_mode) else None
     except OSError as error:
+        if is_host_shortage(error):
+            raise
         raise BadNamespace(
             f"CNI_NETNS {path!r} cannot be opened ({error.strerror})",
             remedy + ", at a path that ipamd sees too, such as one under /var/run/netns",

@@ -50,6 +50,19 @@ def explain(source: str, destination: str, protocol: str, port: int) -> list[dic
     return list(answer["rulings"])
 
 
+def free(address: str) -> dict[str, Any]:
+    try:
+        answer = _call(grpc.SOCKET_PATH, "Free", grpc.encode(1, address.encode()))
+    except OSError as error:
+        raise Problem(
+            f"ipamd does not answer at {grpc.SOCKET_PATH} ({error.strerror or error})",
+            "run this as root, on the node or in its aws-node pod, while ipamd runs",
+        ) from None
+    if "cause" in answer:
+        raise Problem(answer["cause"], answer["remedy"])
+    return answer
+
+
 def sentence(ruling: dict[str, Any]) -> str:
     """Puts one ruling from `explain` into words."""
     way = "egress from" if ruling["direction"] == "egress" else "ingress to"

@@ -20,7 +20,7 @@ from ipamd.aws.ec2 import Ec2
 from ipamd.aws.metadata import Metadata
 from ipamd.config import STATE_FOLDER, Settings
 from ipamd.datapath import conntrack
-from ipamd.datapath.namespace import PodNamespace
+from ipamd.datapath.namespace import MOUNTED, PodNamespace
 from ipamd.datapath.nat import declared as nat
 from ipamd.datapath.nat import evaluation, nft_table
 from ipamd.datapath.nat.backend import Backend
@@ -28,6 +28,7 @@ from ipamd.datapath.nat.rules import Change, Rules
 from ipamd.datapath.netlink import kernel
 from ipamd.datapath.netlink.sockets import Netlink
 from ipamd.datapath.pods import veth
+from ipamd.datapath.routing import reader
 from ipamd.datapath.routing.declared import Node, WiredPod
 from ipamd.diagnose import daemon
 from ipamd.errors import BadNamespace, Problem
@@ -35,7 +36,6 @@ from ipamd.model import Address, Allocation, Eni, Instance, Ownership
 from ipamd.store import checkpoint, database
 from ipamd.store.database import Stored
 
-NAMESPACES = Path("/var/run/netns")
 _T = TypeVar("_T")
 
 
@@ -132,7 +132,7 @@ class NodeSnapshot:
 
     @cached_property
     def kernel(self) -> kernel.Snapshot:
-        return kernel.snapshot(self.netlink)
+        return reader.read_all()
 
     @cached_property
     def instance_or_problem(self) -> Instance | Problem:
@@ -208,10 +208,10 @@ class NodeSnapshot:
     def namespace_of(self, pod: WiredPod) -> PodNamespace | None:
         """An adopted pod has no recorded namespace, so search for the other end of its veth."""
         known = pod.allocation.netns
-        for path in [known] if known else map(str, NAMESPACES.glob("*")):
+        for path in [known] if known else map(str, MOUNTED.glob("*")):
             with contextlib.suppress(BadNamespace):
                 namespace = PodNamespace(path)
-                if veth.ends(self.kernel, kernel.snapshot(namespace.netlink), pod):
+                if veth.ends(self.kernel, kernel.snapshot(namespace.netlink, ()), pod):
                     return namespace
                 namespace.close()
         return None

@@ -3,6 +3,8 @@
 import asyncio
 import logging
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from cni import spec
@@ -17,6 +19,8 @@ from ipamd.server import results
 
 log = logging.getLogger(__name__)
 
+_MOST_ADDS = 1024  # more than the pods of any instance type
+_SMALL_BYTES, _MOST_LARGE_BYTES = 16 << 10, 8 << 20
 _CODES: dict[type[Problem], int] = {
     NoAddress: spec.TRY_AGAIN_LATER,
     BadNamespace: spec.INVALID_ENVIRONMENT,
@@ -28,6 +32,7 @@ _CODES: dict[type[Problem], int] = {
 class Calls:
     def __init__(self, agent: Agent) -> None:
         self._agent = agent
+        self._adds = self._large_bytes = 0  # of the ADDs in progress
 
     async def answer(
         self, environment: dict[bytes, bytes], stdin: bytes, not_ready: Problem | None
@@ -40,11 +45,12 @@ class Calls:
             call = spec.parse(environment, stdin)
             match call.command:
                 case "ADD":
-                    return 0, spec.dump(await self._add(call))
+                    with self._room_for(len(stdin)):
+                        return 0, spec.dump(await self._add(call))
                 case "DEL":
                     self._delete(call)
                 case "CHECK":
-                    self._check(call)
+                    await self._check(call)
                 case "GC":
                     self._agent.sandboxes.collect_garbage(
                         call.network, results.valid_attachments(call)
@@ -74,9 +80,27 @@ class Calls:
         if call is None or call.command != "STATUS":
             command = call.command if call else "call"
             metrics.ERRORS.labels(command).inc()
+            if command == "ADD" and error.code in (spec.IO_FAILURE, spec.WIRING_FAILED):
+                self._agent.trial.after_failure()
             who = f" {_pod(call) or _sandbox(call)}" if call and call.container_id else ""
             log.warning("%s%s failed: %s", command, who, error)
         return 1, error.document(stdin)
+
+    @contextmanager
+    def _room_for(self, size: int) -> Iterator[None]:
+        """A waiting ADD keeps its stdin in memory, and a pod's annotations are part of that."""
+        large = size if size > _SMALL_BYTES else 0
+        if self._adds == _MOST_ADDS:
+            cause = f"{_MOST_ADDS} ADDs are already waiting"
+            raise CniError(spec.TRY_AGAIN_LATER, cause, "`ipamctl status` shows for what")
+        if self._large_bytes + large > _MOST_LARGE_BYTES:
+            cause = f"waiting ADDs already hold {_MOST_LARGE_BYTES >> 20} MiB of annotations"
+            raise CniError(spec.TRY_AGAIN_LATER, cause, "wait, or shrink the pod's annotations")
+        self._adds, self._large_bytes = self._adds + 1, self._large_bytes + large
+        try:
+            yield
+        finally:
+            self._adds, self._large_bytes = self._adds - 1, self._large_bytes - large
 
     async def _add(self, call: Call) -> dict[str, Any]:
         began = time.perf_counter()
@@ -108,7 +132,7 @@ class Calls:
         else:
             log.debug("DEL %s: nothing to do", _pod(call) or _sandbox(call))
 
-    def _check(self, call: Call) -> None:
+    async def _check(self, call: Call) -> None:
         previous = results.previous(call)
         if not previous:
             raise CniError(
@@ -116,7 +140,7 @@ class Calls:
                 "CHECK has no prevResult",
                 "the runtime must pass on the result of the ADD",
             )
-        checked = self._agent.sandboxes.check(_sandbox(call), call.netns)
+        checked = await self._agent.sandboxes.check(_sandbox(call), call.netns)
         if checked is None:
             raise CniError(
                 spec.UNKNOWN_CONTAINER,

@@ -6,15 +6,19 @@ import fcntl
 import json
 import logging
 import os
+import resource
 import signal
+import threading
 import time
+from collections.abc import Awaitable, Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from typing import TypeVar
 
 from ipamd import __version__
 from ipamd.agent import startup
 from ipamd.agent.agent import Agent, assemble
-from ipamd.agent.supervisor import Job, Supervisor
+from ipamd.agent.supervisor import Job, Supervisor, despite_shortages
 from ipamd.agent.wakeup import AFTER_REPLY
 from ipamd.config import STATE_FOLDER, Settings
 from ipamd.errors import Problem, StoreError
@@ -26,15 +30,20 @@ from ipamd.store import files
 
 log = logging.getLogger(__name__)
 
+_T = TypeVar("_T")
+
 # An EC2 call for each ENI of the largest instance, and the background tasks beside them.
 _THREADS = 24
+_OPEN_FILES = 16384
 _LOCK_SECONDS = 3.0
 
 
 def run(settings: Settings, given: dict[str, str]) -> None:
     _claim_node()
+    _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)  # a waiting ADD keeps three open
+    resource.setrlimit(resource.RLIMIT_NOFILE, (min(most_files, _OPEN_FILES), most_files))
     loop = asyncio.new_event_loop()
-    loop.set_default_executor(ThreadPoolExecutor(_THREADS))
+    loop.set_default_executor(_started_threads())
     loop.call_later(memory.STARTING_SECONDS, memory.collect_as_usual)
     serving = loop.create_task(_serve(settings, given))
     for stop in (signal.SIGTERM, signal.SIGINT):
@@ -43,6 +52,14 @@ def run(settings: Settings, given: dict[str, str]) -> None:
         loop.run_until_complete(serving)
     except asyncio.CancelledError:
         log.info("stopped; pods keep their addresses and their traffic")
+
+
+def _started_threads() -> ThreadPoolExecutor:
+    """Starts every thread now. Later, pods may have used up the host's process IDs."""
+    threads, all_started = ThreadPoolExecutor(_THREADS), threading.Barrier(_THREADS)
+    for _ in range(_THREADS):
+        threads.submit(all_started.wait)
+    return threads
 
 
 def _claim_node() -> None:
@@ -75,16 +92,19 @@ def _lock(folder: int) -> None:
 
 async def _serve(settings: Settings, given: dict[str, str]) -> None:
     web = Web(settings)
-    agent = assemble(await startup.discover(given, STATE_FOLDER))
-    agent.adopt_pods()
-    await agent.learn_enis()
+
+    def patiently(step: Callable[[], Awaitable[_T]]) -> Awaitable[_T]:
+        return despite_shortages("start", step, web.show_delay)
+
+    agent = await patiently(partial(_assemble, given))
+    await patiently(agent.learn_enis)
     _save_settings(agent.info.features.in_force)
     installed = FileRepair(agent.settings)
-    await asyncio.gather(agent.take_over_kernel(), installed.start())
+    await asyncio.gather(patiently(agent.take_over_kernel), installed.start())
     rpc, supervisor = Rpc(agent), Supervisor()
     agent.start_tasks(supervisor)
     try:
-        await rpc.start()
+        await patiently(rpc.start)
         web.start(agent, lambda: rpc.why_not_ready)
         supervisor.start({"files": partial(installed.run, rpc.set_files_problem)})
         become_ready = partial(_become_ready, agent, rpc, installed)
@@ -97,6 +117,12 @@ async def _serve(settings: Settings, given: dict[str, str]) -> None:
         await rpc.stop()
         await asyncio.sleep(AFTER_REPLY)  # lets the last call be logged
         await agent.stop()
+
+
+async def _assemble(given: dict[str, str]) -> Agent:
+    agent = assemble(await startup.discover(given, STATE_FOLDER))
+    agent.adopt_pods()
+    return agent
 
 
 def _save_settings(in_force: dict[str, str]) -> None:

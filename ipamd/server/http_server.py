@@ -12,7 +12,8 @@ from typing import Any, NamedTuple
 from tornado.http1connection import HTTP1Connection, HTTP1ConnectionParameters
 from tornado.httputil import HTTPHeaders, HTTPMessageDelegate, ResponseStartLine
 from tornado.iostream import IOStream, StreamClosedError, UnsatisfiableReadError
-from tornado.tcpserver import TCPServer
+
+from ipamd import metrics
 
 LOOPBACK = "127.0.0.1"  # where the kubelet's probes come from
 
@@ -20,6 +21,7 @@ _REQUEST_BYTES = 4096
 _CONNECTION_SECONDS = 5
 _MOST_OPEN, _MOST_OPEN_PER_CLIENT = 64, 8
 _MOST_PER_SECOND_PER_CLIENT = 50
+_ACCEPTS_AT_ONCE, _ACCEPT_PAUSE_SECONDS = 16, 0.5
 _PROBE_BYTES = 256  # the kubelet sends about half of this
 _RENDER_SECONDS = 0.2  # of CPU in each second, for one page
 _PARAMETERS = HTTP1ConnectionParameters(no_keep_alive=True, max_header_size=_REQUEST_BYTES)
@@ -52,11 +54,10 @@ def throttled(render: Page) -> Page:
     return page
 
 
-class Server(TCPServer):
+class Server:
     """Answers one GET request on each connection."""
 
     def __init__(self, listeners: Iterable[socket.socket], route: Route) -> None:
-        super().__init__(max_buffer_size=4 * _REQUEST_BYTES, read_chunk_size=_REQUEST_BYTES)
         self._route = route
         self._open: dict[asyncio.Task[Any], str] = {}  # each connection's client, oldest first
         self._second, self._this_second = 0, Counter[str]()
@@ -65,9 +66,28 @@ class Server(TCPServer):
                 # The kernel holds a connection back until its first bytes, for about a second.
                 # So a prompt client is answered at once, before a later one can displace it.
                 listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_DEFER_ACCEPT, 1)
-            self.add_socket(listener)
+            self._listen(listener)
 
-    async def handle_stream(self, stream: IOStream, address: Any) -> None:
+    def _listen(self, listener: socket.socket) -> None:
+        asyncio.get_running_loop().add_reader(listener, self._accept, listener)
+
+    def _accept(self, listener: socket.socket) -> None:
+        """Tornado's own server would try again without a pause when no file can be opened."""
+        loop = asyncio.get_running_loop()
+        for _ in range(_ACCEPTS_AT_ONCE):
+            try:
+                connection, address = listener.accept()
+            except (BlockingIOError, ConnectionAbortedError):
+                return
+            except OSError:
+                metrics.ERRORS.labels("http").inc()
+                loop.remove_reader(listener)
+                loop.call_later(_ACCEPT_PAUSE_SECONDS, self._listen, listener)
+                return
+            stream = IOStream(connection, 4 * _REQUEST_BYTES, read_chunk_size=_REQUEST_BYTES)
+            loop.create_task(self._answer(stream, address))  # noqa: RUF006 (`_open` keeps it)
+
+    async def _answer(self, stream: IOStream, address: Any) -> None:
         client = address[0] if isinstance(address, tuple) else LOOPBACK  # else a Unix socket
         task = asyncio.current_task()
         assert task

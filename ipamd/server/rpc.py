@@ -2,7 +2,9 @@
 
 import asyncio
 import json
+import logging
 import os
+from ipaddress import ip_address
 from typing import Any
 
 import grpc.aio
@@ -11,10 +13,12 @@ from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from cni.grpc import SOCKET_PATH
 from cni.spec import STDIN_LIMIT
 from ipamd.agent.agent import Agent
-from ipamd.agent.report import report
-from ipamd.errors import Problem
+from ipamd.agent.report import as_json, report
+from ipamd.errors import Problem, StoreError
 from ipamd.server.calls import Calls
 from ipamd.server.stubs import ipamd_pb2, ipamd_pb2_grpc
+
+log = logging.getLogger(__name__)
 
 # The second is the name that amazon-vpc-cni-k8s's probes ask for.
 _HEALTH_NAMES = ("", "grpc.health.v1.aws-node", "routedeni.v1.Ipamd")
@@ -23,6 +27,8 @@ _STARTING = Problem("ipamd has no address for a pod yet", "wait, or read its log
 _OPTIONS = (
     # Room for the largest stdin, and for the largest environment that the kernel passes on.
     ("grpc.max_receive_message_length", 2 * STDIN_LIMIT),
+    ("grpc.server_handshake_timeout_ms", 10_000),
+    ("grpc.max_concurrent_streams", 100),
     # A connection lasts for one call, so the time to set one up is part of every ADD.
     ("grpc.keepalive_time_ms", 2**31 - 1),
     ("grpc.http2.bdp_probe", 0),
@@ -37,34 +43,44 @@ class Rpc(ipamd_pb2_grpc.IpamdServicer):
         self._agent = agent
         self._calls = Calls(agent)
         self._health = health.aio.HealthServicer()
-        self._server = grpc.aio.server(options=_OPTIONS)
-        ipamd_pb2_grpc.add_IpamdServicer_to_server(self, self._server)  # type: ignore[no-untyped-call]
-        health_pb2_grpc.add_HealthServicer_to_server(self._health, self._server)
+        self._server: grpc.aio.Server | None = None
 
     @property
     def why_not_ready(self) -> Problem | None:
-        return self._files_problem or (None if self._started else _STARTING)
+        problem = self._files_problem or self._agent.why_not_ready()
+        return problem or (None if self._started else _STARTING)
 
     async def start(self) -> None:
         await self._show_health()
+        server = grpc.aio.server(options=_OPTIONS)
+        ipamd_pb2_grpc.add_IpamdServicer_to_server(self, server)  # type: ignore[no-untyped-call]
+        health_pb2_grpc.add_HealthServicer_to_server(self._health, server)
         umask = os.umask(0o117)  # so that the socket is never open to others, even for a moment
         try:
-            self._server.add_insecure_port(f"unix:{SOCKET_PATH}")
+            server.add_insecure_port(f"unix:{SOCKET_PATH}")
         except RuntimeError:
-            raise Problem(
+            raise StoreError(
                 f"cannot listen at {SOCKET_PATH}",
                 "remove what is there, and see that there is room",
             ) from None
         finally:
             os.umask(umask)
-        await self._server.start()
+        await server.start()
+        self._server = server
 
     async def guard(self) -> None:
-        """Stops the daemon if its socket is deleted. The next start makes all its files again."""
+        """Listens again if the socket is deleted. Raises if the database is gone too."""
         while True:
             await asyncio.sleep(_GUARD_SECONDS)
-            if not os.path.exists(SOCKET_PATH):
-                raise Problem(f"{SOCKET_PATH} has been deleted", "start ipamd again")
+            if os.path.exists(SOCKET_PATH):
+                continue
+            if not (database := self._agent.info.database.path).exists():
+                raise Problem(
+                    f"{SOCKET_PATH} and {database} have been deleted", "start ipamd again"
+                )
+            log.warning("%s has been deleted, so ipamd listens there again", SOCKET_PATH)
+            await self._stop_server()  # the plugins of waiting ADDs call again
+            await self.start()
 
     async def set_ready(self) -> None:
         self._started = True
@@ -76,7 +92,7 @@ class Rpc(ipamd_pb2_grpc.IpamdServicer):
 
     async def stop(self) -> None:
         self._started = False
-        await self._server.stop(grace=0.1)
+        await self._stop_server()
 
     async def Cni(self, request: ipamd_pb2.CniRequest, context: Any) -> ipamd_pb2.CniReply:
         environment = dict(entry.partition(b"=")[::2] for entry in request.environment)
@@ -84,8 +100,9 @@ class Rpc(ipamd_pb2_grpc.IpamdServicer):
         return ipamd_pb2.CniReply(exit_status=status, stdout=stdout)
 
     async def Report(self, request: ipamd_pb2.ReportRequest, context: Any) -> ipamd_pb2.ReportReply:
-        document, problem = report(self._agent, not self.why_not_ready), self._files_problem
-        document["files_problem"] = problem and {"cause": problem.cause, "remedy": problem.remedy}
+        document = report(self._agent, not self.why_not_ready)
+        document["files_problem"] = as_json(self._files_problem)
+        document["host_problem"] = as_json(self._agent.trial.problem)
         return ipamd_pb2.ReportReply(json=json.dumps(document).encode())
 
     async def Explain(
@@ -99,8 +116,27 @@ class Rpc(ipamd_pb2_grpc.IpamdServicer):
             await context.abort(grpc.StatusCode.INVALID_ARGUMENT, f"not a connection: {error!r}")
         return ipamd_pb2.ExplainReply(json=json.dumps(answer).encode())
 
+    async def Free(self, request: ipamd_pb2.FreeRequest, context: Any) -> ipamd_pb2.FreeReply:
+        try:
+            address = ip_address(request.address)
+        except ValueError as error:
+            await context.abort(grpc.StatusCode.INVALID_ARGUMENT, str(error))
+        try:
+            freed = self._agent.lost_veths.free(address)
+            answer: object = {"pod": str(freed), "addresses": list(map(str, freed.vpc_addresses))}
+        except Problem as problem:
+            answer = as_json(problem)
+        return ipamd_pb2.FreeReply(json=json.dumps(answer).encode())
+
+    async def _stop_server(self) -> None:
+        server, self._server = self._server, None
+        if server:
+            await server.stop(grace=0.1)
+
     async def _show_health(self) -> None:
+        """Liveness probes may ask too, so it leaves out the problems that a restart cannot end."""
         answer = health_pb2.HealthCheckResponse
-        status = answer.NOT_SERVING if self.why_not_ready else answer.SERVING
+        serves = self._started and not self._files_problem
+        status = answer.SERVING if serves else answer.NOT_SERVING
         for name in _HEALTH_NAMES:
             await self._health.set(name, status)

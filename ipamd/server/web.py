@@ -32,15 +32,20 @@ class Web:
             "/readyz": lambda: _probe("ipamd is starting"),
         }
         self._introspection: dict[str, Page] = {}
+        self._servers: list[Server] = []
         # Loopback has a socket of its own, so that pods cannot fill the queue that probes wait in.
         with _listening(f":{METRICS_PORT}"):
             for host in (LOOPBACK, None):
                 listeners = bind_sockets(METRICS_PORT, host, backlog=_BACKLOG, reuse_port=True)
-                Server(listeners, partial(_route, self._public))
+                self._servers.append(Server(listeners, partial(_route, self._public)))
         if not settings.no_introspection:
             address = settings.introspection_address
             with _listening(address, ", or change INTROSPECTION_BIND_ADDRESS"):
-                Server(_bind_introspection(address), partial(_route, self._introspection))
+                listeners = _bind_introspection(address)
+                self._servers.append(Server(listeners, partial(_route, self._introspection)))
+
+    def show_delay(self, cause: str) -> None:
+        self._public["/readyz"] = lambda: _probe(f"ipamd is starting, and waits: {cause}")
 
     def start(self, agent: Agent, why_not_ready: Callable[[], Problem | None]) -> None:
         self._public["/readyz"] = lambda: _probe(why_not_ready())

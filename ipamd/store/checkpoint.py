@@ -11,6 +11,7 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, Field, ValidationError
 
+from ipamd.errors import printable
 from ipamd.model import NETWORK_NAME, Allocation, Pod, Sandbox
 from ipamd.store import files
 
@@ -18,8 +19,8 @@ FILE_NAME = "ipam.json"
 
 
 class _Metadata(BaseModel):
-    namespace: str = Field("", alias="k8sPodNamespace", pattern=r"^[ -~]*$")
-    name: str = Field("", alias="k8sPodName", pattern=r"^[ -~]*$")
+    namespace: str = Field("", alias="k8sPodNamespace")
+    name: str = Field("", alias="k8sPodName")
 
 
 class _Entry(BaseModel):
@@ -61,7 +62,7 @@ def peek(folder: Path) -> list[Allocation]:
             Sandbox(entry.container_id, entry.ifname),
             address,
             veth="",
-            pod=Pod(about.namespace, about.name)
+            pod=Pod(printable(about.namespace), printable(about.name))
             if (about := entry.metadata) and about.name
             else None,
             network=entry.network,

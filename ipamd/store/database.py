@@ -20,6 +20,7 @@ from ipamd.store.files import set_aside
 
 FILE_NAME = "ipamd.db"
 SCHEMA_VERSION = 2
+_CONTENT = (".db", ".db-wal")
 _FIRST_SCHEMA = """
 BEGIN;
 CREATE TABLE allocations (
@@ -130,6 +131,9 @@ class Database:
         """Reads the contents into `stored`. A damaged file is renamed, and a new one created."""
         self.path = folder / FILE_NAME
         with self._as_store_error():
+            # When the last daemon last wrote to it. Opening it can change these times.
+            written = (path for path in folder.glob(f"{FILE_NAME}*") if path.suffix in _CONTENT)
+            self.written_ns = max((path.stat().st_mtime_ns for path in written), default=0)
             try:
                 self.stored = self._open()
             except (sqlite3.Error, ValueError) as error:
@@ -175,6 +179,11 @@ class Database:
             self._connection.execute(
                 "INSERT OR REPLACE INTO documents VALUES ('node', ?)", (_NODE.dump_json(node),)
             )
+
+    def try_writing(self) -> None:
+        """Raises StoreError if a write would fail. It changes nothing."""
+        with self._as_store_error():
+            self._connection.execute(f"PRAGMA user_version = {self._version}")
 
     def close(self) -> None:
         self._connection.close()

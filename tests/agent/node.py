@@ -14,8 +14,7 @@ from ipaddress import IPv4Address, IPv4Network, IPv6Address, IPv6Network
 from ipamd.agent.agent import assemble
 from ipamd.agent.features import Features
 from ipamd.agent.report import report
-from ipamd.agent.sandboxes.recovery import recover
-from ipamd.agent.startup import StartupInfo
+from ipamd.agent.startup import StartupInfo, find_pods
 from ipamd.agent.supervisor import Supervisor
 from ipamd.agent.wakeup import now
 from ipamd.aws.client import Client
@@ -157,7 +156,7 @@ class Node:
         given = {"IPAMD_NAT_BACKEND": "nftables", "IP_COOLDOWN_PERIOD": 0} | ENDPOINTS | env
         features = Features({name: str(value) for name, value in given.items()})
         database, host = Database(self.folder), Netlink()
-        recovered = recover(kernel.snapshot(host), database.stored.allocations, [], "eni")
+        recovered = find_pods(host, database, "eni")
         record = NodeRecord(INSTANCE, LIMITS, Confirmed())
         ec2 = Ec2(Client(INSTANCE.region, NOWHERE), INSTANCE, "", {})
         self.agent = assemble(

@@ -25,7 +25,7 @@ async def test_a_failing_task_restarts_after_growing_pauses(caplog):
     assert starts[5] - starts[4] > 4 * (starts[1] - starts[0])
     labels = {"fn": "flaky"}
     assert metrics.REGISTRY.get_sample_value("awscni_ipamd_error_count_total", labels) == 5
-    assert [bool(record.exc_info) for record in caplog.records] == [True] + [False] * 4
+    assert [bool(record.exc_info) for record in caplog.records] == [True]
     assert "'flaky' failed with KeyError('a bug')" in caplog.records[0].getMessage()
 
 

@@ -12,10 +12,10 @@ from ipamd.datapath.namespace import PodNamespace
 from ipamd.datapath.nat import declared as nat
 from ipamd.datapath.nat import iptables
 from ipamd.datapath.netlink import kernel
-from ipamd.datapath.netlink.monitor import Monitor
+from ipamd.datapath.netlink.monitor import Monitor, Watched
 from ipamd.datapath.netlink.sockets import Netlink
 from ipamd.datapath.pods import naming, veth
-from ipamd.datapath.routing import drift
+from ipamd.datapath.routing import declared, drift
 from ipamd.datapath.routing.declared import Node, WiredPod
 from ipamd.errors import KernelError
 from ipamd.model import V4_EGRESS, V6_EGRESS, Allocation, Instance, Sandbox, Subnet
@@ -57,7 +57,7 @@ def first_packets():
             with namespace.entered():
                 inside = udp()
             pod = wire(number, namespace)
-            eventually(lambda n=number: veth.is_local(namespace, PODS[n]), every=0)
+            eventually(lambda n=number: kernel.is_local(namespace.netlink, PODS[n]), every=0)
             outside.sendto(b"x", (str(PODS[number]), inside.getsockname()[1]))
             inside.sendto(*inside.recvfrom(1))
             assert outside.recvfrom(1)[1][0] == str(PODS[number])
@@ -90,20 +90,21 @@ def all_or_nothing():
 
 def notices():
     monitor = Monitor(host.port, (4, 6))
+    monitor.watch(Watched((), {}, ["eni"], "routed-eni/", (), declared.PRIORITIES, None))
     with namespace_for(1) as namespace:
         pod = wire(1, namespace)
         name = pod.allocation.veth
         sh(f"ip -6 route add default via fe80::2 dev {name} proto ra metric 9")
-        seen = monitor.read(())
+        seen = monitor.read()
         assert not seen.routing
         assert not seen.stripped
         sh(f"ip -6 route delete default dev {name} metric 9")
-        assert monitor.read(()).routing
+        assert monitor.read().routing
         sh(f"ip address delete fe80::1/64 dev {name}")
-        assert monitor.read(()).stripped == {pod.ifindex}
+        assert monitor.read().stripped == {pod.ifindex}
         veth.cut(host, pod)
         veth.delete_pending(host)
-        assert not monitor.read(()).routing
+        assert not monitor.read().routing
 
 
 def adoption():
@@ -161,7 +162,7 @@ def advertisements():
     eventually(lambda: "uplink" in sh("ip -6 route show default"))
     assert pod.allocation.veth not in sh("ip -6 route show default")
     node = Node(config.load({"ENABLE_IPv6": "1"}), instance_with(mac), [], [pod])
-    assert not drift.repair(host, drift.compare(node, kernel.snapshot(host)))
+    assert not drift.repair(host, drift.compare(node, kernel.snapshot(host)))[1]
     assert sh("sysctl -n net.ipv6.conf.all.forwarding") == "1\n"
     assert "uplink" in sh("ip -6 route show default")
 

@@ -66,15 +66,15 @@ class NatRepair:
             await self._wakeup.wait(now() + (_POLL_SECONDS if self.is_current else _RETRY_SECONDS))
             if self.is_current:
                 await asyncio.sleep(paused_until - now())
-            generation = self._backend.generation()
+            generation, began = self._backend.generation(), now()
             if generation is not None and generation == last_read and self.is_current:
                 continue
             try:
                 await self._converge()
-            except KernelError as error:
+            except (KernelError, OSError) as error:
                 self._note_failure(error)
             last_read = None if self._failure else generation
-            paused_until = now() + _PAUSE_SECONDS
+            paused_until = now() + min(max(_PAUSE_SECONDS, 10 * (now() - began)), _RETRY_SECONDS)
 
     async def run_legacy(self) -> None:
         """A task of its own, so that a wait for the xtables lock delays no repair of our table."""
@@ -92,20 +92,22 @@ class NatRepair:
         wanted, cleared, is_new = self._wanted, set(self._to_clear), not self.is_current
         is_repair = not (is_new or cleared)
         edited, self._edited = self._edited, False
+        postponed: list[Change] = []
         self._applied = None if is_new else wanted
         try:
-            changes = await _apply(partial(self._backend.compare, wanted, rewrite=edited))
+            changes = await _apply(partial(self._backend.compare, wanted, edited), postponed)
         except BaseException:
             self._edited |= edited
             raise
         self._applied = wanted
         nothing = backend.nothing(cleared)
         try:
-            others = await _apply(partial(self._backend.compare, nothing))
+            others = await _apply(lambda: postponed)
+            others += await _apply(partial(self._backend.compare, nothing))
             others += await _apply(partial(self._backend.compare_other_nftables, nothing | wanted))
             self._to_clear -= cleared
             self._failure = ""
-        except KernelError as error:
+        except (KernelError, OSError) as error:
             self._note_failure(error)
             others = []
         self._report(changes + others if is_repair else others, is_repair)
@@ -135,21 +137,29 @@ class NatRepair:
         self._edited |= changed
         self._wakeup.notify()
 
-    def _note_failure(self, error: KernelError) -> None:
+    def _note_failure(self, error: KernelError | OSError) -> None:
         metrics.ERRORS.labels(self._backend.name).inc()
         if str(error) != self._failure:
             log.error("%s", error)
         self._failure = str(error)
 
 
-async def _apply(compare: Callable[[], Iterable[Change]]) -> list[Change]:
-    """Finds and applies the changes in a thread, since that may run programs."""
+async def _apply(
+    compare: Callable[[], Iterable[Change]], postponed: list[Change] | None = None
+) -> list[Change]:
+    """Finds and applies the changes in a thread, since that may run programs.
+
+    If `postponed` is given, it gets the changes that can wait.
+    """
 
     def work() -> list[Change]:
         done = []
         for change in compare():
-            change.apply()
-            done.append(change)
+            if change.can_wait and postponed is not None:
+                postponed.append(change)
+            else:
+                change.apply()
+                done.append(change)
         return done
 
     return await asyncio.to_thread(work)

@@ -46,10 +46,8 @@ class Adder:
         deadline = now() + self.settings.add_timeout
         with PodNamespace(request.netns) as namespace:
             async with self.sandboxes.adding(request.sandbox), self.wiring.deleter.after_failure():
-                if existing := self.state.allocations.get(request.sandbox):
-                    wired = self._add_again(existing, namespace)
-                else:
-                    wired = await self._add_new(request, namespace, deadline)
+                wired = await self._add_again(request.sandbox, namespace)
+                wired = wired or await self._add_new(request, namespace, deadline)
                 await until_usable(wired.allocation, namespace)
         return wired
 
@@ -69,18 +67,18 @@ class Adder:
             with self.policy.with_rules(allocation):
                 return self.wiring.wire(allocation, namespace)
 
-    def _add_again(self, allocation: Allocation, namespace: PodNamespace) -> WiredSandbox:
-        """The sandbox keeps its addresses. It gets a new veth only if something is wrong."""
-        if wired := self.wiring.if_intact(allocation, namespace):
-            return wired
-        allocation = replace(allocation, netns=namespace.path, netns_cookie=namespace.cookie)
-        self.state.amend(allocation)
-        try:
-            self.wiring.cut(allocation)
-            return self.wiring.wire(allocation, namespace)
-        except BaseException:
-            self.sandboxes.release(allocation)
-            raise
+    async def _add_again(self, sandbox: Sandbox, namespace: PodNamespace) -> WiredSandbox | None:
+        """None for a new sandbox. A known one keeps its addresses, even if this fails."""
+        while allocation := self.state.allocations.get(sandbox):
+            _, intact = await self.wiring.inspect(allocation, namespace)
+            if self.state.allocations.get(sandbox) is not allocation:
+                continue  # it was renamed or collected meanwhile
+            if intact:
+                return intact
+            allocation = replace(allocation, netns=namespace.path, netns_cookie=namespace.cookie)
+            self.state.amend(allocation)
+            return self.wiring.rewire(allocation, namespace)
+        return None
 
     def _allocation(
         self, request: AddRequest, placement: Placement, cookie: int, addresses: tuple[Address, ...]

@@ -1,4 +1,4 @@
-"""What happens to a sandbox after its ADD: CHECK, DEL, GC, and the loss of its veth."""
+"""What happens to a sandbox after its ADD: CHECK, DEL and GC."""
 
 import asyncio
 import logging
@@ -14,7 +14,7 @@ from ipamd.agent.sandboxes.policy import PodPolicy
 from ipamd.agent.sandboxes.recovery import has_no_container_id
 from ipamd.agent.sandboxes.wiring import Wiring
 from ipamd.datapath.namespace import PodNamespace
-from ipamd.errors import BadNamespace, KernelError, NoAddress, some
+from ipamd.errors import KernelError, NoAddress, some
 from ipamd.model import Allocation, Sandbox
 from ipamd.pool.eni_states import EniState
 
@@ -63,12 +63,12 @@ class Sandboxes:
             if not tasks and self._adds.get(sandbox) == (tasks, lock):
                 del self._adds[sandbox]
 
-    def check(self, sandbox: Sandbox, netns: str) -> tuple[Allocation, list[str]] | None:
+    async def check(self, sandbox: Sandbox, netns: str) -> tuple[Allocation, list[str]] | None:
         """The sandbox's allocation and whatever is wrong with it; None if it is unknown."""
         if (allocation := self._find(sandbox, netns)) is None:
             return None
         with PodNamespace(netns) as namespace:
-            faults = self._wiring.faults(allocation, namespace)
+            faults, _ = await self._wiring.inspect(allocation, namespace)
         for address in allocation.vpc_addresses:
             if (eni := self._state.eni_of(address)) is None:
                 faults.append(f"no ENI of this node holds {address} any longer")
@@ -80,13 +80,18 @@ class Sandboxes:
         """Returns what the sandbox had, if anything."""
         self._cancel_adds(sandbox)
         if allocation := self._find(sandbox, netns):
-            self.release(allocation)
+            self._release(allocation)
         return allocation
 
-    def release(self, allocation: Allocation) -> None:
-        self._wiring.cut(allocation)
+    def _release(self, allocation: Allocation) -> None:
+        self._wiring.remove(allocation)
         self._source.release(allocation)
         self._policy.remove_rules(allocation)
+
+    def free(self, allocation: Allocation, reason: str, why: str) -> None:
+        self._release(allocation)
+        metrics.DELS.labels(reason).inc()
+        log.info("freed %s of %s: %s", allocation.address, allocation, why)
 
     def collect_garbage(self, network: str, valid: Collection[Sandbox]) -> None:
         """Frees every sandbox that it can, and then raises KernelError if some failed."""
@@ -95,7 +100,7 @@ class Sandboxes:
             known = not has_no_container_id(allocation.sandbox)
             if known and allocation.network == network and allocation.sandbox not in valid:
                 try:
-                    self._free(allocation, "GC", "the runtime no longer lists it")
+                    self.free(allocation, "GC", "the runtime no longer lists it")
                 except (KernelError, OSError) as error:
                     failures.append(f"{allocation} ({error})")
         if failures:
@@ -115,22 +120,10 @@ class Sandboxes:
             await asyncio.sleep(_SPOOL_SECONDS)
             self.finish_spooled_dels()
 
-    def rewire_or_free(self, allocation: Allocation) -> None:
-        """For a sandbox whose veth has gone. The kubelet keeps using a running pod's address."""
-        try:
-            self._wiring.cut(allocation)
-            with PodNamespace.of(allocation) as namespace:
-                self._wiring.wire(allocation, namespace)
-        except (BadNamespace, KernelError):
-            self._free(allocation, "SandboxVanished", "its sandbox has vanished")
-        else:
-            metrics.REPAIRS.labels("link").inc()
-            log.warning("repaired %s: its veth had been deleted", allocation)
-
     def _finish_spooled_del(self, sandbox: Sandbox) -> None:
         self._cancel_adds(sandbox)
         if allocation := self._state.allocations.get(sandbox):
-            self._free(allocation, "PodDeleted", "its DEL found no daemon")
+            self.free(allocation, "PodDeleted", "its DEL found no daemon")
         with suppress(OSError):
             spool.remove(sandbox.container_id, sandbox.ifname, self._spool)
 
@@ -145,8 +138,3 @@ class Sandboxes:
         # A pod that was adopted without a checkpoint is known only by its veth.
         found = self._wiring.in_namespace(netns, sandbox.ifname) if netns else None
         return found if found and has_no_container_id(found.sandbox) else None
-
-    def _free(self, allocation: Allocation, reason: str, why: str) -> None:
-        self.release(allocation)
-        metrics.DELS.labels(reason).inc()
-        log.info("freed %s of %s: %s", allocation.address, allocation, why)

@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
+from ipamd.datapath import namespace
 from ipamd.datapath.family import is_single
 from ipamd.datapath.netlink import kernel
 from ipamd.datapath.netlink.kernel import MAIN_TABLE, Link, Snapshot
@@ -17,6 +18,7 @@ from ipamd.datapath.netlink.sockets import Netlink
 from ipamd.datapath.pods import ipvlan, naming, veth
 from ipamd.datapath.pods.interface import wirer
 from ipamd.datapath.pods.veth import PENDING_DELETION
+from ipamd.datapath.routing import reader
 from ipamd.datapath.routing.declared import WiredPod
 from ipamd.errors import KernelError
 from ipamd.model import Address, Allocation, Sandbox, is_egress
@@ -32,7 +34,9 @@ class Recovered(NamedTuple):
     unlabelled: list[WiredPod]
     # Left by an ADD that did not finish.
     half_made: list[WiredPod]
-    # Addresses whose sandbox was removed while no daemon ran.
+    # Recorded sandboxes that have no veth. They may still exist: see `lost_veths`.
+    unwired: list[Allocation]
+    # Addresses that are recorded, or on a veth that a DEL has disconnected, and on no other veth.
     freed: set[Address]
     # Egress addresses that amazon-vpc-cni-k8s gave to pods, on a second veth that is not ours.
     foreign_egress: frozenset[Address]
@@ -40,6 +44,15 @@ class Recovered(NamedTuple):
 
 def has_no_container_id(sandbox: Sandbox) -> bool:
     return sandbox.container_id.startswith(_NAMELESS)
+
+
+def read_kernel(host: Netlink) -> Snapshot:
+    """The part of the host that `recover` needs."""
+
+    def may_be_pods(link: Link) -> bool:
+        return link.alias.startswith(naming.ALIAS_PREFIX) or bool(naming.prefix_of(link.name))
+
+    return reader.read_links(kernel.search_links(host, may_be_pods))
 
 
 def recover(
@@ -57,7 +70,7 @@ def recover(
             record = records.get((labelled.sandbox, labelled.address), labelled)
             allocation = replace(
                 record,
-                veth=link.name,
+                veth=link.name if naming.prefix_of(link.name) else _name_before(record, prefix),
                 mtu=record.mtu or link.mtu,
                 second=labelled.second,
                 datapath=labelled.datapath,
@@ -86,14 +99,32 @@ def recover(
             unlabelled.append(pods[adopted.address])
     used = {address for pod in pods.values() for address in pod.allocation.addresses}
     egress = frozenset(a for addresses in routed.values() for a in addresses if is_egress(a))
-    return Recovered(list(pods.values()), unlabelled, half_made, freed - used, egress - used)
+    unwired = _unwired([*stored, *checkpoint], [pod.allocation for pod in pods.values()], prefix)
+    wired = list(pods.values())
+    return Recovered(wired, unlabelled, half_made, unwired, freed - used, egress - used)
+
+
+def with_namespaces(recovered: Recovered, found: Snapshot, host: Netlink) -> Recovered:
+    """Finds the namespace of each pod that is known only from its veth or from the checkpoint."""
+    if all(pod.allocation.netns for pod in recovered.pods):
+        return recovered
+    known = {nsid: (path, cookie) for nsid, path, cookie in namespace.mounted(host)}
+
+    def completed(pod: WiredPod) -> WiredPod:
+        nsid = found.links[pod.ifindex].peer_nsid
+        if pod.allocation.netns or nsid is None or nsid not in known:
+            return pod
+        path, cookie = known[nsid]
+        return pod._replace(allocation=replace(pod.allocation, netns=path, netns_cookie=cookie))
+
+    return recovered._replace(pods=list(map(completed, recovered.pods)))
 
 
 def finish(host: Netlink, recovered: Recovered, had_database: bool) -> None:
     """Removes what a crash left half made, and gives adopted veths their alias."""
     if not had_database:
         known = {pod.allocation.sandbox for pod in (*recovered.pods, *recovered.half_made)}
-        for stray in ipvlan.remove_strays(host, kernel.snapshot(host, ()), known):
+        for stray in ipvlan.remove_strays(host, known):
             log.warning("took %s off its ENI, since its veth and its record are gone", stray)
     for pod in recovered.half_made:
         wirer(pod).cut(host, pod)
@@ -115,6 +146,25 @@ def _routed(found: Snapshot) -> dict[int, list[Address]]:
     for addresses in routed.values():
         addresses.sort(key=lambda address: (is_egress(address), address.version, int(address)))
     return routed
+
+
+def _unwired(
+    records: Sequence[Allocation], wired: Sequence[Allocation], prefix: str
+) -> list[Allocation]:
+    """Of two records for one sandbox or address, the first counts."""
+    taken: set[object] = {key for each in wired for key in (each.sandbox, *each.addresses)}
+    unwired = []
+    for record in records:
+        if taken.isdisjoint(keys := (record.sandbox, *record.addresses)):
+            taken.update(keys)
+            unwired.append(replace(record, veth=_name_before(record, prefix)))
+    return unwired
+
+
+def _name_before(record: Allocation, prefix: str) -> str:
+    """For a veth that has been renamed or deleted. The checkpoint has no names."""
+    usual = naming.usual_name(prefix, record.sandbox, record.pod)
+    return record.veth if naming.prefix_of(record.veth) else usual
 
 
 def _nameless(link: Link) -> Sandbox:

@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import replace
 from typing import NamedTuple
@@ -10,18 +10,19 @@ from typing import NamedTuple
 from ipamd import metrics
 from ipamd.agent.addresses.node_state import NodeState
 from ipamd.agent.sandboxes.link_deleter import LinkDeleter
-from ipamd.agent.wakeup import now
+from ipamd.agent.wakeup import Wakeup, now
 from ipamd.config import Settings
 from ipamd.datapath.namespace import PodNamespace
-from ipamd.datapath.netlink import kernel
+from ipamd.datapath.netlink import kernel, nsids
 from ipamd.datapath.netlink.kernel import Link, Snapshot
 from ipamd.datapath.netlink.sockets import Netlink
 from ipamd.datapath.pods import ipvlan, naming, veth
 from ipamd.datapath.pods.interface import wirer
 from ipamd.datapath.pods.veth import Interface
+from ipamd.datapath.routing import reader
 from ipamd.datapath.routing.declared import WiredPod
 from ipamd.errors import BadNamespace, KernelError
-from ipamd.model import Allocation, Pod, Sandbox
+from ipamd.model import Address, Allocation, Pod, Sandbox
 
 log = logging.getLogger(__name__)
 
@@ -39,11 +40,14 @@ class Wiring:
     ) -> None:
         self.host = host
         self.deleter = LinkDeleter(settings.datapath)
+        self.veth_lost = Wakeup()
         self._settings = settings
         self._state = state
         self._ifindexes: dict[Sandbox, int] = {}
         self._by_ifindex: dict[int, Sandbox] = {}
         self._by_name: dict[str, Sandbox] = {}
+        self._macs: dict[Sandbox, str] = {}  # of each host veth
+        self._nsids: dict[Sandbox, int] = {}  # of each namespace; kept when the veth is lost
         self._eni_links: dict[str, Link] = {}  # by MAC
         # For each ipvlan pod, what its links and routes were last made from.
         self._ipvlan_inputs: dict[Sandbox, object] = {}
@@ -51,11 +55,17 @@ class Wiring:
             self._remember(pod.allocation, pod.ifindex)
 
     def all(self) -> list[WiredPod]:
-        return [self._pod(allocation) for allocation in self._state.allocations.values()]
+        return [self.pod(each) for each in self._state.allocations.values() if self.is_wired(each)]
 
-    def without_veth(self, found: Snapshot) -> list[Allocation]:
-        allocations = self._state.allocations.values()
-        return [a for a in allocations if self._ifindexes.get(a.sandbox, 0) not in found.links]
+    def addresses(self) -> Iterator[Address]:
+        return (address for each in self._state.allocations.values() for address in each.addresses)
+
+    def is_wired(self, allocation: Allocation) -> bool:
+        return allocation.sandbox in self._ifindexes
+
+    def unwired(self) -> list[Allocation]:
+        """The sandboxes that have addresses and no veth."""
+        return [each for each in self._state.allocations.values() if not self.is_wired(each)]
 
     def at(self, ifindex: int) -> Allocation | None:
         sandbox = self._by_ifindex.get(ifindex)
@@ -63,10 +73,33 @@ class Wiring:
 
     def in_namespace(self, netns: str, ifname: str) -> Allocation | None:
         with suppress(BadNamespace), PodNamespace(netns) as namespace:
-            for address, host_ifindex in veth.addresses_on(namespace, ifname):
-                if (found := self.at(host_ifindex)) and found.address == address.address:
-                    return found
+            link = kernel.link_named(namespace.netlink, ifname)
+            found = self.at(link.peer) if link else None
+            if found and self.nsid_of(found) == nsids.of_file(self.host, namespace.file):
+                return found
         return None
+
+    def nsid_of(self, allocation: Allocation) -> int | None:
+        """None if this daemon has never seen its veth."""
+        return self._nsids.get(allocation.sandbox)
+
+    def nsids_of_others(self, allocation: Allocation) -> set[int]:
+        """Those of the wired sandboxes of other containers."""
+        own = allocation.sandbox.container_id
+        wired = (each for each in self._ifindexes if each.container_id != own)
+        return {self._nsids[sandbox] for sandbox in wired if sandbox in self._nsids}
+
+    def note_veths(self, links: Iterable[Link]) -> None:
+        """Keeps what it sees first. Later, other software may have changed a link."""
+        for link in links:
+            if sandbox := self._by_ifindex.get(link.ifindex):
+                self._macs.setdefault(sandbox, link.mac)
+                if link.peer_nsid is not None:
+                    self._nsids.setdefault(sandbox, link.peer_nsid)
+
+    def note_lost(self, allocation: Allocation) -> None:
+        self._forget(allocation)
+        self.veth_lost.notify()
 
     def name_for(self, sandbox: Sandbox, pod: Pod | None) -> str:
         prefix = self._settings.veth_prefix
@@ -78,7 +111,7 @@ class Wiring:
     def wire(self, allocation: Allocation, namespace: PodNamespace) -> WiredSandbox:
         """All or nothing. An older sandbox of the pod gives up its veth's name, and runs on."""
         namespace.require_mounted()
-        pod, keep_ipv6 = self._pod(allocation), not self._settings.disable_pod_v6
+        pod, keep_ipv6 = self.pod(allocation), not self._settings.disable_pod_v6
         if older := self._by_name.get(allocation.veth):
             self._rename(older, self._spare_name(older))
         try:
@@ -89,29 +122,40 @@ class Wiring:
                 self._give_name_back(pod, older)
             raise
         self._remember(allocation, pair.host_ifindex)
+        self._macs[allocation.sandbox] = pair.host_mac
+        self._nsids.pop(allocation.sandbox, None)  # the kernel's notification brings the new one
         if pod.uplinks:
             self._ipvlan_inputs[allocation.sandbox] = _ipvlan_inputs(pod)
         return WiredSandbox(allocation, wirer(pod).interfaces(pod, pair))
 
-    def cut(self, allocation: Allocation) -> None:
+    def rewire(self, allocation: Allocation, namespace: PodNamespace) -> WiredSandbox:
+        """After a failure, the sandbox has no veth and keeps its addresses."""
+        self._cut(allocation)
+        if allocation.veth in self._by_name:  # a newer sandbox of the pod has the name now
+            allocation = replace(allocation, veth=self._spare_name(allocation.sandbox))
+            self._state.amend(allocation)
+        try:
+            return self.wire(allocation, namespace)
+        except BaseException:
+            self.veth_lost.notify()
+            raise
+
+    def remove(self, allocation: Allocation) -> None:
         """Stops the sandbox's traffic now. Its links are deleted a moment later."""
-        pod = self._pod(allocation)
-        wirer(pod).cut(self.host, pod)
-        self._forget(allocation)
-        self.deleter.schedule(allocation)
+        self._cut(allocation)
+        self._macs.pop(allocation.sandbox, None)
+        self._nsids.pop(allocation.sandbox, None)
 
-    def faults(self, allocation: Allocation, namespace: PodNamespace) -> list[str]:
-        pod = self._pod(allocation)
-        return list(wirer(pod).faults(kernel.snapshot(self.host, pod.families), namespace, pod))
-
-    def if_intact(self, allocation: Allocation, namespace: PodNamespace) -> WiredSandbox | None:
-        """None if anything is wrong with the sandbox."""
-        if self.faults(allocation, namespace):
-            return None
-        pod = self._pod(allocation)
-        outside, inside = (kernel.snapshot(each, ()) for each in (self.host, namespace.netlink))
-        pair = veth.ends(outside, inside, pod)
-        return pair and WiredSandbox(allocation, wirer(pod).interfaces(pod, pair))
+    async def inspect(
+        self, allocation: Allocation, namespace: PodNamespace
+    ) -> tuple[list[str], WiredSandbox | None]:
+        """Returns what is wrong with the sandbox. If nothing is, it returns its interfaces too."""
+        pod = self.pod(allocation)
+        found = await asyncio.to_thread(reader.read_pod, pod)
+        if faults := list(wirer(pod).faults(found, namespace, pod)):
+            return faults, None
+        pair = veth.ends(found, kernel.snapshot(namespace.netlink, ()), pod)
+        return [], pair and WiredSandbox(allocation, wirer(pod).interfaces(pod, pair))
 
     def note_eni_links(self, found: Snapshot) -> None:
         enis = (eni for eni in self._state.attached_enis() if eni.is_managed)
@@ -125,8 +169,8 @@ class Wiring:
     def update_ipvlan_pods(self) -> list[str]:
         """Makes ipvlan pods follow their ENIs and the VPC's CIDRs. Returns the failures."""
         failures = []
-        for allocation in self._state.allocations.values():
-            if allocation.datapath != "ipvlan" or not (pod := self._pod(allocation)).uplinks:
+        for allocation in filter(self.is_wired, self._state.allocations.values()):
+            if allocation.datapath != "ipvlan" or not (pod := self.pod(allocation)).uplinks:
                 continue
             if self._ipvlan_inputs.get(allocation.sandbox) == (inputs := _ipvlan_inputs(pod)):
                 continue
@@ -141,23 +185,32 @@ class Wiring:
                 failures.append(f"{allocation}: {error}")
         return failures
 
-    def _pod(self, allocation: Allocation) -> WiredPod:
+    def pod(self, allocation: Allocation) -> WiredPod:
         ifindex = self._ifindexes.get(allocation.sandbox, 0)
         pod = WiredPod.of(allocation, ifindex, self._state.eni_of)
+        if ifindex:
+            mac = self._macs.get(allocation.sandbox, "")
+            pod = pod._replace(mac=mac, alias=naming.alias(allocation))
         return pod.with_uplinks(self._settings, self._state.instance, self._eni_links.get)
+
+    def _cut(self, allocation: Allocation) -> None:
+        pod = self.pod(allocation)
+        wirer(pod).cut(self.host, pod)
+        self._forget(allocation)
+        self.deleter.schedule(allocation)
 
     def _spare_name(self, sandbox: Sandbox) -> str:
         return naming.spare_name(self._settings.veth_prefix, sandbox)
 
     def _give_name_back(self, failed: WiredPod, older: Sandbox) -> None:
         name = failed.allocation.veth
-        if kernel.has_link(self.host, name):  # it is waiting for deletion
+        if kernel.link_named(self.host, name):  # it is waiting for deletion
             failed = failed._replace(ifindex=self.host.ifindex(name))
             veth.rename(self.host, failed, self._spare_name(failed.allocation.sandbox))
         self._rename(older, name)
 
     def _rename(self, sandbox: Sandbox, name: str) -> None:
-        pod = self._pod(self._state.allocations[sandbox])
+        pod = self.pod(self._state.allocations[sandbox])
         veth.rename(self.host, pod, name)
         renamed = replace(pod.allocation, veth=name)
         self._forget(pod.allocation)
@@ -182,7 +235,7 @@ async def until_usable(allocation: Allocation, namespace: PodNamespace) -> None:
     for address in (each for each in allocation.addresses if each.version == 6):
         deadline = now() + _USABLE_SECONDS
         with suppress(KernelError, OSError):
-            while not veth.is_local(namespace, address) and now() < deadline:
+            while not kernel.is_local(namespace.netlink, address) and now() < deadline:
                 await asyncio.sleep(0.001)
 
 

@@ -10,7 +10,7 @@ from ipamd.datapath.nat import declared, iptables, iptables_nft, nft_table
 from ipamd.datapath.nat.rules import Change, Rules, RulesByFamily
 from ipamd.datapath.netlink import nftcode as nft
 from ipamd.datapath.netlink.sockets import Netlink
-from ipamd.errors import KernelError
+from ipamd.errors import KernelError, is_host_shortage
 
 NAMES = ("iptables", "nftables")
 
@@ -27,10 +27,12 @@ def lacking(name: str, wanted: RulesByFamily) -> str | None:
     try:
         with namespace:
             (iptables if name == "iptables" else nft_table).try_out(namespace, wanted)
-    except KernelError as error:
+    except (KernelError, OSError) as error:
+        if is_host_shortage(error):
+            raise
+        if isinstance(error, OSError):  # there is no netlink for netfilter
+            return f"the kernel has no {name} ({error.strerror})"
         return error.cause
-    except OSError as error:  # there is no netlink for netfilter
-        return f"the kernel has no {name} ({error.strerror})"
     return None
 
 

@@ -3,6 +3,7 @@
 It runs programs, so the daemon calls it from a thread.
 """
 
+import errno
 import os
 import re
 import shlex
@@ -15,12 +16,14 @@ from pathlib import Path
 from ipamd.datapath.namespace import PodNamespace
 from ipamd.datapath.nat import declared, iptables_text
 from ipamd.datapath.nat.rules import Chain, Change, Rules, RulesByFamily
-from ipamd.errors import KernelError
+from ipamd.errors import KernelError, is_host_shortage
 
 _KUBELET_CHAINS = (Chain("mangle", "KUBE-IPTABLES-HINT"), Chain("mangle", "KUBE-KUBELET-CANARY"))
 PROGRAMS = {4: "iptables", 6: "ip6tables"}
 NFT, LEGACY = "-nft", "-legacy"
 _WAIT = ("--wait", "10")  # for the lock that legacy iptables shares with kube-proxy
+# What iptables prints when it gives up on that lock, or when the host is short of memory.
+_SHORTAGE = re.compile("xtables lock|temporarily unavailable|allocate memory|No buffer space")
 _COMMENT = re.compile(r'--comment "([^"]*)"')
 
 _Lines = dict[Chain, list[str]]
@@ -74,15 +77,15 @@ def try_out(namespace: PodNamespace, wanted: RulesByFamily) -> None:
     """Writes the rules in that namespace, in the mode that would be used on the host."""
     try:
         suffix = _choose_mode(wanted)
-    except KernelError:
+    except KernelError as error:
+        if is_host_shortage(error):
+            raise
         suffix = _default_mode()
-    # This test does not need the lock that guards the host's legacy tables.
-    environment = os.environ | {"XTABLES_LOCKFILE": os.devnull}
     with namespace.entered():
         for family, rules in wanted.items():
             if rules:
                 _, script = _difference(_lines(family, rules), {}, is_ours)
-                _restore(_program(family, suffix), script, environment)
+                _restore(_program(family, suffix), script, lock=False)
 
 
 def is_ours(line: str) -> bool:
@@ -99,8 +102,10 @@ def legacy_tables(family: int) -> list[str]:
 
 
 def run(
-    command: list[str], stdin: str = "", environment: dict[str, str] | None = None
+    command: list[str], stdin: str = "", lock: bool = False
 ) -> subprocess.CompletedProcess[str]:
+    """Only a change to the host's legacy tables needs their lock. A listing is one whole copy."""
+    environment = None if lock else os.environ | {"XTABLES_LOCKFILE": os.devnull}
     try:
         return subprocess.run(
             command,
@@ -114,7 +119,9 @@ def run(
     except FileNotFoundError:
         raise KernelError(f"{command[0]} is not on the PATH", "install iptables") from None
     except (OSError, subprocess.TimeoutExpired) as error:
-        raise KernelError(f"{command[0]} failed ({error})", "look at the node's load") from None
+        number = (error.errno or 0) if isinstance(error, OSError) else errno.EAGAIN
+        cause = f"{command[0]} failed ({error})"
+        raise KernelError(cause, "look at the node's load", number) from None
 
 
 def _choose_mode(wanted: RulesByFamily) -> str:
@@ -148,7 +155,7 @@ def _compare_other_mode(mode: str, family: int, rules: Rules) -> Iterator[Change
     found = _read(mode)
     drops = "-P FORWARD DROP" in found.get(declared.FORWARD, ())
     kept = {declared.FORWARD: declared.accepts(rules)} if drops else {}
-    return _compare(mode, _lines(family, kept), found)
+    return (c._replace(can_wait=True) for c in _compare(mode, _lines(family, kept), found))
 
 
 def _compare(
@@ -173,12 +180,12 @@ def _has_jumps(mode: str, chain: Chain) -> bool:
 def _apply(mode: str, script: str, unused: Sequence[Chain]) -> None:
     _restore(mode, script)
     for chain in unused:  # it stays, empty, if a rule of other software jumps to it
-        run([mode, *_WAIT, "-t", chain.table, "-X", chain.name])
+        run([mode, *_WAIT, "-t", chain.table, "-X", chain.name], lock=True)
 
 
-def _restore(mode: str, script: str, environment: dict[str, str] | None = None) -> None:
+def _restore(mode: str, script: str, lock: bool = True) -> None:
     """Each table changes in one step, so a packet never sees a partly written chain."""
-    done = run([f"{mode}-restore", "--noflush", *_WAIT], script, environment)
+    done = run([f"{mode}-restore", "--noflush", *_WAIT], script, lock)
     if done.returncode:
         raise _failure(done)
 
@@ -200,11 +207,13 @@ def _list(mode: str, chain: Chain) -> list[str] | None:
     if mode.endswith(LEGACY) and chain.table not in legacy:
         return None  # listing would create the table, and iptables-nft would then always warn
     done = run([mode, *_WAIT, "-t", chain.table, "-S", chain.name])
-    if done.returncode > 1:
+    if done.returncode not in (0, 1):
         # A kernel without nf_tables has no rules there; report any other failure.
-        if mode.endswith(NFT) and "Permission denied" not in done.stderr and legacy:
+        failure = _failure(done)
+        lacks_nftables = "Permission denied" not in done.stderr and not is_host_shortage(failure)
+        if mode.endswith(NFT) and lacks_nftables and legacy:
             return None
-        raise _failure(done)
+        raise failure
     return None if done.returncode else done.stdout.splitlines()
 
 
@@ -239,8 +248,12 @@ def _difference(
 
 
 def _failure(done: subprocess.CompletedProcess[str]) -> KernelError:
+    cause = f"{done.args[0]} failed ({' '.join(done.stderr.split()) or 'it was killed'})"
+    if done.returncode < 0 or _SHORTAGE.search(done.stderr):
+        remedy = "if this lasts, look at the node's memory, and for /run/xtables.lock in `lslocks`"
+        return KernelError(cause, remedy, errno.EBUSY)
     return KernelError(
-        f"{done.args[0]} failed ({' '.join(done.stderr.split())})",
+        cause,
         "run ipamd as root, on a kernel with iptables' modules for nat, conntrack, marks, addrtype "
         "and comments; or set IPAMD_NAT_BACKEND to nftables",
     )

@@ -124,6 +124,8 @@ class Change(NamedTuple):
     place: str  # an iptables program such as ip6tables-nft, or an nftables table
     chains: Mapping[Chain, bool]  # True if the chain should have rules of ours
     apply: Callable[[], object]
+    # It is for the mode of iptables that does not have our rules, so pods can start without it.
+    can_wait: bool = False
 
     def __str__(self) -> str:
         return f"{self.place}: {', '.join(map(str, self.chains))}"

@@ -1,42 +1,45 @@
 """Links, addresses, routes and rules as plain data, and a snapshot of them for one namespace."""
 
 import errno
+import functools
+import itertools
 import struct
 import sys
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
 from ipaddress import IPv4Network, IPv6Network, ip_address
-from typing import NamedTuple, Self
+from typing import NamedTuple, ParamSpec, Self, TypeVar
 
 from pyroute2.netlink import NLM_F_APPEND, NLM_F_CREATE, NLM_F_REPLACE, rtnl
 from pyroute2.netlink.rtnl.fibmsg import FR_ACT_GOTO, FR_ACT_NOP, FR_ACT_TO_TBL
-from pyroute2.netlink.rtnl.ifinfmsg import IFF_UP
+from pyroute2.netlink.rtnl.ifinfmsg import IFF_NOARP, IFF_UP
 
 from ipamd.datapath.family import AF, ANYWHERE, BOTH, OF_AF, Ip, Network, is_single
 from ipamd.datapath.marks import Mark
 from ipamd.datapath.netlink import requests
-from ipamd.datapath.netlink.sockets import Netlink, attributes
+from ipamd.datapath.netlink.sockets import Netlink, attributes, malformed, request
 from ipamd.errors import KernelError
 
 MAIN_TABLE = 254
 LOCAL_TABLE = 255
+# A pod with CAP_NET_ADMIN can fill its namespace. This limits what that costs the daemon.
+MOST_IN_A_POD = 5000
 
 _LINK = struct.Struct("=BxHiII")
-_IFLA_ADDRESS, _IFLA_IFNAME, _IFLA_MTU, _IFLA_LINK, _IFLA_IFALIAS, _IFLA_GROUP = 1, 3, 4, 5, 20, 27
-_IFLA_TARGET_NETNSID, _RTM_GETNSID, _NETNSA_NSID = 46, 90, 1
-_IFLA_LINKINFO, _IFLA_INFO_KIND = 18, 1
-_IFA_ADDRESS, _IFA_LOCAL = 1, 2
+IFLA_ADDRESS, IFLA_IFNAME, _IFLA_MTU, _IFLA_LINK, IFLA_IFALIAS, _IFLA_GROUP = 1, 3, 4, 5, 20, 27
+_IFLA_MASTER, _IFLA_LINK_NETNSID = 10, 37
+IFA_ADDRESS, _IFA_LOCAL = 1, 2
 _RTM_F_CLONED = 0x200
 _NDA_DST, _NDA_LLADDR = 1, 2
-_RTA_DST, _RTA_OIF, _RTA_GATEWAY, _RTA_PRIORITY, _RTA_TABLE = 1, 4, 5, 6, 15
-_RTA_MULTIPATH, _RTA_NH_ID = 9, 30
-_FRA_DST, _FRA_SRC, _FRA_PRIORITY, _FRA_FWMARK, _FRA_TABLE, _FRA_FWMASK = 1, 2, 6, 10, 15, 16
+RTA_DST, RTA_OIF, _RTA_GATEWAY, _RTA_PRIORITY, RTA_TABLE = 1, 4, 5, 6, 15
+RTA_MULTIPATH, _RTA_NH_ID = 9, 30
+_FRA_DST, _FRA_SRC, FRA_PRIORITY, _FRA_FWMARK, _FRA_TABLE, _FRA_FWMASK = 1, 2, 6, 10, 15, 16
 _FRA_GOTO, _FRA_SUPPRESS_PREFIXLEN, _FRA_PROTOCOL = 4, 14, 21
 _FIB_RULE_UNRESOLVED = 4  # a goto whose target is missing
 _PLAIN_RULE = {
     _FRA_DST,
     _FRA_SRC,
-    _FRA_PRIORITY,
+    FRA_PRIORITY,
     _FRA_FWMARK,
     _FRA_TABLE,
     _FRA_FWMASK,
@@ -44,6 +47,27 @@ _PLAIN_RULE = {
     _FRA_PROTOCOL,
     _FRA_GOTO,
 }
+
+
+_Arguments = ParamSpec("_Arguments")
+_Parsed = TypeVar("_Parsed")
+
+
+def _parser(parse: Callable[_Arguments, _Parsed]) -> Callable[_Arguments, _Parsed]:
+    """Makes a function raise KernelError for a message that is too short or lacks a part."""
+
+    @functools.wraps(parse)
+    def checked(*arguments: _Arguments.args, **named: _Arguments.kwargs) -> _Parsed:
+        try:
+            return parse(*arguments, **named)
+        except (struct.error, LookupError, ValueError):
+            raise malformed("message") from None
+
+    return checked
+
+
+def packed(value: int) -> bytes:
+    return value.to_bytes(4, sys.byteorder)
 
 
 def number(value: bytes | None) -> int:
@@ -77,20 +101,27 @@ class Link(NamedTuple):
     alias: str
     group: int
     peer: int
+    master: int = 0  # the bridge, bond or VRF that it is a port of
+    arp: bool = True
+    peer_nsid: int | None = None  # see `nsids`
 
     @classmethod
+    @_parser
     def parse(cls, body: bytes) -> Self:
         _, _, index, flags, _ = _LINK.unpack_from(body)
         found = attributes(body, _LINK.size)
         return cls(
             index,
-            _text(found.get(_IFLA_IFNAME)),
-            found.get(_IFLA_ADDRESS, b"").hex(":"),
+            _text(found.get(IFLA_IFNAME)),
+            found.get(IFLA_ADDRESS, b"").hex(":"),
             number(found.get(_IFLA_MTU)),
             bool(flags & IFF_UP),
-            _text(found.get(_IFLA_IFALIAS)),
+            _text(found.get(IFLA_IFALIAS)),
             number(found.get(_IFLA_GROUP)),
             number(found.get(_IFLA_LINK)),
+            number(found.get(_IFLA_MASTER)),
+            not flags & IFF_NOARP,
+            number(found[_IFLA_LINK_NETNSID]) if _IFLA_LINK_NETNSID in found else None,
         )
 
 
@@ -100,10 +131,11 @@ class Address(NamedTuple):
     length: int
 
     @classmethod
+    @_parser
     def parse(cls, body: bytes) -> Self:
         found = attributes(body, 8)
         # For IPv6, the kernel sends IFA_LOCAL only if the address has a peer.
-        own = found.get(_IFA_LOCAL) or found[_IFA_ADDRESS]
+        own = found.get(_IFA_LOCAL) or found[IFA_ADDRESS]
         return cls(number(body[4:8]), ip_address(own), body[1])
 
     def add(self) -> bytes:
@@ -130,6 +162,7 @@ class Neighbour(NamedTuple):
     mac: str
 
     @classmethod
+    @_parser
     def parse(cls, body: bytes) -> Self:
         found = attributes(body, 12)
         mac = found.get(_NDA_LLADDR, b"").hex(":")
@@ -143,10 +176,12 @@ class Neighbour(NamedTuple):
         return f"neighbour {self.address} at {self.mac}"
 
 
-def _hop_links(multipath: bytes) -> Iterator[int]:
+def _hops(found: dict[int, bytes]) -> tuple[int, ...]:
+    hops, multipath = [], found.get(RTA_MULTIPATH, b"")
     while multipath:
-        yield number(multipath[4:8])
-        multipath = multipath[(number(multipath[:2]) + 3) & ~3 :]
+        hops.append(number(multipath[4:8]))
+        multipath = multipath[max(number(multipath[:2]) + 3, 8) & ~3 :]
+    return tuple(hops) or ((number(found.get(RTA_OIF)),) if _RTA_NH_ID in found else ())
 
 
 class Route(NamedTuple):
@@ -159,19 +194,17 @@ class Route(NamedTuple):
     hops: tuple[int, ...] = ()
 
     @classmethod
+    @_parser
     def parse(cls, body: bytes) -> Self:
         found = attributes(body, 12)
         gateway = found.get(_RTA_GATEWAY)
-        hops = tuple(_hop_links(found.get(_RTA_MULTIPATH, b"")))
-        if _RTA_NH_ID in found and not hops:
-            hops = (number(found.get(_RTA_OIF)),)
         return cls(
-            number(found.get(_RTA_TABLE)),
-            _network(body[0], found.get(_RTA_DST), body[1]),
-            number(found.get(_RTA_OIF)),
+            number(found.get(RTA_TABLE)),
+            _network(body[0], found.get(RTA_DST), body[1]),
+            number(found.get(RTA_OIF)),
             ip_address(gateway) if gateway else None,
             number(found.get(_RTA_PRIORITY)),
-            hops,
+            _hops(found),
         )
 
     @property
@@ -239,13 +272,14 @@ class Rule(NamedTuple):
         return cls(priority, table, ANYWHERE[destination.version], destination)
 
     @classmethod
+    @_parser
     def parse(cls, body: bytes) -> Self:
         found = attributes(body, 12)
         tos, action, flags = body[3], body[7], number(body[8:12])
         mark = Mark(number(found.get(_FRA_FWMARK)), number(found.get(_FRA_FWMASK)))
         suppressed = number(found.get(_FRA_SUPPRESS_PREFIXLEN, b"\xff" * 4))
         return cls(
-            number(found.get(_FRA_PRIORITY)),
+            number(found.get(FRA_PRIORITY)),
             number(found.get(_FRA_TABLE)),
             _network(body[0], found.get(_FRA_SRC), body[2]),
             _network(body[0], found.get(_FRA_DST), body[1]),
@@ -304,9 +338,11 @@ class Rule(NamedTuple):
 @dataclass(frozen=True)
 class Snapshot:
     links: dict[int, Link]
-    addresses: frozenset[Address]
-    routes: frozenset[Route]
-    rules: frozenset[Rule]
+    addresses: frozenset[Address] = frozenset()
+    routes: frozenset[Route] = frozenset()
+    rules: frozenset[Rule] = frozenset()
+    # The main table has too many routes to networks, so `routes` has only some of them.
+    crowded: bool = False
 
     def rules_in_order(self) -> list[Rule]:
         return sorted(self.rules, key=lambda rule: (rule.family, rule.priority, str(rule)))
@@ -319,64 +355,109 @@ class Snapshot:
         return min((link for link in self.links.values() if link.mac == mac), default=None)
 
 
-def _dump(netlink: Netlink, kind: int, header: int, families: Collection[int]) -> Iterator[bytes]:
-    for af in (AF[family] for family in families):
-        # If the kernel does not support the requested family, it dumps all families.
-        dumped = netlink.dump(kind, bytes([af]).ljust(header, b"\0"))
-        yield from (body for body in dumped if body[0] == af)
-
-
+@_parser
 def is_configured(route: bytes) -> bool:
     """False for the routes that the kernel manages itself: local, link-local and cached."""
     if route[4] == LOCAL_TABLE or number(route[8:12]) & _RTM_F_CLONED:
         return False
-    return route[0] == AF[4] or not Route.parse(route).destination.is_link_local
+    return route[0] == AF[4] or attributes(route, 12).get(RTA_DST, b"")[:2] != b"\xfe\x80"
+
+
+# These read one fact from a message, much faster than `parse`.
+
+
+def table_and_links(route: bytes) -> tuple[int, tuple[int, ...]]:
+    found = attributes(route, 12)
+    return number(found.get(RTA_TABLE)), _hops(found) or (number(found.get(RTA_OIF)),)
+
+
+def leads_to_network(route: bytes) -> bool:
+    """False for a default route, and for a route to one address."""
+    return 0 < route[1] < (32 if route[0] == AF[4] else 128)
+
+
+def priority_of(rule: bytes) -> int:
+    return number(attributes(rule, 12).get(FRA_PRIORITY))
+
+
+def route_selector(table: int, ifindex: int) -> bytes:
+    """The attributes with which a dump asks for the routes of one table and link. 0 means any."""
+    wanted = {RTA_TABLE: table, RTA_OIF: ifindex}
+    return b"".join(struct.pack("=HHI", 8, kind, value) for kind, value in wanted.items() if value)
 
 
 def snapshot(netlink: Netlink, families: Collection[int] = BOTH) -> Snapshot:
-    links = map(Link.parse, netlink.dump(rtnl.RTM_GETLINK, bytes(_LINK.size)))
-    routes = filter(is_configured, _dump(netlink, rtnl.RTM_GETROUTE, 12, families))
+    """Everything in a pod's namespace. For the host's, see `routing.reader`."""
+    routes = filter(is_configured, _dump(netlink, rtnl.RTM_GETROUTE, 12, families, "routes"))
+    links = map(Link.parse, netlink.dump(rtnl.RTM_GETLINK, bytes(_LINK.size), _limit("links")))
     return Snapshot(
         {link.ifindex: link for link in links},
-        frozenset(map(Address.parse, _dump(netlink, rtnl.RTM_GETADDR, 8, families))),
+        frozenset(map(Address.parse, _dump(netlink, rtnl.RTM_GETADDR, 8, families, "addresses"))),
         frozenset(map(Route.parse, routes)),
-        frozenset(map(Rule.parse, _dump(netlink, rtnl.RTM_GETRULE, 12, families))),
+        frozenset(map(Rule.parse, _dump(netlink, rtnl.RTM_GETRULE, 12, families, "rules"))),
     )
 
 
-def has_link(netlink: Netlink, name: str) -> bool:
+def neighbours(netlink: Netlink, families: Collection[int]) -> frozenset[Neighbour]:
+    bodies = _dump(netlink, rtnl.RTM_GETNEIGH, 12, families, "neighbours")
+    return frozenset(map(Neighbour.parse, bodies))
+
+
+def _dump(
+    netlink: Netlink, kind: int, header: int, families: Collection[int], what: str
+) -> Iterator[bytes]:
+    for af in (AF[family] for family in families):
+        # If the kernel does not support the requested family, it dumps all families.
+        dumped = netlink.dump(kind, bytes([af]).ljust(header, b"\0"), _limit(what))
+        yield from (body for body in dumped if body[0] == af)
+
+
+class TooLarge(KernelError):
+    """The dump was not read to its end, so its socket is of no more use."""
+
+
+def _limit(what: str) -> Callable[[bytes], bool]:
+    counted = itertools.count()
+
+    def keep(_: bytes) -> bool:
+        if next(counted) == MOST_IN_A_POD:
+            raise TooLarge(
+                f"the pod has more than {MOST_IN_A_POD} {what}, so ipamd does not look inside it",
+                "look with `ip` in the pod's namespace",
+            )
+        return True
+
+    return keep
+
+
+def search_links(netlink: Netlink, wanted: Callable[[Link], object]) -> dict[int, Link]:
+    bodies = netlink.search(rtnl.RTM_GETLINK, bytes(_LINK.size), lambda b: wanted(Link.parse(b)))
+    return {link.ifindex: link for link in map(Link.parse, bodies)}
+
+
+def link_at(netlink: Netlink, ifindex: int) -> Link | None:
+    query = request(rtnl.RTM_GETLINK, _LINK.pack(0, 0, ifindex, 0, 0))
+    return _find_link(netlink, query) if ifindex else None
+
+
+def link_named(netlink: Netlink, name: str) -> Link | None:
+    return _find_link(netlink, requests.find_link(name=name))
+
+
+def _find_link(netlink: Netlink, query: bytes) -> Link | None:
     try:
-        netlink.get(f"look up {name}", requests.find_link(name=name))
+        return Link.parse(netlink.get("look up a link", query))
     except KernelError as error:
         if error.errno != errno.ENODEV:
             raise
-        return False
-    return True
+        return None
 
 
-def namespace_ids(netlink: Netlink) -> list[int]:
-    """The IDs (nsids) that this namespace has for others, such as those with a veth peer.
-
-    The list includes its own ID after it has dumped a namespace whose links have a peer here.
-    """
-    return [number(attributes(b, 4)[_NETNSA_NSID]) for b in netlink.dump(_RTM_GETNSID, bytes(4))]
-
-
-def ipvlans_in(netlink: Netlink, nsid: int) -> list[Link]:
-    target = struct.pack("=HHi", 8, _IFLA_TARGET_NETNSID, nsid)
+def is_local(netlink: Netlink, address: Ip) -> bool:
     try:
-        bodies = netlink.dump(rtnl.RTM_GETLINK, bytes(_LINK.size) + target)
+        route = netlink.get(f"look up {address}", requests.find_route(destination=address))
     except KernelError as error:
-        if error.errno != errno.EINVAL:  # the namespace was just deleted
+        if error.errno not in (errno.ENETUNREACH, errno.EHOSTUNREACH, errno.EINVAL, errno.EACCES):
             raise
-        return []
-    details = ((body, attributes(body, _LINK.size).get(_IFLA_LINKINFO, b"")) for body in bodies)
-    return [
-        Link.parse(body)
-        for body, info in details
-        if attributes(info, 0).get(_IFLA_INFO_KIND) == b"ipvlan\0"
-    ]
-
-
-def neighbours(netlink: Netlink, families: Collection[int]) -> frozenset[Neighbour]:
-    return frozenset(map(Neighbour.parse, _dump(netlink, rtnl.RTM_GETNEIGH, 12, families)))
+        return False  # there is no route, or one that drops packets
+    return bool(route[7] == rtnl.rt_type["local"])

@@ -1,20 +1,16 @@
 """Reads netlink notifications of changes that other programs make to nftables tables."""
 
-import ctypes
 import socket
-import struct
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 
 from pyroute2 import netlink
 
+from ipamd.datapath.netlink import socket_filter
 from ipamd.datapath.netlink.nftcode import Table
 from ipamd.datapath.netlink.sockets import messages, pending
 
 _NFTABLES_GROUP = 7
-_SO_ATTACH_FILTER = 26
-_LOAD_WORD, _JUMP_IF_EQUAL, _RETURN = 0x20, 0x15, 0x06
-_SENDER_OFFSET = 12
 
 # The argument is True if a table changed. It is False if notifications were lost, for example while
 # kube-proxy rewrote its rules, so that a table may have changed.
@@ -39,7 +35,9 @@ class TableMonitor:
         """Does not report changes that are made through the netlink socket with `own_port`."""
         self._listeners[listener] = tables
         self._own_ports.add(own_port)
-        self._ignore_own_changes()
+        # Our own changes would overflow the socket's buffer.
+        own = socket_filter.Clause(False, [socket_filter.comes_from(*self._own_ports)])
+        socket_filter.attach(self._socket, [own], otherwise=True)
         self._socket.setsockopt(
             netlink.SOL_NETLINK, netlink.NETLINK_ADD_MEMBERSHIP, _NFTABLES_GROUP
         )
@@ -76,16 +74,6 @@ class TableMonitor:
             )
             for listener in self._listeners:
                 listener(False)
-
-    def _ignore_own_changes(self) -> None:
-        """Uses a BPF socket filter, because our own changes would overflow the socket's buffer."""
-        program = [(_LOAD_WORD, 0, 0, _SENDER_OFFSET)]
-        for port in self._own_ports:
-            program += [(_JUMP_IF_EQUAL, 0, 1, socket.htonl(port)), (_RETURN, 0, 0, 0)]
-        program.append((_RETURN, 0, 0, 0xFFFFFFFF))
-        code = ctypes.create_string_buffer(b"".join(struct.pack("HBBI", *op) for op in program))
-        option = struct.pack("HP", len(program), ctypes.addressof(code))
-        self._socket.setsockopt(socket.SOL_SOCKET, _SO_ATTACH_FILTER, option)
 
 
 def _concerns(data: bytes, table: Table) -> bool:

@@ -18,7 +18,7 @@ from pyroute2.netlink import NLM_F_APPEND, NLM_F_CREATE, NLM_F_EXCL
 
 from ipamd.datapath.family import AF, Ip
 from ipamd.datapath.netlink.sockets import Netlink, attribute_list, attributes, messages, request
-from ipamd.errors import KernelError
+from ipamd.errors import KernelError, is_host_shortage
 
 INET = 1  # the family of a table for both IPv4 and IPv6
 PREROUTING, INPUT, FORWARD, OUTPUT, POSTROUTING = range(5)
@@ -262,13 +262,15 @@ class Table:
     def _find(self, netfilter: Netlink, kind: int, *fields: Attribute) -> dict[int, bytes] | None:
         try:
             return attributes(netfilter.get("read a table", self.message(kind, 0, *fields)), 4)
-        except KernelError:  # not found, or the kernel has no nftables
-            return None
+        except KernelError as error:
+            if is_host_shortage(error):
+                raise
+            return None  # not found, or the kernel has no nftables
 
     def dump(self, netfilter: Netlink, kind: int, *fields: Attribute) -> list[bytes]:
         """Filters by table here too, because the kernel does not for every kind of dump."""
-        bodies = netfilter.dump(_SUBSYSTEM << 8 | kind, self.start + encode(*fields))
-        return [body for body in bodies if self.is_named_in(body)]
+        query = self.start + encode(*fields)
+        return netfilter.dump(_SUBSYSTEM << 8 | kind, query, self.is_named_in)
 
     def is_named_in(self, body: bytes) -> bool:
         """Compares family and name. It skips the bytes between them, which hold a generation."""

@@ -5,7 +5,7 @@ from typing import Any
 from pyroute2.netlink import NLM_F_CREATE, NLM_F_EXCL, NLM_F_REPLACE, NLM_F_REQUEST, rtnl
 from pyroute2.netlink.rtnl.fibmsg import FR_ACT_GOTO, FR_ACT_NOP, FR_ACT_TO_TBL, fibmsg
 from pyroute2.netlink.rtnl.ifaddrmsg import IFA_F_NODAD, IFA_F_NOPREFIXROUTE, ifaddrmsg
-from pyroute2.netlink.rtnl.ifinfmsg import IFF_UP, ifinfmsg
+from pyroute2.netlink.rtnl.ifinfmsg import IFF_NOARP, IFF_UP, ifinfmsg
 from pyroute2.netlink.rtnl.ndmsg import NUD_PERMANENT, ndmsg
 from pyroute2.netlink.rtnl.rtmsg import rtmsg
 
@@ -85,6 +85,8 @@ def set_link(
     alias: str | None = None,
     mtu: int | None = None,
     group: int | None = None,
+    mac: bytes | None = None,
+    master: int | None = None,
 ) -> bytes:
     fields = {"index": index, "flags": IFF_UP if up else 0, "change": 0 if up is None else IFF_UP}
     return _encode(
@@ -96,7 +98,14 @@ def set_link(
         IFLA_IFALIAS=alias,
         IFLA_MTU=mtu,
         IFLA_GROUP=group,
+        IFLA_ADDRESS=mac and mac.hex(":"),
+        IFLA_MASTER=master,
     )
+
+
+@templated
+def turn_arp_on(*, index: int) -> bytes:
+    return _encode(ifinfmsg, rtnl.RTM_SETLINK, 0, {"index": index, "change": IFF_NOARP})
 
 
 @templated

@@ -4,12 +4,13 @@ pyroute2 encodes the requests (see `template`), but its sockets are too slow for
 answers ADDs. They pass each message through an event loop, and decode every attribute of a dump.
 """
 
+import contextlib
 import errno
 import fcntl
 import os
 import socket
 import struct
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import NamedTuple
 
 from pyroute2.netlink import NLM_F_DUMP, NLM_F_DUMP_INTR, NLM_F_REQUEST, NLMSG_DONE, NLMSG_ERROR
@@ -18,11 +19,12 @@ from ipamd.errors import KernelError
 
 HEADER = struct.Struct("=IHHII")
 _ATTRIBUTE = struct.Struct("=HH")
-_SOL_NETLINK, _NETLINK_CAP_ACK, _NETLINK_EXT_ACK = 270, 10, 11
+_SOL_NETLINK, _NETLINK_CAP_ACK, _NETLINK_EXT_ACK, _NETLINK_GET_STRICT_CHK = 270, 10, 11, 12
 _NLMSGERR_ATTR_MSG = 1
 # Batches are limited, because each error reply uses space in the receive buffer until it is read.
 _BATCH = 64
 _DUMP_ATTEMPTS = 50
+_SEARCH_ATTEMPTS = 3
 _SIOCGIFINDEX = 0x8933
 _IFREQ = struct.Struct("=16si20x")
 
@@ -41,10 +43,18 @@ class Refusal(NamedTuple):
     text: str
 
 
+def malformed(what: str) -> KernelError:
+    return KernelError(f"a netlink {what} is malformed", "report it, with the kernel's version")
+
+
 def messages(data: bytes) -> Iterator[Message]:
-    at = 0
-    while at < len(data):
+    at, end = 0, len(data)
+    while at < end:
+        if end - at < HEADER.size:
+            raise malformed("message")
         size, kind, flags, sequence, port = HEADER.unpack_from(data, at)
+        if not HEADER.size <= size <= end - at:
+            raise malformed("message")
         yield Message(kind, flags, sequence, port, data[at + HEADER.size : at + size])
         at += (size + 3) & ~3
 
@@ -66,19 +76,15 @@ def pending(listener: socket.socket, most: int) -> Iterator[bytes | None]:
 
 
 def attributes(body: bytes, at: int = 0) -> dict[int, bytes]:
-    found = {}
-    while at < len(body):
-        size, kind = _ATTRIBUTE.unpack_from(body, at)
-        found[kind & 0x3FFF] = body[at + 4 : at + size]
-        at += (size + 3) & ~3
-    return found
+    return dict(attribute_list(body, at))
 
 
-def attribute_list(body: bytes) -> Iterator[tuple[int, bytes]]:
+def attribute_list(body: bytes, at: int = 0) -> Iterator[tuple[int, bytes]]:
     """Like `attributes`, but for a list in which the same type can occur more than once."""
-    at = 0
-    while at < len(body):
+    while at + 4 <= len(body):
         size, kind = _ATTRIBUTE.unpack_from(body, at)
+        if size < 4:
+            raise malformed("attribute")
         yield kind & 0x3FFF, body[at + 4 : at + size]
         at += (size + 3) & ~3
 
@@ -103,6 +109,11 @@ class Netlink:
 
     def close(self) -> None:
         self.socket.close()
+
+    def ask_for_filtered_dumps(self) -> None:
+        """Before Linux 4.20 the kernel ignores a dump's filters, so callers must filter too."""
+        with contextlib.suppress(OSError):
+            self.socket.setsockopt(_SOL_NETLINK, _NETLINK_GET_STRICT_CHK, 1)
 
     def ifindex(self, name: str) -> int:
         """Returns 0 if the link does not exist. That case is slow: the kernel runs modprobe."""
@@ -140,34 +151,66 @@ class Netlink:
             raise _failure(what, _refusal(answer))
         return answer.body
 
-    def dump(self, kind: int, selector: bytes) -> list[bytes]:
+    def dump(
+        self, kind: int, selector: bytes, keep: Callable[[bytes], object] = bool
+    ) -> list[bytes]:
         """Returns the message bodies of a dump. Retries if a change interrupted the dump."""
         for _ in range(_DUMP_ATTEMPTS):
-            dumped = list(self.stream(kind, selector))
-            if not any(message.flags & NLM_F_DUMP_INTR for message in dumped):
-                return [message.body for message in dumped[:-1]]
+            kept, whole = self._dump_once(kind, selector, keep)
+            if whole:
+                return kept
         raise KernelError(
             f"{_DUMP_ATTEMPTS} netlink dumps in a row were interrupted by changes",
             "find what keeps changing links or addresses, with `ip monitor`",
             errno.EINTR,
         )
 
+    def search(self, kind: int, selector: bytes, keep: Callable[[bytes], object]) -> list[bytes]:
+        """Like `dump`, for a long list that other software may change without a pause.
+
+        An interrupted dump can skip an entry, so this joins the results of a few. An entry may
+        then be there twice, or may just have been deleted.
+        """
+        joined = []
+        for _ in range(_SEARCH_ATTEMPTS):
+            kept, whole = self._dump_once(kind, selector, keep)
+            if whole:
+                return kept
+            joined += kept
+        return joined
+
+    def bodies(self, kind: int, selector: bytes) -> Iterator[bytes]:
+        """Like `stream`, for a caller that needs only the entries."""
+        return (each.body for each in self.stream(kind, selector) if each.kind != NLMSG_DONE)
+
     def stream(self, kind: int, selector: bytes) -> Iterator[Message]:
         """Yields a dump's messages, including NLMSG_DONE. The caller must read all of them."""
         self.socket.send(request(kind, selector, NLM_F_DUMP))
         while True:
             for message in messages(self.socket.recv(65536)):
-                if message.kind == NLMSG_ERROR:
+                # NLMSG_DONE begins with the error that ended the dump, if one did.
+                if message.kind in (NLMSG_ERROR, NLMSG_DONE) and any(message.body[:4]):
                     raise _failure("list its state", _refusal(message))
                 yield message
                 if message.kind == NLMSG_DONE:
                     return
 
+    def _dump_once(
+        self, kind: int, selector: bytes, keep: Callable[[bytes], object]
+    ) -> tuple[list[bytes], bool]:
+        kept, whole = [], True
+        for message in self.stream(kind, selector):
+            whole &= not message.flags & NLM_F_DUMP_INTR
+            if message.kind != NLMSG_DONE and keep(message.body):
+                kept.append(message.body)
+        return kept, whole
+
 
 def _refusal(message: Message) -> Refusal:
     number = -struct.unpack_from("=i", message.body)[0]
     text = os.strerror(number)
-    if detail := attributes(message.body, 4 + HEADER.size).get(_NLMSGERR_ATTR_MSG):
+    request_header = HEADER.size if message.kind == NLMSG_ERROR else 0
+    if detail := attributes(message.body, 4 + request_header).get(_NLMSGERR_ATTR_MSG):
         text += ": " + detail.rstrip(b"\0").decode(errors="replace")
     return Refusal(message.sequence, number, text)
 

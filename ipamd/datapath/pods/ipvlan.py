@@ -12,7 +12,7 @@ from dataclasses import replace
 from ipamd.datapath import sysctl
 from ipamd.datapath.family import Ip
 from ipamd.datapath.namespace import PodNamespace, scratch
-from ipamd.datapath.netlink import kernel, requests
+from ipamd.datapath.netlink import kernel, nsids, requests
 from ipamd.datapath.netlink.kernel import MAIN_TABLE, Link, Snapshot
 from ipamd.datapath.netlink.sockets import Netlink
 from ipamd.datapath.pods import ipvlan_declared, ipvlan_marks, naming, veth, veth_declared
@@ -82,23 +82,24 @@ def cut(host: Netlink, pod: WiredPod) -> None:
 
 def detach(host: Netlink, allocation: Allocation) -> None:
     """Disconnects the pod from its ENIs, even if the path of its namespace is no longer valid."""
-    with contextlib.suppress(BadNamespace), PodNamespace.of(allocation) as namespace:
+    unusable = contextlib.suppress(BadNamespace, kernel.TooLarge)
+    with unusable, PodNamespace.of(allocation) as namespace:
         if _disconnect(namespace, allocation):
             return
     # From outside its namespace, a link can only be deleted, which is much slower.
-    for nsid in kernel.namespace_ids(host):
-        if links := links_of(kernel.ipvlans_in(host, nsid), allocation).values():
+    for nsid in nsids.listed(host):
+        if links := links_of(nsids.ipvlans_in(host, nsid), allocation).values():
             deletions = [requests.delete_link(index=link.ifindex, nsid=nsid) for link in links]
             host.change(f"take {allocation} off its ENI", deletions, tolerate=_NAMESPACE_GONE)
             return
 
 
-def remove_strays(host: Netlink, found: Snapshot, known: Container[Sandbox]) -> list[Allocation]:
+def remove_strays(host: Netlink, known: Container[Sandbox]) -> list[Allocation]:
     """Deletes the links of unknown sandboxes, so that new pods can use their addresses."""
     strays = []
-    for nsid in kernel.namespace_ids(host):
-        for link in kernel.ipvlans_in(host, nsid):
-            named, parent = naming.from_alias(link.alias, ""), found.links.get(link.peer)
+    for nsid in nsids.listed(host):
+        for link in nsids.ipvlans_in(host, nsid):
+            named, parent = naming.from_alias(link.alias, ""), kernel.link_at(host, link.peer)
             if named and named.sandbox not in known and parent and parent.mac == link.mac:
                 deletion = requests.delete_link(index=link.ifindex, nsid=nsid)
                 host.change(f"take {named} off its ENI", [deletion], tolerate=_NAMESPACE_GONE)
@@ -107,9 +108,7 @@ def remove_strays(host: Netlink, found: Snapshot, known: Container[Sandbox]) -> 
 
 
 def delete_pending(host: Netlink) -> None:
-    deletions = [
-        requests.delete_links(group=PENDING_DELETION, nsid=n) for n in kernel.namespace_ids(host)
-    ]
+    deletions = [requests.delete_links(group=PENDING_DELETION, nsid=n) for n in nsids.listed(host)]
     host.change("delete unused ipvlan links", deletions, tolerate=_NAMESPACE_GONE)
     veth.delete_pending(host)
 
@@ -223,12 +222,12 @@ def _route_changes(
 def _attach(host: Netlink, namespace: PodNamespace, allocation: Allocation, uplink: Uplink) -> None:
     inside, first = namespace.netlink, uplink.addresses[0]
     name = naming.ipvlan_name(allocation, first)
-    if kernel.has_link(inside, name):
+    if kernel.link_named(inside, name):
         veth.delete_pending(inside)  # a link that is pending deletion may still hold the name
-        if kernel.has_link(inside, name):
+        if kernel.link_named(inside, name):
             raise veth.name_taken(name)
     # The kernel refuses a name that exists on the host, although the link is created in the pod.
-    made = naming.spare_name("new", allocation.sandbox) if kernel.has_link(host, name) else name
+    made = naming.spare_name("new", allocation.sandbox) if kernel.link_named(host, name) else name
     parent, mtu = uplink.parent.ifindex, allocation.mtu
     creation = requests.add_ipvlan(name=made, parent=parent, netns=namespace.file, mtu=mtu)
     host.change(f"create an ipvlan link on {uplink.eni.id}", [creation])

@@ -7,6 +7,8 @@ from urllib.parse import quote, unquote
 
 from ipamd.model import Address, Allocation, Datapath, Pod, Sandbox
 
+ALIAS_PREFIX = "routed-eni/"
+
 _DIGITS = 11
 _ALIAS_FORMATS: dict[Datapath, str] = {"veth": "routed-eni/1", "ipvlan": "routed-eni/1+ipvlan"}
 _DATAPATHS = {word: datapath for datapath, word in _ALIAS_FORMATS.items()}

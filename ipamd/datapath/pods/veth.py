@@ -6,13 +6,11 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import NamedTuple
 
-from pyroute2.netlink import rtnl
-
 from ipamd.datapath import sysctl
 from ipamd.datapath.family import Ip, only
-from ipamd.datapath.namespace import PodNamespace
+from ipamd.datapath.namespace import PodNamespace, scratch
 from ipamd.datapath.netlink import kernel, requests
-from ipamd.datapath.netlink.kernel import Address, Link, Route, Rule, Snapshot
+from ipamd.datapath.netlink.kernel import Link, Route, Rule, Snapshot
 from ipamd.datapath.netlink.sockets import Netlink
 from ipamd.datapath.pods import naming, veth_declared
 from ipamd.datapath.routing import declared, drift
@@ -47,6 +45,18 @@ def wire(host: Netlink, namespace: PodNamespace, pod: WiredPod, keep_ipv6: bool)
     """After a failure, only a link that is down remains. `delete_pending` deletes it."""
     with joined(host, namespace, pod, keep_ipv6) as pair:
         return pair
+
+
+def try_out() -> None:
+    """Does in a temporary namespace what `wire` needs rights and a kernel module for."""
+    with scratch() as namespace:
+        macs = {"mac": _random_mac(), "peer_mac": _random_mac()}
+        pair = requests.add_veth(
+            name="a", peer_name="b", peer_netns=namespace.file, mtu=1500, **macs
+        )
+        namespace.netlink.change("create a veth", [pair])
+        with namespace.entered():
+            sysctl.write(*declared.forwards("a"))
 
 
 def interfaces(pod: WiredPod, pair: Ends) -> list[Interface]:
@@ -200,21 +210,6 @@ def name_taken(ifname: str) -> KernelError:
         f"the pod already has an interface named {ifname}",
         "DEL the sandbox that made it, or set CNI_IFNAME to another name",
     )
-
-
-def addresses_on(namespace: PodNamespace, ifname: str) -> list[tuple[Address, int]]:
-    """Each address of a pod's interface, with the index of that interface's peer on the host."""
-    inside = kernel.snapshot(namespace.netlink)
-    return [
-        (address, link.peer)
-        for address in inside.addresses
-        if (link := inside.links.get(address.ifindex)) and link.name == ifname
-    ]
-
-
-def is_local(namespace: PodNamespace, address: Ip) -> bool:
-    route = namespace.netlink.get(f"look up {address}", requests.find_route(destination=address))
-    return bool(route[7] == rtnl.rt_type["local"])
 
 
 def _in_main(route: Route) -> Route:

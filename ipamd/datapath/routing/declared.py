@@ -39,8 +39,10 @@ AFTER_MARKED = 1025
 TO_EXTERNAL_SERVICE = 1535
 FROM_POD = 1536
 FROM_ENI = 32765
+MAIN = 32766  # the kernel's own rule
 # The rules at these priorities work together with the rules of NAT.
 FOR_MARKS = (TO_LOCAL_NETWORK, MARKED_FOR_ENI, SNAT_EXCLUDED, MARKED, AFTER_MARKED)
+PRIORITIES = frozenset([TO_POD, *FOR_MARKS, TO_EXTERNAL_SERVICE, FROM_POD, FROM_ENI, MAIN])
 
 _LARGEST_MTU = 9001
 
@@ -48,6 +50,12 @@ _LARGEST_MTU = 9001
 class LinkUp(NamedTuple):
     ifindex: int
     mtu: int  # 0 for any
+    # An empty string stands for any.
+    name: str = ""
+    mac: str = ""
+    alias: str = ""
+    # A port of a bridge or a bond gives its packets to that. The primary ENI's link is the host's.
+    may_be_port: bool = False
 
 
 class Sysctl(NamedTuple):
@@ -74,6 +82,9 @@ class WiredPod(NamedTuple):
     eni: Eni | None  # the ENI that has its IPv4 address, if any
     eni6: Eni | None = None  # the ENI that has its IPv6 address
     uplinks: tuple[Uplink, ...] = ()  # of an ipvlan pod, if all its ENIs have links
+    # Of its host veth, if known. The pod has this MAC in a permanent neighbour entry.
+    mac: str = ""
+    alias: str = ""
 
     @classmethod
     def of(cls, allocation: Allocation, ifindex: int, holder: Callable[[Ip], Eni | None]) -> Self:
@@ -273,8 +284,13 @@ def for_handing_over(pod: WiredPod) -> list[Sysctl | Address]:
     return [loose(pod.allocation.veth), kernel.HostScopeAddress(pod.ifindex, POD_GATEWAY, 32)]
 
 
+def host_veth(pod: WiredPod) -> LinkUp:
+    """The rules of NAT and NetworkPolicy know a pod by the name of this link."""
+    return LinkUp(pod.ifindex, pod.allocation.mtu, pod.allocation.veth, pod.mac, pod.alias)
+
+
 def for_pod(pod: WiredPod) -> list[Item]:
-    items: list[Item] = [LinkUp(pod.ifindex, pod.allocation.mtu), forwards(pod.allocation.veth)]
+    items: list[Item] = [host_veth(pod), forwards(pod.allocation.veth)]
     if 6 in pod.families:
         items += [*ipv6_on(pod.allocation.veth), gateway_address(pod)]
     return [*items, *for_handing_over(pod), *pod_routes(pod), *pod_rules(pod)]
@@ -286,7 +302,7 @@ def for_eni(eni: Eni, node: Node, found: Snapshot) -> Iterator[Item]:
         yield Rule.coming_from(only(eni.address), FROM_ENI, table)
     if link is None:
         return
-    yield LinkUp(link.ifindex, node.eni_mtu)
+    yield LinkUp(link.ifindex, node.eni_mtu, may_be_port=eni.is_primary)
     yield forwards(link.name)
     # After DNAT, a pod's traffic can arrive on one ENI while its route table uses another.
     yield loose(link.name)
@@ -355,16 +371,19 @@ def _rules_for_replies(node: Node, found: Snapshot) -> Iterator[Rule]:
     for own in secondary:
         yield Rule.for_all(own.address.version, MARKED_FOR_ENI, own.table, own.mark)
     families = {own.address.version for own in secondary}
-    macs = {eni.mac for eni in (*node.enis, *node.unmanaged)}
     mark = marks.by_any_eni(node.settings.connmark)
-    for route in found.routes:
-        network, link = route.destination, found.links.get(route.ifindex)
-        if route.table != MAIN_TABLE or is_single(network) or route.family not in families:
-            continue
-        elsewhere = route.is_default or network.is_link_local
+    for route in () if found.crowded else routes_by_other_links(node, found):
+        network = route.destination
         in_vpc = any(network.network_address in cidr for cidr in node.instance.vpc_cidrs)
-        if link and link.mac not in macs and not (elsewhere or in_vpc):
+        if route.family in families and not (is_single(network) or route.is_default or in_vpc):
             yield Rule.going_to(network, TO_LOCAL_NETWORK, MAIN_TABLE)._replace(mark=mark)
+
+
+def routes_by_other_links(node: Node, found: Snapshot) -> list[Route]:
+    """The main table's routes by links that are neither ENIs nor pods' veths."""
+    enis = (found.link_with_mac(eni.mac) for eni in (*node.enis, *node.unmanaged))
+    known = {0, *(link.ifindex for link in enis if link), *(pod.ifindex for pod in node.pods)}
+    return [r for r in found.routes if r.table == MAIN_TABLE and r.ifindex not in known]
 
 
 def _without(cidr: IPv4Network, part: IPv4Network) -> list[IPv4Network]:

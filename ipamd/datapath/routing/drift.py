@@ -2,19 +2,19 @@
 
 import errno
 from collections.abc import Collection, Iterator, Sequence
+from functools import partial
 from typing import NamedTuple
 
 from ipamd.datapath import marks, sysctl
 from ipamd.datapath.family import ANYWHERE, FORWARDING, VPC_GATEWAY6, Network, is_single
 from ipamd.datapath.netlink import requests
-from ipamd.datapath.netlink.kernel import MAIN_TABLE, Address, Route, Rule, Snapshot
+from ipamd.datapath.netlink.kernel import MAIN_TABLE, Address, Link, Route, Rule, Snapshot
 from ipamd.datapath.netlink.sockets import Netlink
 from ipamd.datapath.routing import declared
 from ipamd.datapath.routing.declared import Item, LinkUp, Node, Sysctl
 from ipamd.errors import KernelError
 from ipamd.model import is_egress
 
-_MAIN_PRIORITY = 32766
 # Above what DHCP clients use, so that the host's own default route wins once it is back.
 _FALLBACK_METRIC = 32000
 _ALREADY_DONE = (errno.EEXIST, errno.ESRCH, errno.ENOENT)
@@ -38,8 +38,11 @@ def compare(node: Node, found: Snapshot) -> list[Drift]:
     wanted = declared.everything(node, found)
     if sysctl.read(FORWARDING[4]) == "0":  # setting ip_forward also sets it for every link
         wanted = {item: subject for item, subject in wanted.items() if not _is_per_link(item)}
+    # A pod that was wired while the snapshot was being read may be in it only in part.
+    unread = (pod for pod in node.pods if pod.ifindex not in found.links)
+    skipped = {item for pod in unread for item in declared.for_pod(pod)}
     return [
-        *filter(None, (missing(item, subject, found) for item, subject in wanted.items())),
+        *filter(None, (missing(i, who, found) for i, who in wanted.items() if i not in skipped)),
         *_missing_main_rules(node, found),
         *_routes_by_secondary_enis(node, found),
         *_stale_routes(node, found),
@@ -47,32 +50,54 @@ def compare(node: Node, found: Snapshot) -> list[Drift]:
     ]
 
 
-def repair(netlink: Netlink, drifts: Sequence[Drift]) -> list[tuple[Drift, str]]:
-    """Returns the drifts that could not be repaired, each with the reason."""
-    failed = []
+def repair(netlink: Netlink, drifts: Sequence[Drift]) -> tuple[list[Drift], dict[Drift, str]]:
+    """Returns the drifts that it repaired, and those that it could not, each with the reason.
+
+    One that had gone by itself is in neither.
+    """
+    failed = {}
     for drift in drifts:
         if isinstance(drift.fix, Sysctl):
             try:
                 sysctl.write(*drift.fix)
             except KernelError as error:
-                failed.append((drift, str(error)))
+                failed[drift] = str(error)
     # A link that udev has renamed meanwhile missed its sysctls, which must be set before it is up.
     drifts = [d for d in drifts if not d.link or sysctl.read(declared.forwards(d.link).name)]
     changes = [(drift, drift.fix) for drift in drifts if isinstance(drift.fix, bytes)]
-    return failed + [
-        (changes[refusal.position][0], refusal.text)
-        for refusal in netlink.attempt([fix for _, fix in changes])
-        if refusal.errno not in _ALREADY_DONE
-    ]
+    refusals = {changes[r.position][0]: r for r in netlink.attempt([fix for _, fix in changes])}
+    done = [drift for drift in drifts if drift not in refusals and drift not in failed]
+    return done, failed | {d: r.text for d, r in refusals.items() if r.errno not in _ALREADY_DONE}
+
+
+def of_link(item: LinkUp, link: Link) -> tuple[str, bytes] | None:
+    """The first thing that is wrong with a link, and the request that corrects it."""
+    change = partial(requests.set_link, index=link.ifindex)
+    if item.name not in ("", link.name):
+        # Before Linux 6.2, a link must be down to be renamed. The next comparison sets it up.
+        fix = change(False) if link.up else change(True, name=item.name)
+        return f"has been renamed from {item.name}" + " and is down" * (not link.up), fix
+    if not link.up or item.mtu not in (0, link.mtu):
+        state = f"has MTU {link.mtu}, not {item.mtu}" if link.up else "is down"
+        return state, change(True, mtu=item.mtu or None)
+    if link.master and not item.may_be_port:
+        return "is a port of a bridge, a bond or a VRF", change(None, master=0)
+    if item.mac not in ("", link.mac):
+        fix = change(None, mac=bytes.fromhex(item.mac.replace(":", "")))
+        return f"has MAC {link.mac}, not {item.mac}", fix
+    if not link.arp:
+        return "has ARP turned off", requests.turn_arp_on(index=link.ifindex)
+    if item.alias and item.alias.rstrip("\0") != link.alias:
+        return "has lost the alias that names its sandbox", change(None, alias=item.alias)
+    return None
 
 
 def missing(item: Item, subject: str, found: Snapshot) -> Drift | None:
     match item:
-        case LinkUp(ifindex, mtu) if link := found.links.get(ifindex):
-            if not link.up or mtu not in (0, link.mtu):
-                state = f"has MTU {link.mtu}, not {mtu}" if link.up else "is down"
-                fix = requests.set_link(True, index=ifindex, mtu=mtu or None)
-                return Drift("link", subject, f"link {link.name} {state}", fix, link.name)
+        case LinkUp(ifindex) if (link := found.links.get(ifindex)) and (
+            wrong := of_link(item, link)
+        ):
+            return Drift("link", subject, f"link {link.name} {wrong[0]}", wrong[1], link.name)
         case Sysctl(name, value) if (actual := sysctl.read(name)) not in (value, None):
             cause = f"{name.replace('/', '.')} is {actual}, not {value}"
             return Drift("sysctl", subject, cause, item)
@@ -113,8 +138,8 @@ def stand_in_default_routes(node: Node, found: Snapshot, families: Collection[in
 def _missing_main_rules(node: Node, found: Snapshot) -> Iterator[Drift]:
     """`ip rule flush` also deletes the kernel's own rule for the main table."""
     for family in node.in_use.families:
-        main = Rule.for_all(family, _MAIN_PRIORITY, MAIN_TABLE)
-        if not any(rule._replace(priority=_MAIN_PRIORITY) == main for rule in found.rules):
+        main = Rule.for_all(family, declared.MAIN, MAIN_TABLE)
+        if not any(rule._replace(priority=declared.MAIN) == main for rule in found.rules):
             yield Drift("rule", "the node", f"{main} is missing", main.add())
 
 

@@ -4,10 +4,12 @@ from collections.abc import Iterable
 
 from ipamd.datapath import sysctl
 from ipamd.datapath.family import FORWARDING
-from ipamd.datapath.netlink.kernel import MAIN_TABLE, Snapshot
+from ipamd.datapath.netlink.kernel import Snapshot
 from ipamd.datapath.routing import declared
 from ipamd.datapath.routing.declared import Node, Sysctl
 from ipamd.datapath.routing.drift import Drift
+
+_LOOPBACK = 1  # the index of `lo` in every namespace
 
 
 def before_change(node: Node, drifts: Iterable[Drift]) -> dict[str, str]:
@@ -35,8 +37,5 @@ def restore(former: dict[str, str], node: Node, found: Snapshot) -> dict[str, st
 
 def _routes_for_others(node: Node, found: Snapshot) -> bool:
     """Whether other links have IPv6 routes. Their software may now rely on forwarding."""
-    macs = {eni.mac for eni in (*node.enis, *node.unmanaged)}
-    pods = {pod.ifindex for pod in node.pods}
-    others = {i for i, link in found.links.items() if link.mac not in macs and link.name != "lo"}
-    routed = {r.ifindex for r in found.routes if r.family == 6 and r.table == MAIN_TABLE}
-    return bool((routed & others) - pods)
+    routes = declared.routes_by_other_links(node, found)
+    return any(route.family == 6 and route.ifindex != _LOOPBACK for route in routes)

@@ -5,13 +5,13 @@ from collections.abc import Sequence
 from functools import partial
 
 from cni import spool
-from ipamd.datapath.namespace import PodNamespace
+from ipamd.datapath.namespace import MOUNTED, PodNamespace
 from ipamd.datapath.netlink import kernel
 from ipamd.datapath.pods.interface import wirer
 from ipamd.datapath.routing import declared, drift
 from ipamd.datapath.routing.declared import WiredPod
 from ipamd.diagnose.doctor.finding import FIX, START, Finding, Results
-from ipamd.diagnose.node_snapshot import NAMESPACES, NodeSnapshot, Unknown
+from ipamd.diagnose.node_snapshot import NodeSnapshot, Unknown
 from ipamd.errors import BadNamespace
 from ipamd.model import Allocation
 
@@ -24,6 +24,14 @@ def check(node: NodeSnapshot) -> Results:
         repair = partial(_repair, node, pod)
         for fault in faults or ():
             yield Finding(str(pod.allocation), fault, f"{FIX}, or recreate the pod", repair)
+    yield from _unwired(node)
+    yield f"looked inside {len(node.sandboxes) - not_found} of {len(node.sandboxes)}"
+    if not_found:
+        yield f"the others' namespaces are not in {MOUNTED}"
+
+
+def _unwired(node: NodeSnapshot) -> Results:
+    problems = {pod["address"]: pod.get("unwired") for pod in (node.report or {}).get("pods", ())}
     for allocation in node.stored.allocations:
         sandbox = allocation.sandbox
         if allocation.address in node.pod_addresses or spool.holds(
@@ -31,7 +39,9 @@ def check(node: NodeSnapshot) -> Results:
         ):
             continue
         restart = "restart ipamd" if node.report else START
-        if _namespace_exists(allocation):
+        if problem := problems.get(str(allocation.address)):
+            yield Finding(str(allocation), problem["cause"], problem["remedy"])
+        elif _namespace_exists(allocation):
             cause = f"its veth {allocation.veth} is gone, or was never finished"
             # A running daemon remembers each veth's index, so it must be the one to create it.
             fix = None if node.report else partial(_rewire, node, allocation)
@@ -39,9 +49,6 @@ def check(node: NodeSnapshot) -> Results:
         else:
             cause = f"its sandbox is gone, and still holds {allocation.address}"
             yield Finding(str(allocation), cause, f"{restart}, which frees the address")
-    yield f"looked inside {len(node.sandboxes) - not_found} of {len(node.sandboxes)}"
-    if not_found:
-        yield f"the others' namespaces are not in {NAMESPACES}"
 
 
 def _pods(node: NodeSnapshot) -> Sequence[WiredPod]:

@@ -99,5 +99,5 @@ def _strict_unmanaged_enis(node: NodeSnapshot) -> Results:
 
 
 def _repair(node: NodeSnapshot, difference: Drift) -> None:
-    for _, reason in drift.repair(node.netlink, [difference]):
+    for reason in drift.repair(node.netlink, [difference])[1].values():
         raise KernelError(f"the kernel refused ({reason})", "look at `dmesg` and `ip link`")

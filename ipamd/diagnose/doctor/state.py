@@ -25,7 +25,10 @@ def check_daemon(node: NodeSnapshot) -> Results:
         return
     error, pool = report["last_ec2_error"], report["pool"]
     why, remedy = (f": {error['cause']}", error["remedy"]) if error else ("", _LOG)
-    if not (report["ready"] or report.get("files_problem")):  # the plugin's check names that
+    if host := report.get("host_problem"):
+        yield Finding("the node", f"an ADD would fail: {host['cause']}", host["remedy"])
+    # The checks of the plugin and of the pools name these.
+    elif not (report["ready"] or report.get("files_problem") or report["pools"][0]["trouble"]):
         yield Finding("the node", f"ipamd has no address to give yet{why}", remedy, None, EC2_GRACE)
     for waiter in report["waiting"]:
         if waiter["seconds"] > _LONG_WAIT_SECONDS and not pool["cooling"]:

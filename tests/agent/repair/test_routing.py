@@ -43,8 +43,7 @@ async def test_damage_is_repaired_and_counted(node, damage):
     near, far = await node.pod("near").add(), await node.pod("far").add()
     before, counted = routing(), repairs()
     sh(damage.format(address=far.address, veth=far.veth))
-    await until(lambda: repairs() > counted)
-    assert routing() == before
+    await until(lambda: repairs() > counted and routing() == before)
     assert near.reaches(far)
     assert far.reaches(near)
 
@@ -56,9 +55,10 @@ async def test_a_repair_that_fails_is_tried_again_later(node):
     with node.failing_request(1):
         sh(f"ip route delete {pod.address}")
         while not node.agent.routing.failures:
-            await advance_clock(0.01)
+            await advance_clock(0.001)
     await advance_clock(2)
-    assert (node.agent.routing.failures, (await pod.check()).status) == ([], 0)
+    await until(lambda: not node.agent.routing.failures)
+    assert (await pod.check()).status == 0
 
 
 async def test_a_sandbox_that_vanishes_without_a_del_is_freed(node):

@@ -103,7 +103,7 @@ async def test_after_any_calls_and_restarts_each_pod_has_its_own_working_address
             pods = [pod for pod in pods if choose.random() < 0.7]
             assert (await gc(node, *pods)).status == 0
         elif action in ("restart", "forget"):
-            for file in node.folder.glob("ipamd.db*") if action == "forget" else ():
+            for file in node.folder.glob("ipam*") if action == "forget" else ():
                 file.unlink()
             await node.start(*enis)
         listed = sorted(each["address"] for each in node.report()["pods"])
