@@ -26,7 +26,7 @@ class NoAccount(Problem):
 
 
 class Account(Client):
-    """It retries failed calls, so use it only for calls that are safe to repeat."""
+    """It retries failed calls. Use `call_once` for one that is not safe to repeat."""
 
     def __init__(self, region: str, instance_role: bool) -> None:
         names = (_METADATA, f"{_METADATA}_MODE", "AWS_EC2_ENDPOINT")
@@ -36,21 +36,31 @@ class Account(Client):
         # By default botocore asks the metadata address, where anybody could answer on a laptop's
         # network. Only this variable turns off all of botocore's requests to it.
         os.environ[_NO_METADATA] = str(not on_instance).lower()
+        self.metadata_endpoint = settings.metadata_endpoint if on_instance else None
         try:
-            self.region = _region(region, settings.metadata_endpoint if on_instance else None)
+            self.region = _region(region, self.metadata_endpoint)
             super().__init__(self.region, settings.ec2_endpoint)
         except BotoCoreError as error:
             raise Problem(str(error), "check AWS_PROFILE and the AWS configuration file") from None
 
     def call(self, action: str, **parameters: Any) -> dict[str, Any]:
+        return self._call(action, parameters, tries_if_uncertain=3)
+
+    def call_once(self, action: str, **parameters: Any) -> dict[str, Any]:
+        """Repeats the call only if it was throttled, and so had no effect."""
+        return self._call(action, parameters, tries_if_uncertain=1)
+
+    def _call(
+        self, action: str, parameters: dict[str, Any], tries_if_uncertain: int
+    ) -> dict[str, Any]:
         failures = 0
         while True:
             try:
                 return super().call(action, **parameters)
             except Ec2Error as error:
                 failures += 1
-                # Throttling ends if we wait. A call with an unknown result gets two retries.
-                most = _ATTEMPTS if error.code == THROTTLED else 3 if error.uncertain else 1
+                most = tries_if_uncertain if error.uncertain else 1
+                most = _ATTEMPTS if error.code == THROTTLED else most  # that ends if we wait
                 if failures >= most:
                     raise _operator_error(action, error) from None
             time.sleep(min(0.25 * 2**failures, _LONGEST_PAUSE) * random.uniform(0.5, 1))

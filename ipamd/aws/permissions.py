@@ -15,7 +15,7 @@ from ipamd.errors import DENIED, Ec2Error
 from ipamd.model import Eni, Instance, Ownership, Place
 
 # In the range that RFC 6666 sets aside for discarded traffic, so it is in no subnet.
-_NOBODYS_PREFIX6 = "100::/80"
+NOBODYS_PREFIX6 = "100::/80"
 
 _Probes = dict[str, Callable[[], object]]
 
@@ -122,7 +122,7 @@ def _assigning(client: Client, settings: Settings, eni: Eni) -> _Probes:
         router = {"PrivateIpAddresses": [str(eni.subnet.gateway)]}
         named |= {"AssignPrivateIpAddresses": router, "UnassignPrivateIpAddresses": router}
     if settings.ipv6:
-        named["AssignIpv6Addresses"] = {"Ipv6Prefixes": [_NOBODYS_PREFIX6]}
+        named["AssignIpv6Addresses"] = {"Ipv6Prefixes": [NOBODYS_PREFIX6]}
     return {
         action: partial(client.call, action, NetworkInterfaceId=eni.id, **what)
         for action, what in named.items()

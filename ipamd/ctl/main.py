@@ -9,7 +9,7 @@ from typing import Annotated
 import typer
 
 from ipamd import __version__
-from ipamd.ctl import cleanup, iam, max_pods, migration, node, plan, subnets
+from ipamd.ctl import cleanup, iam, max_pods, migration, node, plan, subnets, verify_ec2
 from ipamd.errors import Problem
 
 app = typer.Typer(
@@ -19,7 +19,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for _module in (node, migration, max_pods, plan, subnets, iam, cleanup):
+for _module in (node, migration, max_pods, plan, subnets, iam, cleanup, verify_ec2):
     app.add_typer(_module.app)
 if find_spec("ipamd.lab"):  # the image has no lab
     from ipamd.ctl import lab

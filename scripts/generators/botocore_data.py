@@ -12,6 +12,7 @@ import botocore
 from botocore.loaders import Loader
 
 from ipamd.aws import ec2, instance_types, subnet_usage, teardown
+from ipamd.aws.contract import trial
 
 _FOLDER = Path("ipamd/aws/data")
 _ACTIONS = {
@@ -20,6 +21,7 @@ _ACTIONS = {
     *subnet_usage.ACTIONS,
     *instance_types.ACTIONS,
     *teardown.ACTIONS,
+    *trial.ACTIONS,
 }
 _SERVICES = ("ec2", "sts")  # STS is for a service account's role
 
