@@ -55,11 +55,15 @@ def group(vpc):
 
 @pytest.fixture
 def launch(lab, vpc):  # `vpc`, so that nodes go before the subnets and groups that they use
-    """Launches a node. Keyword arguments in capitals are its daemon's settings."""
+    """Launches a node. Keyword arguments in capitals are its daemon's settings.
+
+    Those in lower case are for `Lab.add_node`.
+    """
     nodes = []
 
     def launch(instance_type="t3.small", start=True, **env):
-        nodes.append(LabNode(lab, instance_type, {k: str(v) for k, v in env.items()}))
+        options = {name: env.pop(name) for name in list(env) if name.islower()}
+        nodes.append(LabNode(lab, instance_type, {k: str(v) for k, v in env.items()}, **options))
         if start:
             nodes[-1].start()
         return nodes[-1]

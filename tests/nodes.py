@@ -92,9 +92,9 @@ class Sandbox:
 
 
 class LabNode:
-    def __init__(self, lab, instance_type, env):
+    def __init__(self, lab, instance_type, env, **options):
         self.lab = lab
-        made = lab.add_node(instance_type, env, start_daemon=False)
+        made = lab.add_node(instance_type, env, start_daemon=False, **options)
         self.name, self.instance_id = made.name, made.instance_id
         self.address, self.primary_eni = made.address, made.primary_eni
         self.address6 = made.address6

@@ -42,7 +42,7 @@ class Vpc(ExitStack):
             association = added["CidrBlockAssociation"]["AssociationId"]
             self.callback(self._disassociate, association)
         others = self._ec2("DescribeSubnets", Filters=_where("vpc-id", self.id))["Subnets"]
-        used = [IPv4Network(other["CidrBlock"]) for other in others]
+        used = [IPv4Network(other["CidrBlock"]) for other in others if other.get("CidrBlock")]
         used6 = [block for other in others for block in _ipv6_blocks(other)]
         # From the top, clear of the low blocks that tests name themselves.
         cidr = _last_free(SECONDARY_CIDR if secondary else VPC_CIDR, size, used)
@@ -79,7 +79,11 @@ class Vpc(ExitStack):
 
     def _disassociate(self, association):
         subnets = self._ec2("DescribeSubnets", Filters=_where("vpc-id", self.id))["Subnets"]
-        if not any(IPv4Network(each["CidrBlock"]).overlaps(SECONDARY_CIDR) for each in subnets):
+        if not any(
+            IPv4Network(each["CidrBlock"]).overlaps(SECONDARY_CIDR)
+            for each in subnets
+            if each.get("CidrBlock")
+        ):
             self._ec2("DisassociateVpcCidrBlock", AssociationId=association)
 
     def _delete_group(self, group):

@@ -11,13 +11,14 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from ipamd import metrics
 from ipamd.agent.features import Features
 from ipamd.agent.sandboxes import recovery
 from ipamd.agent.sandboxes.recovery import Recovered
 from ipamd.agent.wakeup import now
 from ipamd.aws.client import Client
 from ipamd.aws.ec2 import Ec2
-from ipamd.aws.metadata import Metadata
+from ipamd.aws.metadata import Metadata, UnreadableMetadata
 from ipamd.config import Settings
 from ipamd.datapath.netlink.sockets import Netlink
 from ipamd.errors import Ec2Error, MetadataError
@@ -125,15 +126,21 @@ def address_table(stored: Stored, recovered: Recovered, settings: Settings) -> A
 
 
 async def _ask_metadata(metadata: Metadata, record: NodeRecord | None) -> Instance:
-    for failures in range(1, _METADATA_ATTEMPTS):
+    """Gives up only if nothing answers, which means that this is no EC2 instance."""
+    failures = silences = 0
+    while True:
         try:
             return await asyncio.to_thread(metadata.instance)
         except MetadataError as error:
-            log.warning("%s", error)
+            silences = 0 if isinstance(error, UnreadableMetadata) else silences + 1
+            if silences == _METADATA_ATTEMPTS:
+                raise
+            metrics.ERRORS.labels("metadata").inc()
+            log.log(logging.DEBUG if failures else logging.WARNING, "%s", error)
             if record:
                 return record.instance
-            await asyncio.sleep(pause(failures, random.random()))
-    return await asyncio.to_thread(metadata.instance)
+        failures += 1
+        await asyncio.sleep(pause(failures, random.random()))
 
 
 async def _connect_to_ec2(settings: Settings, instance: Instance) -> Ec2:

@@ -6,6 +6,7 @@ import socket
 import threading
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from ipaddress import IPv4Interface, IPv6Interface
 from pathlib import Path
 from typing import Any
@@ -17,14 +18,17 @@ from ipamd.lab.kubernetes.services import administrator
 from ipamd.lab.mounts import SANDBOXES
 from ipamd.lab.router import Router
 from ipamd.lab.runtime import pod_config
+from ipamd.lab.service_account import ServiceAccount
 from ipamd.lab.spec import (
     CONTROL_PLANE,
     CONTROL_PLANE_ADDRESS,
+    CONTROL_PLANE_ADDRESS6,
     INTERNET_ADDRESS,
     INTERNET_ADDRESS6,
     PEER_ADDRESS,
     PEER_ADDRESS6,
     SERVICES_ADDRESS,
+    SERVICES_ADDRESS6,
     LabSpec,
     Node,
     NoKubernetes,
@@ -35,7 +39,10 @@ from ipamd.lab.spec import (
 _EXTERNAL = {
     "internet": (IPv4Interface((INTERNET_ADDRESS, 24)), IPv6Interface((INTERNET_ADDRESS6, 64))),
     "peer": (IPv4Interface((PEER_ADDRESS, 16)), IPv6Interface((PEER_ADDRESS6, 64))),
-    CONTROL_PLANE: (IPv4Interface((CONTROL_PLANE_ADDRESS, 24)), None),
+    CONTROL_PLANE: (
+        IPv4Interface((CONTROL_PLANE_ADDRESS, 24)),
+        IPv6Interface((CONTROL_PLANE_ADDRESS6, 64)),
+    ),
 }
 _PODS_AT_ONCE = 256
 _NOT_WITH_KUBERNETES = ("add_node", "remove_node", "daemon_start", "daemon_stop", "daemon_kill")
@@ -49,6 +56,7 @@ class RunningLab:
         self._nodes_lock = threading.Lock()
         self._instances: dict[str, instance.Instance] = {}
         self._external: dict[str, Host] = {}
+        self._accounts: dict[str, ServiceAccount] = {}  # by node
         with ThreadPoolExecutor(1) as background:
             # Loading moto takes seconds, so make the namespaces meanwhile.
             making = background.submit(self._make_hosts)
@@ -61,9 +69,10 @@ class RunningLab:
                 spec.seed,
                 self._router.set_rules,
             )
-        self._aws = environment.aws(*self._cloud.serve(str(SERVICES_ADDRESS)))
+        self._aws = self._serve(str(SERVICES_ADDRESS))
+        self._aws6 = self._serve(str(SERVICES_ADDRESS6))
         for host in making.result():
-            self._launch(host, spec.instance_type, {})
+            self._launch(host, spec, {})
 
     def operations(self) -> Mapping[str, Callable[..., object]]:
         """What clients may ask for, by name."""
@@ -100,6 +109,9 @@ class RunningLab:
             operations |= dict.fromkeys(_NOT_WITH_KUBERNETES, _refuse)
         return operations
 
+    def _serve(self, address: str) -> dict[str, str]:
+        return environment.aws(*self._cloud.serve(address), self._cloud.serve_sts(address))
+
     def _make_hosts(self) -> list[Host]:
         for name, (address, address6) in _EXTERNAL.items():
             if name != CONTROL_PLANE or self._spec.kubernetes:
@@ -107,18 +119,27 @@ class RunningLab:
                 self._router.connect_external(self._external[name], address, address6)
         return [Host(f"node-{n + 1}", self._keep) for n in range(self._spec.nodes)]
 
-    def _launch(self, host: Host, instance_type: str, env: Mapping[str, str]) -> Node:
-        primary = self._cloud.launch(instance_type)
-        booted = instance.boot(host, primary, self._router, {**self._aws, **self._spec.env, **env})
+    def _launch(self, host: Host, spec: LabSpec, env: Mapping[str, str]) -> Node:
+        primary = self._cloud.launch(spec.instance_type, spec.ipv6_only)
+        aws = self._aws6 if spec.ipv6_only else self._aws
+        if spec.role_from:
+            self._accounts[host.name] = account = ServiceAccount(
+                self._cloud.identity, host, primary.instance_id, spec.role_from, spec.token_seconds
+            )
+            aws = aws | account.env
+        booted = instance.boot(host, primary, self._router, {**aws, **spec.env, **env})
         self._instances[host.name] = booted
         return booted.node
 
-    def _add_node(self, instance_type: str | None, env: Mapping[str, str]) -> Node:
+    def _add_node(self, env: Mapping[str, str], **changes: Any) -> Node:
+        """`changes` are fields of LabSpec. None keeps the lab's value."""
+        given = {name: value for name, value in changes.items() if value is not None}
+        spec = replace(self._spec, **given)
         with self._nodes_lock:
             names = (f"node-{n}" for n in itertools.count(1))
             host = Host(next(name for name in names if name not in self._instances), self._keep)
             try:
-                return self._launch(host, instance_type or self._spec.instance_type, env)
+                return self._launch(host, spec, env)
             except BaseException:
                 host.close()
                 raise
@@ -129,6 +150,8 @@ class RunningLab:
             del self._instances[node]
             leaving.daemon.stop(signal.SIGKILL)
             self._router.disconnect_instance(leaving.node.instance_id)
+            if account := self._accounts.pop(node, None):
+                account.close()
             leaving.host.close()
             self._cloud.admin("TerminateInstances", {"InstanceIds": [leaving.node.instance_id]})
 
@@ -145,7 +168,7 @@ class RunningLab:
                 raise NoKubernetes
             return self._external[target], None, self._aws | administrator()
         if target in self._external:
-            return self._external[target], None, self._aws
+            return self._external[target], None, self._aws6 if self._spec.ipv6_only else self._aws
         node, slash, pod = target.partition("/")
         found = self._instance(node)
         if not slash:
@@ -155,7 +178,7 @@ class RunningLab:
             raise Problem(
                 f"{node} has no pod {pod}", f"add it with `ipamctl lab pod add {node} {pod}`"
             )
-        return found.host, pod, self._aws
+        return found.host, pod, self._aws if found.node.address.version == 4 else self._aws6
 
     def _locate(self, target: str) -> dict[str, Any]:
         host, pod, env = self._resolve(target)

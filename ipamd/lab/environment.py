@@ -118,10 +118,11 @@ def inherited(lab_variables: Mapping[str, str]) -> dict[str, str]:
     return {**env, **lab_variables, "PATH": path}
 
 
-def aws(ec2_url: str, metadata_url: str) -> dict[str, str]:
+def aws(ec2_url: str, metadata_url: str, sts_url: str) -> dict[str, str]:
     return {
         "AWS_ENDPOINT_URL": ec2_url,
         "AWS_ENDPOINT_URL_EC2": ec2_url,
+        "AWS_ENDPOINT_URL_STS": sts_url,
         "AWS_EC2_METADATA_SERVICE_ENDPOINT": metadata_url,
         "AWS_CONFIG_FILE": os.devnull,
         "AWS_SHARED_CREDENTIALS_FILE": os.devnull,

@@ -7,7 +7,7 @@
 import socket as sockets
 import subprocess
 from collections.abc import Iterable, Mapping
-from ipaddress import IPv4Address, IPv6Address
+from ipaddress import IPv6Address, ip_address
 from pathlib import Path
 from typing import Any, cast
 
@@ -15,7 +15,7 @@ from cni.grpc import is_serving
 from ipamd.lab import control, entry, environment, traffic
 from ipamd.lab.folder import StateFolder
 from ipamd.lab.mounts import DAEMON_SOCKET
-from ipamd.lab.spec import Address, Node, PodResult
+from ipamd.lab.spec import Address, Node, PodResult, RoleSource
 
 Env = Mapping[str, str]
 
@@ -41,9 +41,25 @@ class LabHandle:
         return {fields["name"]: _node(fields) for fields in self._request("nodes")}
 
     def add_node(
-        self, instance_type: str | None = None, env: Env | None = None, start_daemon: bool = True
+        self,
+        instance_type: str | None = None,
+        env: Env | None = None,
+        start_daemon: bool = True,
+        *,
+        role_from: RoleSource | None = None,
+        token_seconds: float | None = None,
+        ipv6_only: bool | None = None,
     ) -> Node:
-        node = _node(self._request("add_node", instance_type=instance_type, env=dict(env or {})))
+        """What is not given is as in the lab's LabSpec."""
+        fields = self._request(
+            "add_node",
+            env=dict(env or {}),
+            instance_type=instance_type or None,
+            role_from=role_from,
+            token_seconds=token_seconds,
+            ipv6_only=ipv6_only,
+        )
+        node = _node(fields)
         if start_daemon:
             try:
                 self.daemon_start(node.name)
@@ -214,5 +230,5 @@ class LabHandle:
 
 
 def _node(fields: dict[str, Any]) -> Node:
-    address, address6 = IPv4Address(fields.pop("address")), IPv6Address(fields.pop("address6"))
+    address, address6 = ip_address(fields.pop("address")), IPv6Address(fields.pop("address6"))
     return Node(address=address, address6=address6, **fields)

@@ -28,11 +28,16 @@ def boot(host: Host, primary: Port, router: Router, env: Mapping[str, str]) -> I
     [address6] = (block.network_address for block in primary.ipv6_blocks)
     # An instance has finished duplicate address detection long before anything runs on it.
     host.call(lambda: set_sysctl(f"ipv6/conf/{link}/accept_dad", 0))
+    ipv4 = []
+    if primary.subnet:
+        ipv4 = [
+            f"address add {primary.primary_address}/{primary.subnet.prefixlen} dev {link}",
+            f"route add default via {gateway(primary)} dev {link}",
+        ]
     host.configure(
         [
             f"link set {link} mtu {MTU} up",
-            f"address add {primary.primary_address}/{primary.subnet.prefixlen} dev {link}",
-            f"route add default via {gateway(primary)} dev {link}",
+            *ipv4,
             f"address add {address6}/128 dev {link} nodad",
             f"route add ::/0 via {GATEWAY6} dev {link}",
         ]
@@ -43,5 +48,6 @@ def boot(host: Host, primary: Port, router: Router, env: Mapping[str, str]) -> I
         "MY_NODE_NAME": host.name,
         **env,
     }
-    node = Node(host.name, primary.instance_id, primary.primary_address, primary.eni_id, address6)
+    address = primary.primary_address or address6
+    node = Node(host.name, primary.instance_id, address, primary.eni_id, address6)
     return Instance(node, host, env, Runtime(host), Daemon(host, env))

@@ -19,7 +19,7 @@ from ipamd.lab.cloud import GroupRules, Port
 from ipamd.lab.firewall import Firewall
 from ipamd.lab.host import Host, run_ip
 from ipamd.lab.kernel import set_loopback_up, set_sysctl
-from ipamd.lab.spec import GATEWAY6, INTERNET_ADDRESS, MTU, SERVICES_ADDRESS
+from ipamd.lab.spec import GATEWAY6, INTERNET_ADDRESS, MTU, SERVICES_ADDRESS, SERVICES_ADDRESS6
 
 log = logging.getLogger(__name__)
 
@@ -34,8 +34,8 @@ def udev_name(device: int) -> str:
     return f"ens{5 + device}"
 
 
-def gateway(port: Port) -> IPv4Address:
-    return port.subnet[1]
+def gateway(port: Port) -> IPv4Address | None:
+    return port.subnet[1] if port.subnet else None
 
 
 @dataclass(frozen=True)
@@ -47,10 +47,12 @@ class _EniLink:
 
     def routes(self) -> set[str]:
         port = self.port
+        routes = {f"{block} via {_ENI_HOP6} dev {self.link}" for block in port.ipv6_blocks}
+        if port.primary_address is None:
+            return routes
         # Nodes answer no ARP for their pods, so all goes to the ENI's MAC, as it does on AWS.
         hop = f"via {port.primary_address} dev {self.link} onlink"
-        routes = {f"{block} {hop}" for block in (port.primary_address, *port.blocks)}
-        routes |= {f"{block} via {_ENI_HOP6} dev {self.link}" for block in port.ipv6_blocks}
+        routes |= {f"{block} {hop}" for block in (port.primary_address, *port.blocks)}
         if port.device == 0:
             routes.add(f"{port.primary_address} {hop} table {_INTERNET_TABLE}")
         return routes
@@ -80,6 +82,7 @@ class Router:
         run_ip(
             [
                 f"address add {SERVICES_ADDRESS}/32 dev lo",
+                f"address add {SERVICES_ADDRESS6}/128 dev lo nodad",
                 "route add blackhole default",
                 "route add blackhole ::/0",
                 f"route add blackhole default table {_INTERNET_TABLE}",
@@ -87,26 +90,23 @@ class Router:
             ]
         )
 
-    def connect_external(
-        self, host: Host, address: IPv4Interface, address6: IPv6Interface | None
-    ) -> None:
+    def connect_external(self, host: Host, address: IPv4Interface, address6: IPv6Interface) -> None:
         """Connect a host that is outside the VPC."""
         first = address.network[1]
         here = [
             f"link add {host.name} index {next(self._indexes)} mtu {MTU} up "
             f"type veth peer name eth0 mtu {MTU} netns {host.pid}",
             f"address add {first}/{address.network.prefixlen} dev {host.name}",
+            f"address add {GATEWAY6}/64 dev {host.name} nodad",
+            f"route add {address6.network} dev {host.name}",
         ]
         there = [
             "link set eth0 up",
             f"address add {address} dev eth0",
             f"route add default via {first}",
+            f"address add {address6} dev eth0 nodad",
+            f"route add ::/0 via {GATEWAY6} dev eth0",
         ]
-        if address6:
-            here.append(f"address add {GATEWAY6}/64 dev {host.name} nodad")
-            here.append(f"route add {address6.network} dev {host.name}")
-            there.append(f"address add {address6} dev eth0 nodad")
-            there.append(f"route add ::/0 via {GATEWAY6} dev eth0")
         run_ip(here)
         host.configure(there)
 
@@ -142,7 +142,7 @@ class Router:
         additions: list[str] = []
         self._firewall.number_ports([*wanted.values(), *(eni.port for eni in self._links.values())])
         # A deleted subnet's gateway may be an ordinary address of a later subnet.
-        gateways = {gateway(port) for port in wanted.values()}
+        gateways = set(filter(None, map(gateway, wanted.values())))
         removals += (f"address delete {each}/32 dev lo" for each in self._gateways - gateways)
         additions += (f"address replace {each}/32 dev lo" for each in gateways - self._gateways)
         self._gateways = gateways
@@ -187,9 +187,11 @@ class Router:
             f"link add {eni.link} index {index} group {self._firewall.number(port)} "
             f"mtu {MTU} up type veth "
             f"peer name {name} address {port.mac} netns {self._hosts[port.instance_id].pid}",
-            f"neighbour add {port.primary_address} lladdr {port.mac} dev {eni.link}",
             f"address add {GATEWAY6}/64 dev {eni.link} nodad",
-            f"neighbour add {_ENI_HOP6} lladdr {port.mac} dev {eni.link}",
+            *(
+                f"neighbour add {address} lladdr {port.mac} dev {eni.link}"
+                for address in filter(None, (port.primary_address, _ENI_HOP6))
+            ),
         ]
 
     def _finish_link(self, eni: _EniLink) -> None:

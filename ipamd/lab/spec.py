@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from ipaddress import IPv4Address, IPv4Network, IPv6Address, ip_interface
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 from ipamd.errors import Problem
 
@@ -16,15 +16,19 @@ INTERNET_ADDRESS6 = IPv6Address("2001:db8:ffff::10")
 PEER_ADDRESS6 = IPv6Address("2001:db8:1::10")
 GATEWAY6 = IPv6Address("fe80:ec2::1")
 SERVICES_ADDRESS = IPv4Address("192.0.2.1")
-"""Where EC2 and instance metadata listen."""
+"""Where EC2, STS and instance metadata listen."""
+SERVICES_ADDRESS6 = IPv6Address("2001:db8:ec2::1")
 
 CONTROL_PLANE = "control-plane"
 CONTROL_PLANE_ADDRESS = IPv4Address("10.2.0.10")
+CONTROL_PLANE_ADDRESS6 = IPv6Address("2001:db8:2::10")
 API_PORT = 6443
 API_SERVER = f"https://{CONTROL_PLANE_ADDRESS}:{API_PORT}"
+API_SERVER6 = f"https://[{CONTROL_PLANE_ADDRESS6}]:{API_PORT}"
 SERVICE_CIDR = IPv4Network("172.20.0.0/16")
 ProxyMode = Literal["iptables", "nftables"]
 Latency = Literal["realistic", "none"]
+RoleSource = Literal["irsa", "pod-identity"]
 
 MTU = 9001
 MAX_NODES = 32
@@ -55,12 +59,25 @@ class LabSpec:
     seed: int = 0
     kubernetes: bool = False
     kube_proxy: ProxyMode = "iptables"
+    role_from: RoleSource | None = None  # if None, the daemons use their instance's role
+    token_seconds: float = 3600
+    ipv6_only: bool = False  # the nodes' subnet has no IPv4
 
     def __post_init__(self) -> None:
         if not 0 <= self.nodes <= MAX_NODES:
             raise Problem(f"a lab cannot have {self.nodes} nodes", f"ask for at most {MAX_NODES}")
         if self.kubernetes and not self.nodes:
             raise Problem("no node can join a lab's Kubernetes later", "ask for at least one")
+        if self.role_from not in (None, *get_args(RoleSource)) or self.token_seconds < 1:
+            raise Problem(
+                f"the lab has no role from {self.role_from} with tokens of {self.token_seconds} s",
+                "ask for irsa or pod-identity, and for 1 s or more",
+            )
+        if self.kubernetes and self.role_from:
+            raise Problem(
+                "the lab's Kubernetes has no webhook for IRSA or Pod Identity",
+                "use them in a lab without Kubernetes",
+            )
         if self.subnet_size not in SUBNET_SIZES:
             raise Problem(
                 f"EC2 has no /{self.subnet_size} subnets",
@@ -74,7 +91,7 @@ class Node:
 
     name: str
     instance_id: str
-    address: IPv4Address
+    address: Address  # IPv4, unless the node is IPv6-only
     primary_eni: str
     address6: IPv6Address
 

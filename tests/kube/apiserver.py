@@ -20,6 +20,7 @@ RBAC = "/apis/rbac.authorization.k8s.io/v1"
 class Host(NamedTuple):
     name: str
     address: object
+    address6: object = None
 
 
 class ApiServer:
@@ -28,13 +29,14 @@ class ApiServer:
         self._lab = lab
         self._folder = folder
         self._host = host or lab.add_node("t3.small", start_daemon=False)
+        self.address6 = self._host.address6
         self._start_seconds = start_seconds
         self.admin_token = secrets.token_hex(16)
         self._tls = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
         self._tls.load_verify_locations(cadata=self.authority.pem)
         (folder / "ca.crt").write_text(self.authority.pem)
         (folder / "tokens").write_text(f"{self.admin_token},admin,admin,system:masters\n")
-        self.authority.issue("server").write(folder, "server")
+        self.authority.issue("server", address=self.address6).write(folder, "server")
         self._etcd = self._spawn("etcd", "--data-dir=/run/etcd")
         self.start()
 

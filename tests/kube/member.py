@@ -67,10 +67,9 @@ class Member:
         self.node.start(
             wait,
             MY_NODE_NAME=self.name,
-            KUBERNETES_SERVICE_HOST="127.0.0.1",
             KUBERNETES_SERVICE_PORT=PORT,
             AWS_VPC_K8S_CNI_LOGLEVEL="DEBUG",
-            **settings,
+            **{"KUBERNETES_SERVICE_HOST": "127.0.0.1"} | settings,
         )
         if watching:
             eventually(lambda: self.lists("nodes") > lists[0] and self.lists("pods") > lists[1])

@@ -30,13 +30,17 @@ class Authority:
         self._key = rsa.generate_private_key(65537, rsa_bits) if rsa_bits else _new_key()
         self.pem = (parent or self)._sign(name, self._key, 86400, x509.BasicConstraints(True, None))
 
-    def issue(self, name, seconds=86400, host=None):
-        """Good for a client of that name, and for a server at `host`, or else at 127.0.0.1."""
+    def issue(self, name, seconds=86400, host=None, address=None):
+        """Good for a client of that name, and for a server at `host`, or else at 127.0.0.1.
+
+        `address` is one more of the server's.
+        """
         key = _new_key()
         server = x509.DNSName(host) if host else x509.IPAddress(IPv4Address("127.0.0.1"))
         form = serialization.PrivateFormat.TraditionalOpenSSL
         private = key.private_bytes(PEM, form, serialization.NoEncryption())
-        certificate = self._sign(name, key, seconds, x509.SubjectAlternativeName([server]))
+        names = [server, x509.IPAddress(address)] if address else [server]
+        certificate = self._sign(name, key, seconds, x509.SubjectAlternativeName(names))
         return Pair(certificate, private.decode())
 
     def _sign(self, name, key, seconds, extension):

@@ -9,7 +9,7 @@ import typer
 from ipamd.ctl.lab import demo, faults, pods, programs
 from ipamd.ctl.lab.options import Env, NodeName, example, running_lab, variables
 from ipamd.ctl.output import Format, Output, show, table
-from ipamd.lab.spec import MAX_NODES, SUBNET_SIZES, LabSpec, Latency, ProxyMode
+from ipamd.lab.spec import MAX_NODES, SUBNET_SIZES, LabSpec, Latency, ProxyMode, RoleSource
 
 if TYPE_CHECKING:
     from ipamd.lab.client import Lab
@@ -49,6 +49,15 @@ def up(
     kube_proxy: Annotated[
         ProxyMode | None, typer.Option(help="With --kubernetes, its mode: iptables unless given.")
     ] = None,
+    ipv6_only: Annotated[
+        bool, typer.Option("--ipv6-only", help="Put the nodes in a subnet that has no IPv4.")
+    ] = False,
+    role_from: Annotated[
+        RoleSource | None, typer.Option(help="Give the daemons a service account's role.")
+    ] = None,
+    token_seconds: Annotated[
+        int, typer.Option(min=1, help="With --role-from, how long a token lasts.")
+    ] = 3600,
     output: Output = Format.TEXT,
 ) -> None:
     """Start a lab and leave it running. Returns when every node can serve an ADD."""
@@ -65,6 +74,9 @@ def up(
         daemons,
         kubernetes=kubernetes,
         kube_proxy=kube_proxy or "iptables",
+        ipv6_only=ipv6_only,
+        role_from=role_from,
+        token_seconds=token_seconds,
     )
     _print_status(Lab.up(spec, detach=True), output)
 

@@ -66,7 +66,7 @@ def subnet_of(found: Document) -> Subnet:
         id=found["SubnetId"],
         vpc_id=found["VpcId"],
         zone=found["AvailabilityZone"],
-        cidr=IPv4Network(found["CidrBlock"], strict=False),
+        cidr=IPv4Network(found["CidrBlock"], strict=False) if found.get("CidrBlock") else None,
         ipv6_cidr=IPv6Network(ipv6[0]) if ipv6 else None,
     )
 
@@ -148,10 +148,7 @@ class Account:
         return found[0]
 
     def subnet(self, subnet_id: str) -> Subnet:
-        found = self.call("DescribeSubnets", {"SubnetIds": [subnet_id]})["Subnets"][0]
-        if not found.get("CidrBlock"):
-            raise ApiError("UnsupportedOperation", "The lab has no ENIs in IPv6-only subnets.")
-        return subnet_of(found)
+        return subnet_of(self.call("DescribeSubnets", {"SubnetIds": [subnet_id]})["Subnets"][0])
 
     def vpc_blocks(self, vpc_id: str) -> VpcBlocks:
         vpc = self.resource(vpc_id)

@@ -11,7 +11,7 @@ from ipamd.lab.cloud.inventory import Inventory
 from ipamd.lab.cloud.model import ZONE, ApiError, Attachment, Call, Document, Instance
 
 _OF_THE_PRIMARY_ENI = ("PrivateIpAddress", "Ipv6AddressCount", "Ipv6Addresses")
-_NOT_IN_AN_INSTANCE = ("AvailabilityZone", "RequesterManaged", "TagSet")
+_NOT_IN_AN_INSTANCE = ("AvailabilityZone", "Ipv6Native", "RequesterManaged", "TagSet")
 
 
 def check_required(inventory: Inventory, call: Call) -> None:
@@ -52,6 +52,11 @@ def _run_instances(inventory: Inventory, call: Call) -> Document:
         },
     )
     placed = {"SubnetId": eni.subnet.id, "PrivateIpAddress": str(eni.primary_address)}
+    if eni.primary_address is None:
+        # moto needs an IPv4 address for each instance. `_with_enis` hides it.
+        home = inventory.node_subnet
+        [address] = inventory.space(home).choose_addresses(1)
+        placed = {"SubnetId": home.id, "PrivateIpAddress": str(address.network_address)}
     params = {name: value for name, value in params.items() if name not in _OF_THE_PRIMARY_ENI}
     reservation = inventory.account.run_instance({**params, **placed, "MaxCount": 1})
     instance_id = reservation["Instances"][0]["InstanceId"]
@@ -89,8 +94,14 @@ def _with_enis(inventory: Inventory, reservation: Document) -> Document:
             for name in ("InstanceId", "InstanceOwnerId"):
                 document["Attachment"].pop(name, None)
             for name in _NOT_IN_AN_INSTANCE:
-                del document[name]
+                document.pop(name, None)
         profile = {"Arn": f"arn:aws:iam::{inventory.account.id}:instance-profile/node"}
+        running = inventory.instances.get(instance["InstanceId"])
+        if running and running.subnet.cidr is None:
+            instance = {
+                k: v for k, v in instance.items() if not k.startswith(("Private", "Public"))
+            }
+            instance["SubnetId"] = running.subnet.id
         instances.append(instance | {"NetworkInterfaces": documents, "IamInstanceProfile": profile})
     return reservation | {"Instances": instances}
 
@@ -98,7 +109,7 @@ def _with_enis(inventory: Inventory, reservation: Document) -> Document:
 def _describe_subnets(inventory: Inventory, call: Call) -> Document:
     def counted(subnet: Document) -> Document:
         if not subnet.get("CidrBlock"):
-            return subnet
+            return subnet | {"AvailableIpAddressCount": 0, "Ipv6Native": True}
         free = inventory.space(subnet_of(subnet)).free
         return subnet | {"AvailableIpAddressCount": free}
 

@@ -112,6 +112,7 @@ def named_ipv4(
     blocks = _parse(IPv4Network, option, texts)
     for block in blocks:
         if not inventory.space(subnet).is_usable(block):
+            assert subnet.cidr
             raise _unusable(block, subnet.cidr)
     return blocks
 

@@ -80,7 +80,9 @@ def eni_document(inventory: Inventory, eni: Eni) -> Document:
         "SourceDestCheck": eni.source_dest_check,
         "Groups": [{"GroupId": group, "GroupName": names.get(group, "")} for group in eni.groups],
         "TagSet": [{"Key": key, "Value": value} for key, value in eni.tags.items()],
-        "PrivateIpAddress": str(eni.primary_address),
+        **(
+            {"PrivateIpAddress": str(own)} if (own := eni.primary_address) else {"Ipv6Native": True}
+        ),
         "PrivateIpAddresses": [
             {"PrivateIpAddress": str(address), "Primary": position == 0}
             for position, address in enumerate(eni.addresses)

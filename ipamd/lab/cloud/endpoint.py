@@ -8,6 +8,7 @@ from urllib.parse import parse_qsl
 
 from ipamd.lab.cloud import access, actions, replies, reply_faults
 from ipamd.lab.cloud.active_faults import ActiveFaults
+from ipamd.lab.cloud.identity import Identity
 from ipamd.lab.cloud.inventory import Inventory
 from ipamd.lab.cloud.model import (
     ApiError,
@@ -30,6 +31,7 @@ class Ec2Endpoint:
         self.policy: Policy | None = None
         self.calls: Counter[str] = Counter()
         self.log: deque[Document] = deque(maxlen=_LOG_LENGTH)
+        self.identity = Identity(inventory, faults)
         self._inventory = inventory
         self._faults = faults
         self._delays = delays
@@ -54,11 +56,13 @@ class Ec2Endpoint:
         try:
             self._wait(slow.arguments["seconds"] if slow else 0)
             operation = self._inventory.account.operation(action)
+            if role := self.identity.role_of(request):
+                entry["role"] = role
             self._admit(action, who)
             self._wait(self._delays.reply(action))
             with self._inventory.changing():
                 lost = self._faults.trigger("lose-reply", who, action)
-                result = self._perform(action, query, caller)
+                result = self._perform(action, query, caller, by_instance=not role)
             status, xml = 200, replies.result_xml(operation, result)
             with self._inventory.lock:
                 xml = reply_faults.body_for(self._faults, who, action, xml)
@@ -87,7 +91,9 @@ class Ec2Endpoint:
             if self._faults.trigger("deny", who, action):
                 raise access.refusal(action)
 
-    def _perform(self, action: str, query: dict[str, str], caller: Instance | None) -> Document:
+    def _perform(
+        self, action: str, query: dict[str, str], caller: Instance | None, by_instance: bool
+    ) -> Document:
         who = caller.id if caller else None
         params = self._inventory.account.parse(action, query)
         hidden = self._hidden_enis(who)
@@ -103,7 +109,8 @@ class Ec2Endpoint:
             if eni_id in hidden:
                 raise no_such_eni(eni_id)
         if self.policy:
-            access.authorize(self.policy, self._inventory, call, caller)
+            # Only credentials from instance metadata carry the instance's condition keys.
+            access.authorize(self.policy, self._inventory, call, caller if by_instance else None)
         if action == "DescribeNetworkInterfaces":
             call = replace(call, visible=self._visible_enis(who, hidden))
         elif action == "AttachNetworkInterface" and (

@@ -49,7 +49,11 @@ def _take_address(inventory: Inventory, address: str, keep: bool) -> None:
 
 def _take_ipv6(inventory: Inventory, eni: Eni, block: IPv6Network, keep: bool) -> None:
     # The other ENI comes first: it needs an IPv4 address, and the subnet may have none.
-    if keep:
+    if keep and eni.subnet.cidr is None:
+        inventory.put(
+            replace(inventory.new_eni(eni.subnet, None, eni.groups), ipv6_blocks=(block,))
+        )
+    elif keep:
         [taker] = _occupy(inventory, eni.subnet, inventory.space(eni.subnet).choose_addresses(1))
         inventory.put(replace(inventory.eni(taker), ipv6_blocks=(block,)))
     inventory.put(replace(eni, ipv6_blocks=tuple(b for b in eni.ipv6_blocks if b != block)))

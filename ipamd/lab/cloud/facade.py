@@ -5,7 +5,7 @@ import json
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import partial
+from functools import cached_property, partial
 from ipaddress import IPv4Address, IPv6Network
 from typing import Any, Literal
 
@@ -36,6 +36,9 @@ from ipamd.lab.cloud.policy import Policy
 from ipamd.lab.cloud.servers import Server
 from ipamd.lab.cloud.timing import DELAYS
 
+# Which /64 of the VPC's /56. Users take theirs from either end.
+_IPV6_ONLY_BLOCK = 0x66
+
 
 class Cloud:
     """One account with a VPC for nodes, and a peered VPC. Any thread may call any method.
@@ -63,11 +66,12 @@ class Cloud:
         on_rules(groups.rules_by_group(self._account))
         self._faults = ActiveFaults()
         self._ec2 = Ec2Endpoint(self._inventory, self._faults, DELAYS[latency])
+        self.identity = self._ec2.identity
         self._metadata = Metadata(self._inventory, self._faults, DELAYS[latency].metadata)
         self._servers: list[Server] = []
 
-    def launch(self, instance_type: str) -> Port:
-        """Starts an instance in the nodes' subnet, and returns its primary ENI's port."""
+    def launch(self, instance_type: str, ipv6_only: bool = False) -> Port:
+        """Starts an instance in a subnet for nodes, and returns its primary ENI's port."""
         if instance_type not in self._account.instance_types:
             raise _unknown("instance type", instance_type, self._account.instance_types)
         subnet = self._inventory.node_subnet
@@ -79,10 +83,20 @@ class Cloud:
                 )
             params = {"ImageId": IMAGE, "InstanceType": instance_type, "MinCount": 1, "MaxCount": 1}
             network = {"SecurityGroupIds": [self._node_group], "Ipv6AddressCount": 1}
+            if ipv6_only:
+                network["SubnetId"] = self._ipv6_only_subnet
             started = self.admin("RunInstances", params | network)
             port = self._inventory.attached_to(started["Instances"][0]["InstanceId"])[0].port
         assert port
         return port
+
+    @cached_property
+    def _ipv6_only_subnet(self) -> str:
+        vpc_id = self._inventory.node_subnet.vpc_id
+        blocks = self._account.vpc_blocks(vpc_id).ipv6[0].subnets(new_prefix=64)
+        block = list(blocks)[_IPV6_ONLY_BLOCK]
+        params = {"VpcId": vpc_id, "Ipv6CidrBlock": str(block), "Ipv6Native": True}
+        return str(self.admin("CreateSubnet", params)["Subnet"]["SubnetId"])
 
     def serve(self, host: str, ec2_port: int = 0, metadata_port: int = 0) -> tuple[str, str]:
         """Listens in the calling thread's network namespace. Returns EC2's URL and metadata's."""
@@ -90,6 +104,10 @@ class Cloud:
         self._servers.append(Server(host, ec2_port, ec2.answer))
         self._servers.append(Server(host, metadata_port, self._metadata.answer))
         return self._servers[-2].url, self._servers[-1].url
+
+    def serve_sts(self, host: str) -> str:
+        self._servers.append(Server(host, 0, self.identity.answer_as_sts))
+        return self._servers[-1].url
 
     def stand_in(self, source: str, instance_id: str) -> None:
         """Treats requests from this address, such as 127.0.0.1, as coming from that instance."""

@@ -80,6 +80,24 @@ _TABLE = (
     ),
     Fault("metadata-stale", "Metadata stays as it is now", (_INSTANCE,)),
     Fault("metadata-down", "The metadata service drops connections", (_INSTANCE, _COUNT)),
+    Fault(
+        "metadata-garbled",
+        "Metadata answers with other text",
+        (
+            Parameter("key", str, "The last step of the path, or token", "instance-id"),
+            Parameter("text", str, "The answer", "<html>It works!</html>"),
+            _INSTANCE,
+        ),
+    ),
+    Fault(
+        "credentials-error",
+        "STS or the Pod Identity agent answers with an error",
+        (Parameter("code", str, "The error's code", "AccessDenied"), _INSTANCE, _COUNT),
+    ),
+    Fault(
+        "credentials-down", "STS or the Pod Identity agent drops connections", (_INSTANCE, _COUNT)
+    ),
+    Fault("token-stale", "The service account's token is no longer rotated", (_INSTANCE,)),
     Fault("metadata-omit", "Metadata leaves an ENI out", (_ENI,)),
     Fault(
         "late-link",

@@ -52,10 +52,10 @@ def build_eni(inventory: Inventory, params: Document) -> Eni:
         raise ApiError.invalid(f"InterfaceType must be one of {', '.join(_INTERFACE_TYPES)}.")
     groups = security_groups(inventory, subnet, params.get("Groups", []))
     tags = with_tags({}, tags_at_creation(params))
-    primary, *blocks = _initial_ipv4(inventory, subnet, params)
+    ipv4 = _initial_ipv4(inventory, subnet, params)
     return replace(
-        inventory.new_eni(subnet, primary.network_address, groups),
-        blocks=tuple(blocks),
+        inventory.new_eni(subnet, ipv4[0].network_address if ipv4 else None, groups),
+        blocks=tuple(ipv4[1:]),
         ipv6_blocks=tuple(_initial_ipv6(inventory, subnet, params)),
         description=_description(params.get("Description", "")),
         interface_type=interface_type,
@@ -151,6 +151,8 @@ def _initial_ipv4(inventory: Inventory, subnet: Subnet, params: Document) -> lis
     prefixes = [each.get("Ipv4Prefix", "") for each in params.get("Ipv4Prefixes", [])]
     params = {**params, "PrivateIpAddresses": secondaries, "Ipv4Prefixes": prefixes}
     option = assignments.chosen_option(params, assignments.IPV4_OPTIONS)
+    if subnet.cidr is None and not (primaries or option):
+        return []
 
     space = inventory.space(subnet)
     primary = assignments.named_ipv4(inventory, subnet, "PrivateIpAddress", primaries)
@@ -179,7 +181,11 @@ def _initial_ipv6(inventory: Inventory, subnet: Subnet, params: Document) -> lis
         # The documented way to decline the address that a subnet may give by default.
         del params["Ipv6AddressCount"]
     option = assignments.chosen_option(params, assignments.IPV6_OPTIONS)
-    return assignments.new_ipv6(inventory, subnet.id, option, params[option]) if option else []
+    blocks = assignments.new_ipv6(inventory, subnet.id, option, params[option]) if option else []
+    if subnet.cidr is None and all(block.prefixlen < 128 for block in blocks):
+        # An IPv6-only subnet always has AssignIpv6AddressOnCreation.
+        blocks += assignments.new_ipv6(inventory, subnet.id, "Ipv6AddressCount", 1)
+    return blocks
 
 
 def _check_attachable(

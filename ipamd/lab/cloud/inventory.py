@@ -9,7 +9,7 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from ipaddress import IPv4Address, IPv4Network
+from ipaddress import IPv4Address, IPv4Network, IPv6Address
 from random import Random
 
 from ipamd.lab.cloud.account import Account
@@ -44,7 +44,7 @@ class Inventory:
         self.closed = threading.Event()
         self.enis: dict[str, Eni] = {}
         self.instances: dict[str, Instance] = {}
-        self.client_instances: dict[IPv4Address, str] = {}
+        self.client_instances: dict[IPv4Address | IPv6Address, str] = {}
         self.client_tokens: dict[str, tuple[Document, Eni]] = {}
         self._on_change = on_change
         self._on_rules = on_rules
@@ -80,7 +80,7 @@ class Inventory:
     def new_id(self, kind: str) -> str:
         return f"{kind}-0{self.random.getrandbits(64):016x}"
 
-    def new_eni(self, subnet: Subnet, address: IPv4Address, groups: tuple[str, ...]) -> Eni:
+    def new_eni(self, subnet: Subnet, address: IPv4Address | None, groups: tuple[str, ...]) -> Eni:
         """An ENI that is not stored yet."""
         mac = (b"\x02" + self.random.randbytes(5)).hex(":")
         return Eni(self.new_id("eni"), subnet, mac, address, time.monotonic(), groups)
@@ -107,7 +107,7 @@ class Inventory:
     def attached_to(self, instance_id: str) -> list[Eni]:
         return [eni for eni in self.enis.values() if eni.instance_id == instance_id]
 
-    def instance_at(self, source: IPv4Address) -> Instance | None:
+    def instance_at(self, source: IPv4Address | IPv6Address) -> Instance | None:
         """The running instance that a client with this address is on."""
         if source in self.client_instances:
             return self.instances.get(self.client_instances[source])
@@ -115,11 +115,13 @@ class Inventory:
             if source == port.primary_address:
                 return self.instances.get(port.instance_id)
         for port in self._ports:
-            if any(source in block for block in port.blocks):
+            if any(source in block for block in port.blocks | port.ipv6_blocks):
                 return self.instances.get(port.instance_id)
         return None
 
     def space(self, subnet: Subnet) -> AddressSpace:
+        if subnet.cidr is None:
+            raise ApiError.invalid(f"The subnet {subnet.id} has no IPv4 CIDR block.")
         if subnet.id not in self._spaces:
             self._spaces[subnet.id] = AddressSpace(subnet.cidr, self.random)
         return self._spaces[subnet.id]
@@ -127,9 +129,8 @@ class Inventory:
     def put(self, eni: Eni) -> None:
         self._record_change(eni.id)
         self.enis[eni.id] = eni
-        space = self.space(eni.subnet)
         for block in _held_by(eni):
-            space.take(block)
+            self.space(eni.subnet).take(block)
 
     def drop(self, eni_id: str) -> None:
         self._record_change(eni_id)
@@ -142,9 +143,8 @@ class Inventory:
         before = self.enis.get(eni_id)
         self._past.append((now, eni_id, before))
         if before:
-            space = self.space(before.subnet)
             for block in _held_by(before):
-                space.release(block)
+                self.space(before.subnet).release(block)
 
     def note_rules(self, rules: GroupRules) -> None:
         if not self.closed.is_set():
@@ -168,4 +168,6 @@ class Inventory:
 
 
 def _held_by(eni: Eni) -> tuple[IPv4Network, ...]:
+    if eni.primary_address is None:
+        return ()
     return (IPv4Network((int(eni.primary_address), 32)), *eni.blocks)

@@ -39,6 +39,10 @@ class Metadata:
             if self._faults.trigger("metadata-down", instance.id):
                 raise DropConnection
             steps = [step for step in request.path.split("/") if step]
+            for fault in self._faults.all_named("metadata-garbled"):
+                mine = fault.arguments.get("instance", instance.id) == instance.id
+                if mine and steps[-1:] == [fault.arguments["key"]]:
+                    return Reply(200, fault.arguments["text"])
             wants_token = steps == ["latest", "api", "token"]
             if request.method != ("PUT" if wants_token else "GET"):
                 return Reply(405, "Method Not Allowed")
@@ -85,7 +89,7 @@ class Metadata:
             "instance-id": instance.id,
             "instance-type": instance.type.name,
             "ipv6": _lines(primary.ipv6_addresses[:1]),
-            "local-ipv4": str(primary.primary_address),
+            "local-ipv4": _lines(primary.addresses[:1]),
             "mac": primary.mac,
             "network": {"interfaces": {"macs": macs}},
             "placement": {"availability-zone": instance.subnet.zone, "region": REGION},
@@ -101,7 +105,7 @@ class Metadata:
             "imageId": IMAGE,
             "instanceId": instance.id,
             "instanceType": instance.type.name,
-            "privateIp": str(primary.primary_address),
+            "privateIp": _lines(primary.addresses[:1]) or None,
             "region": REGION,
             "version": "2017-09-30",
         }
@@ -112,6 +116,8 @@ class Metadata:
         ipv6_cidr = self._inventory.account.subnet(eni.subnet.id).ipv6_cidr
         if eni.subnet.vpc_id != self._inventory.node_subnet.vpc_id:
             vpc = self._inventory.account.vpc_blocks(eni.subnet.vpc_id)
+        # Whether an IPv6-only ENI lists these is not known, so the lab takes the harder case.
+        vpc_ipv4 = vpc.ipv4 if eni.subnet.cidr else ()
         return {
             "device-number": str(eni.attachment.device),
             "interface-id": eni.id,
@@ -124,11 +130,11 @@ class Metadata:
             "owner-id": self._inventory.account.id,
             "security-group-ids": _lines(eni.groups),
             "subnet-id": eni.subnet.id,
-            "subnet-ipv4-cidr-block": str(eni.subnet.cidr),
+            "subnet-ipv4-cidr-block": str(eni.subnet.cidr or ""),
             "subnet-ipv6-cidr-blocks": str(ipv6_cidr or ""),
             "vpc-id": eni.subnet.vpc_id,
-            "vpc-ipv4-cidr-block": str(vpc.ipv4[0]),
-            "vpc-ipv4-cidr-blocks": _lines(vpc.ipv4),
+            "vpc-ipv4-cidr-block": _lines(vpc_ipv4[:1]),
+            "vpc-ipv4-cidr-blocks": _lines(vpc_ipv4),
             "vpc-ipv6-cidr-blocks": _lines(vpc.ipv6),
         }
 

@@ -68,8 +68,8 @@ class Port:
     instance_id: str
     device: int
     mac: str
-    primary_address: IPv4Address
-    subnet: IPv4Network
+    primary_address: IPv4Address | None  # None in an IPv6-only subnet, as is `subnet`
+    subnet: IPv4Network | None
     blocks: frozenset[IPv4Network]
     ipv6_blocks: frozenset[IPv6Network]
     security_groups: tuple[str, ...]
@@ -102,7 +102,7 @@ class Subnet:
     id: str
     vpc_id: str
     zone: str
-    cidr: IPv4Network
+    cidr: IPv4Network | None  # None if it is IPv6-only
     ipv6_cidr: IPv6Network | None
 
 
@@ -153,7 +153,7 @@ class Eni:
     id: str
     subnet: Subnet
     mac: str
-    primary_address: IPv4Address
+    primary_address: IPv4Address | None
     created: float
     groups: tuple[str, ...]
     blocks: tuple[IPv4Network, ...] = ()
@@ -177,7 +177,7 @@ class Eni:
     def addresses(self) -> list[IPv4Address]:
         """The single addresses, the primary first."""
         singles = (block.network_address for block in self.blocks if block.prefixlen == 32)
-        return [self.primary_address, *singles]
+        return [self.primary_address, *singles] if self.primary_address else []
 
     @property
     def prefixes(self) -> list[IPv4Network]:

@@ -18,6 +18,7 @@ def create(inventory: Inventory, call: Call) -> Document:
         raise ApiError.invalid(f"Invalid Cidr: {error}") from error
     if kind not in ("prefix", "explicit"):
         raise ApiError.invalid("ReservationType must be prefix or explicit.")
+    assert subnet.cidr
     if not block.subnet_of(subnet.cidr) or any(map(block.overlaps, space.reservations)):
         raise ApiError.invalid(f"{block} is outside the subnet, or overlaps another reservation.")
     result = inventory.account.call(call.action, call.params)

@@ -1,4 +1,4 @@
-"""HTTP for the two services: a thread for each connection, and one write for each reply."""
+"""HTTP for the lab's services: a thread for each connection, and one write for each reply."""
 
 import logging
 import socket
@@ -9,7 +9,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from http import HTTPStatus
 from http.server import BaseHTTPRequestHandler
-from ipaddress import IPv4Address
+from ipaddress import IPv4Address, IPv6Address, ip_address
 from typing import Any
 
 from ipamd.errors import Problem
@@ -22,7 +22,7 @@ _LARGEST_BODY = 1 << 20
 
 @dataclass(frozen=True)
 class Request:
-    source: IPv4Address
+    source: IPv4Address | IPv6Address
     method: str
     path: str
     query: str
@@ -49,6 +49,7 @@ class Server(socketserver.ThreadingTCPServer):
     request_queue_size = 1024
 
     def __init__(self, host: str, port: int, answer: Callable[[Request], Reply]) -> None:
+        self.address_family = socket.AF_INET6 if ":" in host else socket.AF_INET
         try:
             super().__init__((host, port), _Handler)
         except OSError as error:
@@ -57,7 +58,8 @@ class Server(socketserver.ThreadingTCPServer):
                 "choose a free port, and an address of this network namespace",
             ) from error
         self.answer = answer
-        self.url = f"http://{host}:{self.server_address[1]}"
+        in_url = f"[{host}]" if ":" in host else host
+        self.url = f"http://{in_url}:{self.server_address[1]}"
         self.stopped = False
         threading.Thread(target=self.serve_forever, args=(60,), name="cloud", daemon=True).start()
 
@@ -87,7 +89,7 @@ class _Handler(BaseHTTPRequestHandler):
         path, _, query = self.path.partition("?")
         headers = {name.lower(): value for name, value in self.headers.items()}
         body = self.rfile.read(int(length))
-        source = IPv4Address(self.client_address[0])
+        source = ip_address(self.client_address[0])
         try:
             # A truncated form can be a valid call, but not the one that the client meant.
             if len(body) < int(length) or self.server.stopped:

@@ -3,7 +3,6 @@
 import base64
 import json
 from datetime import UTC, datetime, timedelta
-from ipaddress import IPv4Address
 from typing import NamedTuple
 
 from cryptography import x509
@@ -11,7 +10,7 @@ from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 from cryptography.x509.oid import NameOID
 
-from ipamd.lab.spec import API_SERVER
+from ipamd.lab.spec import API_SERVER, Address
 
 
 class Identity(NamedTuple):
@@ -20,7 +19,8 @@ class Identity(NamedTuple):
 
 
 class Authority:
-    def __init__(self) -> None:
+    def __init__(self, server: str = API_SERVER) -> None:
+        self._server = server
         self._key = ec.generate_private_key(ec.SECP256R1())
         self._name = x509.Name([x509.NameAttribute(NameOID.COMMON_NAME, "routed-eni lab")])
         signs = x509.KeyUsage(True, False, False, False, False, True, True, False, False)
@@ -28,7 +28,7 @@ class Authority:
             self._name, self._key, x509.BasicConstraints(ca=True, path_length=0), signs
         )
 
-    def issue(self, user: str, group: str = "", *addresses: IPv4Address) -> Identity:
+    def issue(self, user: str, group: str = "", *addresses: Address) -> Identity:
         """A client certificate. With addresses, it is a server certificate too."""
         key = ec.generate_private_key(ec.SECP256R1())
         parts = {NameOID.COMMON_NAME: user, NameOID.ORGANIZATION_NAME: group}
@@ -46,7 +46,7 @@ class Authority:
             base64.b64encode(text.encode()).decode()
             for text in (self.certificate, *self.issue(user, group))
         )
-        cluster = {"server": API_SERVER, "certificate-authority-data": authority}
+        cluster = {"server": self._server, "certificate-authority-data": authority}
         credentials = {"client-certificate-data": certificate, "client-key-data": key}
         return json.dumps(
             {

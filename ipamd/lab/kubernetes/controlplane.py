@@ -4,29 +4,33 @@ import http.client
 import ssl
 import time
 from contextlib import closing, suppress
+from ipaddress import IPv6Network
 from pathlib import Path
 
 from ipamd.errors import Problem
 from ipamd.lab.host import Host
 from ipamd.lab.kubernetes.authority import Authority
 from ipamd.lab.kubernetes.services import FILES, Services
-from ipamd.lab.spec import API_PORT, CONTROL_PLANE_ADDRESS, SERVICE_CIDR
+from ipamd.lab.spec import API_PORT, CONTROL_PLANE_ADDRESS, CONTROL_PLANE_ADDRESS6, SERVICE_CIDR
 
 _ETCD = "http://127.0.0.1:2379"
 _START_SECONDS = 180
-# The cluster is always dual-stack, so that the daemon's settings alone decide what pods get.
-_SERVICE_CIDR6 = "fd00:20::/108"
+# Unless the nodes lack IPv4, the cluster is dual-stack: the daemon's settings decide what pods get.
+_SERVICE_CIDR6 = IPv6Network("fd00:20::/108")
 
 
 class ControlPlane:
-    def __init__(self, host: Host, programs: Path, authority: Authority) -> None:
+    def __init__(self, host: Host, programs: Path, authority: Authority, ipv6_only: bool) -> None:
         self.services = services = Services(host)
         self._programs = programs
         self._authority = authority
         self._ca = services.write("ca.crt", authority.certificate)
         self._signing = services.write("tokens.key", authority.issue("tokens").key)
         services.write("admin.conf", authority.kubeconfig("admin", "system:masters"))
-        served = authority.issue("kube-apiserver", "", CONTROL_PLANE_ADDRESS, SERVICE_CIDR[1])
+        address = CONTROL_PLANE_ADDRESS6 if ipv6_only else CONTROL_PLANE_ADDRESS
+        ranges = f"{_SERVICE_CIDR6}" if ipv6_only else f"{SERVICE_CIDR},{_SERVICE_CIDR6}"
+        names = CONTROL_PLANE_ADDRESS, CONTROL_PLANE_ADDRESS6, SERVICE_CIDR[1], _SERVICE_CIDR6[1]
+        served = authority.issue("kube-apiserver", "", *names)
         pair = services.write("api.pem", "".join(served))
         services.start("etcd", [programs / "etcd", f"--data-dir={FILES}/etcd"])
         services.start(
@@ -34,9 +38,9 @@ class ControlPlane:
             [
                 programs / "kube-apiserver",
                 f"--etcd-servers={_ETCD}",
-                f"--advertise-address={CONTROL_PLANE_ADDRESS}",
+                f"--advertise-address={address}",
                 f"--secure-port={API_PORT}",
-                f"--service-cluster-ip-range={SERVICE_CIDR},{_SERVICE_CIDR6}",
+                f"--service-cluster-ip-range={ranges}",
                 f"--tls-cert-file={pair}",
                 f"--tls-private-key-file={pair}",
                 f"--client-ca-file={self._ca}",

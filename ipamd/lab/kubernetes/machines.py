@@ -8,6 +8,7 @@ from ipamd.lab.instance import Instance
 from ipamd.lab.kubernetes.authority import Authority
 from ipamd.lab.kubernetes.controlplane import ControlPlane
 from ipamd.lab.kubernetes.worker import Worker
+from ipamd.lab.spec import API_SERVER, API_SERVER6
 
 
 class Machines:
@@ -26,8 +27,9 @@ class Machines:
     def _start(
         self, programs: str, archives: list[str], groups: dict[str, str], max_pods: int
     ) -> None:
-        authority = Authority()
-        self._plane = ControlPlane(self._host, Path(programs), authority)
+        ipv6_only = self._instances[0].node.address.version == 6
+        authority = Authority(API_SERVER6 if ipv6_only else API_SERVER)
+        self._plane = ControlPlane(self._host, Path(programs), authority, ipv6_only)
         for instance in self._instances:
             self._workers.append(worker := Worker(instance, Path(programs), authority))
             worker.start({name: Path(path) for name, path in groups.items()}, archives, max_pods)

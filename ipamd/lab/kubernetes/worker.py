@@ -98,10 +98,11 @@ class Worker:
             "nodeStatusUpdateFrequency": "2s",
         }
         kubeconfig = self._authority.kubeconfig(f"system:node:{name}", "system:nodes")
+        addresses = dict.fromkeys((self._node.address, self._node.address6))
         return [
             str(self._programs / "kubelet"),
             f"--config={write('kubelet.json', json.dumps(settings))}",
             f"--kubeconfig={write('kubelet.conf', kubeconfig)}",
-            f"--node-ip={self._node.address},{self._node.address6}",
+            f"--node-ip={','.join(map(str, addresses))}",
             "--cloud-provider=external",
         ]
