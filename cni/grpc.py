@@ -20,13 +20,11 @@ _MAX_FRAME = 16384
 
 def call(path: str, method: bytes, request: bytes, timeout: float) -> bytes:
     """Returns the reply message. Raises OSError for every kind of failure."""
-    deadline = time.monotonic() + timeout
-    body = b"\0" + len(request).to_bytes(4) + request  # gRPC prefix: compression flag, length
-    connection = _socket.socket(_socket.AF_UNIX)
+    began, connection = time.monotonic(), _socket.socket(_socket.AF_UNIX)
     try:
         connection.settimeout(timeout)
         connection.connect(path)
-        return _exchange(connection, method, body, deadline)
+        return exchange(connection, method, request, timeout - (time.monotonic() - began))
     finally:
         connection.close()
 
@@ -93,8 +91,10 @@ def _first_frames(method: bytes) -> bytes:
     )
 
 
-def _exchange(connection: _socket.socket, method: bytes, body: bytes, deadline: float) -> bytes:
+def exchange(connection: _socket.socket, method: bytes, request: bytes, timeout: float) -> bytes:
     """Sends the body within HTTP/2 flow control, and reads frames until the reply is complete."""
+    deadline = time.monotonic() + timeout
+    body = b"\0" + len(request).to_bytes(4) + request  # gRPC prefix: compression flag, length
     outgoing = bytearray(_first_frames(method))
     incoming = b""
     reply = bytearray()

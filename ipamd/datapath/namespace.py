@@ -92,19 +92,21 @@ def mounted(host: Netlink) -> Iterator[tuple[int, str, int]]:
                 yield nsid, path, namespace.cookie
 
 
-def unlinked(cookie: int) -> set[int]:
-    """The nsids of the namespaces that had a link to the host, and now have none.
+def candidates_for(allocation: Allocation) -> set[int]:
+    """The nsids of the namespaces that may be a sandbox's, if neither its path nor its veth tells.
 
-    With a cookie, it leaves out those that are known to have another one.
+    A namespace that has the sandbox's address may be. If no namespace was ever recorded for the
+    sandbox, so may any mounted one that had a link to the host and now has none.
     """
-    with contextlib.closing(Netlink()) as host, open(_CURRENT) as own:
-        found = set(nsids.listed(host)) - {nsids.of_file(host, own.fileno())}
-        if found:
-            linked = kernel.search_links(host, lambda link: link.peer_nsid in found)
-            found -= {link.peer_nsid for link in linked.values()}
-        if found and cookie:
-            found -= {nsid for nsid, _, other in mounted(host) if other != cookie}
-    return found
+    with contextlib.closing(Netlink()) as host:
+        host.ask_for_filtered_dumps()
+        found = {nsid for nsid in nsids.listed(host) if nsids.has(host, nsid, allocation.address)}
+        known = allocation.netns_cookie
+        maybe = {nsid for nsid, _, cookie in mounted(host) if known in (0, cookie)}
+        if maybe and not known:
+            linked = kernel.search_links(host, lambda link: link.peer_nsid in maybe)
+            maybe -= {link.peer_nsid for link in linked.values()}
+    return found | maybe
 
 
 def scratch() -> PodNamespace:

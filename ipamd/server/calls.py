@@ -13,7 +13,7 @@ from ipamd import metrics
 from ipamd.agent.agent import Agent
 from ipamd.agent.sandboxes.add import AddRequest
 from ipamd.agent.wakeup import AFTER_REPLY
-from ipamd.errors import BadNamespace, KernelError, NoAddress, Problem, StoreError
+from ipamd.errors import BadNamespace, KernelError, NoAddress, Problem, StoreError, is_host_shortage
 from ipamd.model import Allocation, Pod, Sandbox
 from ipamd.server import results
 
@@ -21,10 +21,11 @@ log = logging.getLogger(__name__)
 
 _MOST_ADDS = 1024  # more than the pods of any instance type
 _SMALL_BYTES, _MOST_LARGE_BYTES = 16 << 10, 8 << 20
-_CODES: dict[type[Problem], int] = {
+_CODES: dict[type[Exception], int] = {
     NoAddress: spec.TRY_AGAIN_LATER,
     BadNamespace: spec.INVALID_ENVIRONMENT,
     StoreError: spec.IO_FAILURE,
+    OSError: spec.IO_FAILURE,
     KernelError: spec.WIRING_FAILED,
 }
 
@@ -60,17 +61,10 @@ class Calls:
             return 0, b""
         except CniError as refusal:
             error = refusal
-        except Problem as problem:
-            code = next(
-                (c for t, c in _CODES.items() if isinstance(problem, t)), spec.INTERNAL_ERROR
-            )
-            error = CniError(code, problem.cause, problem.remedy)
-        except OSError as failure:
-            error = CniError(
-                spec.IO_FAILURE,
-                f"a system call of ipamd failed ({failure})",
-                "check the node's memory, and ipamd's limit on open files",
-            )
+        except (Problem, OSError) as failure:
+            error = _as_cni_error(failure)
+            if call and call.command == "ADD" and not isinstance(failure, NoAddress | BadNamespace):
+                self._agent.trial.after_failure()
         except Exception as bug:
             # A bug in one call must not stop the daemon, and the plugin still needs a reply.
             log.exception("a call met a bug")
@@ -80,8 +74,6 @@ class Calls:
         if call is None or call.command != "STATUS":
             command = call.command if call else "call"
             metrics.ERRORS.labels(command).inc()
-            if command == "ADD" and error.code in (spec.IO_FAILURE, spec.WIRING_FAILED):
-                self._agent.trial.after_failure()
             who = f" {_pod(call) or _sandbox(call)}" if call and call.container_id else ""
             log.warning("%s%s failed: %s", command, who, error)
         return 1, error.document(stdin)
@@ -168,6 +160,16 @@ class Calls:
         asyncio.get_running_loop().call_later(
             AFTER_REPLY, _log, call.command, allocation, eni.id if eni else "no ENI", seconds
         )
+
+
+def _as_cni_error(failure: Problem | OSError) -> CniError:
+    code = next((c for kind, c in _CODES.items() if isinstance(failure, kind)), spec.INTERNAL_ERROR)
+    if is_host_shortage(failure) and not isinstance(failure, StoreError):
+        code = spec.TRY_AGAIN_LATER
+    if isinstance(failure, Problem):
+        return CniError(code, failure.cause, failure.remedy)
+    cause = f"a system call of ipamd failed ({failure})"
+    return CniError(code, cause, "check the node's memory, and ipamd's limit on open files")
 
 
 def _log(command: str, allocation: Allocation, eni: str, seconds: float) -> None:

@@ -148,11 +148,14 @@ class Node:
         sh(f"""ip link add ens{number} address {new.mac} type veth peer name e{number} netns {vpc}
             nsenter --net={vpc} ip link set e{number} up""")
 
-    async def start(self, *enis, **env):
-        """Call it again for a restart."""
+    async def stop(self):
         for task in self._tasks:
             task.cancel()
         await asyncio.gather(*self._tasks, return_exceptions=True)
+
+    async def start(self, *enis, **env):
+        """Call it again for a restart."""
+        await self.stop()
         given = {"IPAMD_NAT_BACKEND": "nftables", "IP_COOLDOWN_PERIOD": 0} | ENDPOINTS | env
         features = Features({name: str(value) for name, value in given.items()})
         database, host = Database(self.folder), Netlink()

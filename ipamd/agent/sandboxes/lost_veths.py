@@ -12,7 +12,7 @@ from ipamd import metrics
 from ipamd.agent.addresses.node_state import NodeState
 from ipamd.agent.sandboxes.lifecycle import Sandboxes
 from ipamd.agent.sandboxes.wiring import Wiring
-from ipamd.datapath.namespace import PodNamespace, unlinked
+from ipamd.datapath.namespace import PodNamespace, candidates_for
 from ipamd.datapath.netlink import nsids
 from ipamd.errors import BadNamespace, KernelError, Problem
 from ipamd.model import Address, Allocation, Sandbox
@@ -94,8 +94,8 @@ class LostVeths:
         sandbox, wiring = allocation.sandbox, self._wiring
         if (nsid := wiring.nsid_of(allocation)) is not None:
             candidates = {nsid}
-        elif (candidates := self._candidates.get(sandbox, set())) == set():
-            candidates = await asyncio.to_thread(unlinked, allocation.netns_cookie)
+        elif not (candidates := self._candidates.get(sandbox, set())):
+            candidates = await asyncio.to_thread(candidates_for, allocation)
         # The kernel gives the ID of a destroyed namespace to the next one.
         reused = wiring.nsids_of_others(allocation)
         self._candidates[sandbox] = candidates.intersection(nsids.listed(wiring.host)) - reused

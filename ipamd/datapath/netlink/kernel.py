@@ -5,7 +5,7 @@ import functools
 import itertools
 import struct
 import sys
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Container, Iterator
 from dataclasses import dataclass
 from ipaddress import IPv4Network, IPv6Network, ip_address
 from typing import NamedTuple, ParamSpec, Self, TypeVar
@@ -13,6 +13,7 @@ from typing import NamedTuple, ParamSpec, Self, TypeVar
 from pyroute2.netlink import NLM_F_APPEND, NLM_F_CREATE, NLM_F_REPLACE, rtnl
 from pyroute2.netlink.rtnl.fibmsg import FR_ACT_GOTO, FR_ACT_NOP, FR_ACT_TO_TBL
 from pyroute2.netlink.rtnl.ifinfmsg import IFF_NOARP, IFF_UP
+from pyroute2.netlink.rtnl.ndmsg import NUD_PERMANENT
 
 from ipamd.datapath.family import AF, ANYWHERE, BOTH, OF_AF, Ip, Network, is_single
 from ipamd.datapath.marks import Mark
@@ -171,6 +172,9 @@ class Neighbour(NamedTuple):
     def add(self) -> bytes:
         mac = bytes.fromhex(self.mac.replace(":", ""))
         return requests.add_neighbour(index=self.ifindex, address=self.address, mac=mac)
+
+    def delete(self) -> bytes:
+        return requests.delete_neighbour(index=self.ifindex, address=self.address)
 
     def __str__(self) -> str:
         return f"neighbour {self.address} at {self.mac}"
@@ -401,6 +405,14 @@ def snapshot(netlink: Netlink, families: Collection[int] = BOTH) -> Snapshot:
 def neighbours(netlink: Netlink, families: Collection[int]) -> frozenset[Neighbour]:
     bodies = _dump(netlink, rtnl.RTM_GETNEIGH, 12, families, "neighbours")
     return frozenset(map(Neighbour.parse, bodies))
+
+
+def permanent_neighbours(netlink: Netlink, links: Container[int]) -> set[Neighbour]:
+    def wanted(body: bytes) -> bool:
+        is_ip = body[0] in OF_AF
+        return is_ip and number(body[4:8]) in links and number(body[8:10]) == NUD_PERMANENT
+
+    return set(map(Neighbour.parse, netlink.search(rtnl.RTM_GETNEIGH, bytes(12), wanted)))
 
 
 def _dump(

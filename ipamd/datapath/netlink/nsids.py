@@ -9,12 +9,14 @@ import struct
 
 from pyroute2.netlink import rtnl
 
-from ipamd.datapath.netlink.kernel import Link
+from ipamd.datapath.family import AF, Ip
+from ipamd.datapath.netlink.kernel import Address, Link
 from ipamd.datapath.netlink.sockets import Netlink, attributes, request
 from ipamd.errors import KernelError
 
 _RTM_GETNSID, _NETNSA_NSID, _NETNSA_FD = 90, 1, 3
 _IFLA_LINKINFO, _IFLA_INFO_KIND, _IFLA_TARGET_NETNSID = 18, 1, 46
+_IFA_TARGET_NETNSID = 10
 _LINK_HEADER = 16
 _INTEGER = struct.Struct("=HHi")
 
@@ -29,6 +31,18 @@ def of_file(host: Netlink, namespace: int) -> int | None:
     query = request(_RTM_GETNSID, bytes(4) + _INTEGER.pack(8, _NETNSA_FD, namespace))
     nsid = _nsid(host.get("identify a namespace", query))
     return None if nsid < 0 else nsid
+
+
+def has(host: Netlink, nsid: int, address: Ip) -> bool:
+    """Whether a link in that namespace has the address. The socket must ask for filtered dumps."""
+    query = bytes([AF[address.version]]) + bytes(7) + _INTEGER.pack(8, _IFA_TARGET_NETNSID, nsid)
+    try:
+        found = host.search(rtnl.RTM_GETADDR, query, lambda body: address.packed in body)
+    except KernelError as error:
+        if error.errno not in (errno.EINVAL, errno.EACCES):  # it was just deleted, or is not ours
+            raise
+        return False
+    return any(Address.parse(body).address == address for body in found)
 
 
 def ipvlans_in(host: Netlink, nsid: int) -> list[Link]:

@@ -157,6 +157,12 @@ def add_neighbour(*, index: int, address: Ip, mac: bytes) -> bytes:
 
 
 @templated
+def delete_neighbour(*, index: int, address: Ip) -> bytes:
+    fields = {"family": AF[address.version], "ifindex": index}
+    return _encode(ndmsg, rtnl.RTM_DELNEIGH, 0, fields, NDA_DST=address)
+
+
+@templated
 def route(
     kind: int,
     flags: int,
