@@ -64,7 +64,7 @@ THROTTLES = _counter("ipamd_ec2_throttled", "EC2 calls refused for their rate, b
 for _family, _values in (
     (DELS, ("GC", "Operator", "PodDeleted", "SandboxVanished")),
     (RECONCILES, ("ec2", "kernel")),
-    (REPAIRS, ("address", "iptables", "link", "route", "rule", "sysctl")),
+    (REPAIRS, ("address", "file", "iptables", "link", "route", "rule", "sysctl")),
     (ERRORS, ("ADD", "CHECK", "DEL", "GC", "checkpoint", "conntrack", "iptables")),
     (ERRORS, ("kubernetes", "leak sweep", "metadata", "repair", "store")),
 ):

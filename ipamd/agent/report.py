@@ -56,6 +56,7 @@ def report(agent: Agent, ready: bool) -> dict[str, Any]:
             "remedy": last_error[1].remedy,
         },
         "nat": {"backend": agent.settings.nat_backend, "draining": agent.routing.draining},
+        "interference": agent.routing.interference.recent(),
         "missing_features": [feature._asdict() for feature in agent.info.features.missing],
     }
 

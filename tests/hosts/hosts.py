@@ -16,7 +16,7 @@ for name in passwd group nsswitch.conf hosts ld.so.cache protocols; do
 done
 for name in alternatives iproute2; do [ ! -e /etc/$name ] || cp -a /etc/$name /run/etc; done
 echo 0123456789abcdef0123456789abcdef >/run/etc/machine-id
-mount --bind /run/etc /etc
+mkdir /run/etc/cni; mount --bind /etc/cni /run/etc/cni; mount --rbind /run/etc /etc
 for units in /lib/systemd/system /usr/lib/systemd/system; do
     [ ! -d $units ] || mount -t tmpfs units $units
 done

@@ -85,12 +85,12 @@ def test_with_our_spec_a_services_backend_sees_the_pod_and_without_it_doctor_say
     try:
         with kube_proxy(member, RANGE_WITHOUT_PODS):
             eventually(lambda: seen() == node.address, 60)
-        [finding] = findings(node, "kube-proxy")
+        [finding] = findings(node, "services")
         assert RANGE_WITHOUT_PODS in finding["cause"]
         spec = yaml.safe_load((KOPS / "cluster.yaml").read_text())["spec"]
         with kube_proxy(member, spec["kubeProxy"]["clusterCIDR"]):
             eventually(lambda: seen() == pods["client"], 60)
-        assert findings(node, "kube-proxy") == []
+        assert findings(node, "services") == []
     finally:
         for path in (services, slices):
             api.call("DELETE", f"{path}/{member.name}")

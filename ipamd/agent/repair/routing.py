@@ -11,6 +11,7 @@ from dataclasses import replace
 from ipamd import metrics
 from ipamd.agent.addresses.events import EnisChanged, VpcChanged
 from ipamd.agent.addresses.node_state import NodeState
+from ipamd.agent.repair.interference import Interference
 from ipamd.agent.repair.nat import NatRepair
 from ipamd.agent.repair.notifications import Notifications
 from ipamd.agent.sandboxes.lost_veths import LostVeths
@@ -50,6 +51,7 @@ class RoutingRepair:
     ) -> None:
         self.failures: list[str] = []  # of the last comparison
         self.draining = False  # see `Node.draining`
+        self.interference = Interference()
         self._settings = settings
         self._state = state
         self._wiring = wiring
@@ -162,11 +164,13 @@ class RoutingRepair:
             if refused.keys() >= set(left):
                 break
             done, refused = drift.repair(self._wiring.host, left)
+            # Our own changes make rules go missing too, but they leave no other sign.
+            self.interference.note(each for each in done if each.kind != "rule")
             if not (is_own_change or self._is_own_change):
                 known = tried | self._unrepaired
-                _count(
-                    [each for each in done if each.subject not in expected and each not in known]
-                )
+                repaired = [d for d in done if d.subject not in expected and d not in known]
+                self.interference.note(repaired)
+                _count(repaired)
             tried.update(left)
             node, found = await self._read()
             left = self._compare(node, found)

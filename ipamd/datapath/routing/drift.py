@@ -28,6 +28,8 @@ class Drift(NamedTuple):
     link: str = ""  # the name of the link that it sets up
     # The fix removes a routing rule for marks. Packets need it until the NAT rules have changed.
     after_nat: bool = False
+    # If network managers are known to cause it, what they change: addresses, routes or rules.
+    sign: str = ""
 
     def __str__(self) -> str:
         return f"{self.subject}: {self.cause}"
@@ -44,6 +46,7 @@ def compare(node: Node, found: Snapshot) -> list[Drift]:
     return [
         *filter(None, (missing(i, who, found) for i, who in wanted.items() if i not in skipped)),
         *_missing_main_rules(node, found),
+        *aliases(node, found),
         *_routes_by_secondary_enis(node, found),
         *_stale_routes(node, found),
         *_stale_rules(node, found, wanted),
@@ -106,7 +109,8 @@ def missing(item: Item, subject: str, found: Snapshot) -> Drift | None:
         case Route() if item not in found.routes:
             return Drift("route", subject, f"{item} is missing", item.add())
         case Rule() if item not in found.rules:
-            return Drift("rule", subject, f"{item} is missing", item.add())
+            sign = "rules" if item.priority == declared.TO_POD else ""
+            return Drift("rule", subject, f"{item} is missing", item.add(), sign=sign)
     return None
 
 
@@ -143,6 +147,23 @@ def _missing_main_rules(node: Node, found: Snapshot) -> Iterator[Drift]:
             yield Drift("rule", "the node", f"{main} is missing", main.add())
 
 
+def aliases(node: Node, found: Snapshot) -> Iterator[Drift]:
+    """Some distributions give an ENI's link all of the ENI's addresses, so pods get no packets."""
+    for own in sorted(found.addresses, key=str):
+        eni = next(
+            (e for e in node.enis if own.address != e.address and e.holds(own.address)), None
+        )
+        if not (eni and (link := found.links.get(own.ifindex))):
+            continue
+        cause = f"the pod address {own.address} is also the host's, on {link.name}"
+        promote = Sysctl(f"net/ipv4/conf/{link.name}/promote_secondaries", "1")
+        if own.address.version == 4 and own.length < 32 and sysctl.read(promote.name) == "0":
+            # First, or the kernel may delete the link's other addresses of that subnet with it.
+            yield Drift("sysctl", eni.id, cause, promote, sign="addresses")
+        else:
+            yield Drift("address", eni.id, cause, own.delete(), sign="addresses")
+
+
 def _routes_by_secondary_enis(node: Node, found: Snapshot) -> Iterator[Drift]:
     secondary = {
         link.ifindex: eni
@@ -154,7 +175,8 @@ def _routes_by_secondary_enis(node: Node, found: Snapshot) -> Iterator[Drift]:
         eni = next(filter(None, map(secondary.get, (route.ifindex, *route.hops))), None)
         if eni and route.table == MAIN_TABLE and route.family in families:
             cause = f"{route} sends the node's traffic out by this secondary ENI"
-            yield Drift("route", eni.id, cause, route.delete())
+            sign = "routes" if route.is_default else ""
+            yield Drift("route", eni.id, cause, route.delete(), sign=sign)
 
 
 def _stale_routes(node: Node, found: Snapshot) -> Iterator[Drift]:

@@ -36,7 +36,7 @@ CHECKS: dict[str, Callable[[NodeSnapshot], Results]] = {
     "routing": routing.check,
     "iptables": firewall.check_nat,
     "policy": firewall.check_policy,
-    "kube-proxy": kube_proxy.check,
+    "services": kube_proxy.check,
     "paths": paths.check,
     "ec2": cloud.check_ec2,
     "metadata": cloud.check_metadata,

@@ -26,4 +26,4 @@ def check(node: NodeSnapshot) -> Results:
                     'remove that setting; with kops, set kubeProxy.clusterCIDR to ""',
                     grace=0,
                 )
-    yield "no iptables rule of kube-proxy masquerades pods as outsiders"
+    yield "no iptables rule of kube-proxy takes pods for outsiders"

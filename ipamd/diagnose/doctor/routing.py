@@ -2,10 +2,11 @@
 
 from functools import partial
 
-from ipamd.datapath import removal, sysctl
+from ipamd.datapath import sysctl
 from ipamd.datapath.routing import drift
 from ipamd.datapath.routing.declared import loose, tables_by_link
 from ipamd.datapath.routing.drift import Drift
+from ipamd.diagnose.doctor import network_managers
 from ipamd.diagnose.doctor.finding import EC2_GRACE, FIX, KERNEL_GRACE, Finding, Results
 from ipamd.diagnose.node_snapshot import NodeSnapshot, eni_with
 from ipamd.errors import KernelError
@@ -38,7 +39,7 @@ def check(node: NodeSnapshot) -> Results:
         )
     yield from _strict_unmanaged_enis(node)
     families = declared.in_use.native | declared.in_use.egress
-    drifts = drift.compare(declared, found)
+    drifts = [each for each in drift.compare(declared, found) if each.sign != "addresses"]
     drifts += drift.stand_in_default_routes(declared, found, families)
     for difference in drifts:
         advice = _LIKELY_CAUSES.get(difference.kind, _LIKELY_CAUSES["link"])
@@ -59,7 +60,14 @@ def check(node: NodeSnapshot) -> Results:
 
 def check_aliases(node: NodeSnapshot) -> Results:
     """Some distributions add all of an ENI's addresses to its link, so pods get no packets."""
-    enis = list(node.declared.enis)
+    enis, manager = list(node.declared.enis), network_managers.suspect(node)
+
+    def remove() -> None:
+        for kind in ("sysctl", "address"):
+            for difference in list(drift.aliases(node.declared, node.kernel)):
+                if difference.kind == kind:
+                    _repair(node, difference)
+
     for own in sorted(node.kernel.addresses, key=str):
         eni, link = eni_with(enis, own.address), node.kernel.links.get(own.ifindex)
         if eni and link and own.address != eni.address:
@@ -67,9 +75,8 @@ def check_aliases(node: NodeSnapshot) -> Results:
                 str(node.pod_addresses.get(own.address, eni.id)),
                 f"the pod address {own.address} is also the host's, on {link.name}, so the host "
                 "keeps its packets",
-                f"{FIX}, and turn off what adds such aliases: amazon-ec2-net-utils, "
-                "nm-cloud-setup or cloud-init's network hotplug",
-                partial(removal.carry_out, node.netlink, [removal.of_address(own)]),
+                f"{FIX}; the usual cause here is {manager.name}, so {manager.remedy}",
+                remove,
             )
     yield "no pod address is on a link of the host"
 
