@@ -30,10 +30,10 @@ def check(node: NodeSnapshot) -> Results:
                 )
                 yield Finding(eni.id, cause, f"run `ip link set {link.name} nomaster`")
     for qdisc in queues.qdiscs(node.netlink):
-        if qdisc.ifindex in ours and (cause := _drops(node, qdisc, found.links[qdisc.ifindex])):
+        if qdisc.ifindex in ours and (drops := _drops(node, qdisc, found.links[qdisc.ifindex])):
             subject, name = ours[qdisc.ifindex][0], found.links[qdisc.ifindex].name
             remedy = f"look at `tc -s qdisc show dev {name}`, and remove what is not wanted"
-            yield Finding(subject, cause, remedy, pods=pods_on(node, subject))
+            yield Finding(subject, drops, remedy, pods=pods_on(node, subject))
     for entry in kernel.permanent_neighbours(node.netlink, ours):
         subject, needed = ours[entry.ifindex]
         if entry.address in needed:
