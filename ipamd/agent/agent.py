@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 
 from cni import spool
 from ipamd.agent import startup
-from ipamd.agent.addresses import cooldown, leaks, metadata_watch, peering
+from ipamd.agent.addresses import cooldown, eni_attributes, leaks, metadata_watch, peering
 from ipamd.agent.addresses.checkpointer import Checkpointer
 from ipamd.agent.addresses.ec2_steps import Ec2Steps
 from ipamd.agent.addresses.node_state import NodeState
@@ -37,6 +37,7 @@ from ipamd.datapath.policy import presence
 from ipamd.errors import NoAddress, Problem
 from ipamd.model import NODE_POOL
 from ipamd.pool.pool import Pool
+from ipamd.pool.subnets import follows_primary_groups
 from ipamd.pool.targets import Targets
 
 if TYPE_CHECKING:
@@ -114,11 +115,15 @@ class Agent:
         settings, state, ec2 = self.settings, self.state, self.info.ec2
         metadata = Metadata(settings.metadata_endpoint)
         tasks = self.local_tasks()
-        tasks["metadata"] = partial(metadata_watch.watch, metadata, ec2, state, settings.ipv6)
+        tasks["metadata"] = partial(metadata_watch.watch, metadata, state, settings.ipv6)
         if not settings.metadata_only:
             tasks["subnets"] = self.subnets.run
         if settings.changes_ec2 and not settings.no_leak_sweep:
             tasks["leak sweep"] = partial(leaks.sweep_for_ever, ec2, settings.leak_sweep_period)
+        if settings.changes_ec2:
+            tasks["tags"] = partial(eni_attributes.add_missing_tags, ec2, state)
+        if follows_primary_groups(settings):
+            tasks["security groups"] = partial(eni_attributes.follow_primary_groups, ec2, state)
         if settings.exclude_peered_vpcs:
             tasks["peering"] = partial(peering.watch, ec2, state)
         supervisor.start(tasks)

@@ -55,6 +55,8 @@ def report(agent: Agent, ready: bool) -> dict[str, Any]:
             "cause": last_error[1].cause,
             "remedy": last_error[1].remedy,
         },
+        "lasting_ec2_error": (lasting := state.lasting_error())
+        and {"code": lasting.code, "cause": lasting.cause, "remedy": lasting.remedy},
         "nat": {"backend": agent.settings.nat_backend, "draining": agent.routing.draining},
         "interference": agent.routing.interference.recent(),
         "missing_features": [feature._asdict() for feature in agent.info.features.missing],

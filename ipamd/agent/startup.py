@@ -87,15 +87,17 @@ def find_pods(host: Netlink, database: Database, prefix: str) -> Recovered:
 
 
 async def ask_limits(ec2: Ec2) -> Limits:
-    failures = 0
+    failures, repeats, code = 0, 0, ""
     while True:
         try:
             return await asyncio.to_thread(ec2.limits)
-        except Ec2Error as error:
-            if not error.transient:
-                raise
+        except Ec2Error as refusal:
             failures += 1
-            log.warning("%s", error)
+            repeats = repeats + 1 if refusal.code == code else 1
+            code, error = refusal.code, refusal.repeated(repeats)
+            if not error.transient:
+                raise error from None
+            log.log(logging.WARNING if repeats == 1 else logging.DEBUG, "%s", error)
             await asyncio.sleep(pause(failures, random.random()))
 
 

@@ -53,7 +53,8 @@ class Cloud:
 
     def __init__(self, settings: Settings, instance: Instance, client: Client | None) -> None:
         self.client = client or Client(instance.region, settings.ec2_endpoint)
-        self.ec2 = Ec2(self.client, instance, settings.cluster_name, settings.eni_tags)
+        subnet_of = Metadata(settings.metadata_endpoint).subnet
+        self.ec2 = Ec2(self.client, instance, settings.cluster_name, settings.eni_tags, subnet_of)
         self._settings = settings
 
     @cached_property
@@ -252,6 +253,7 @@ class NodeSnapshot:
         if eni.ownership is Ownership.UNTAGGED and (
             known.get(eni.id) is Ownership.ADOPTED
             or eni.is_primary
+            or self.settings.manage_untagged
             or not self.settings.changes_ec2
             or any(eni_with([eni], address) for address in self.pod_addresses)
         ):

@@ -118,7 +118,7 @@ def test_in_ipv6_alone_the_daemon_meets_no_refusal(launch):
     enforce(node, "node", families=(6,), peered_vpcs=True)
     node.start(IPAMD_EXCLUDE_SNAT_PEERED_VPCS="true")
     assert node.add("web")["web"].version == 6
-    eventually(lambda: {call["action"] for call in node.calls()} == READS | {IPV6, PEERS})
+    eventually(lambda: {call["action"] for call in node.calls()} == READS | TAGS | {IPV6, PEERS})
     assert DENIED not in {call["error"] for call in node.calls()}
 
 
@@ -148,7 +148,7 @@ def test_the_daemon_grows_and_shrinks_and_needs_every_action(launch, scope):
     assert node.reachable("web", address)
     node.restart(MINIMUM_IP_TARGET=1)
     node.settle(enis=1, held=1, seconds=120)
-    assert {call["action"] for call in node.calls()} == USUAL - TAGS
+    assert {call["action"] for call in node.calls()} == USUAL
     assert DENIED not in {call["error"] for call in node.calls()}
 
 

@@ -59,7 +59,7 @@ class _GroupsWatch:
             self._due, self._pause = now() + self._pause, min(2 * self._pause, _RECHECK_SECONDS)
 
 
-async def watch(metadata: Metadata, ec2: object, state: NodeState, ipv6: bool) -> None:
+async def watch(metadata: Metadata, state: NodeState, ipv6: bool) -> None:
     mac = state.instance.mac
     held: _Holdings = {}
     unconfirmed: _Differences = set()

@@ -84,7 +84,7 @@ class Daemon:
         loop.spawn(leaks.sweep_for_ever(ec2, _SETTINGS.leak_sweep_period))
         loop.spawn(eni_attributes.add_missing_tags(ec2, state))
         if self._watches:
-            loop.spawn(metadata_watch.watch(_Metadata(loop, machine), ec2, state, False))
+            loop.spawn(metadata_watch.watch(_Metadata(loop, machine), state, False))
         await state.until_ready()
 
     async def add(self, pod: str) -> str | None:
