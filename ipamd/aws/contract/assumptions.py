@@ -4,7 +4,7 @@ A function returns what it saw, or raises Differs. docs/lab-ec2.md gives each on
 """
 
 import contextlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
 from ipaddress import IPv4Address, IPv4Network, IPv6Network
@@ -100,8 +100,8 @@ def fragmented_subnet(trial: Trial) -> str:
     return "; ".join(causes)
 
 
-def _reserve(trial: Trial, stack: contextlib.ExitStack) -> IPv4Network:
-    block = _inner_prefixes(trial)[-1]
+@contextlib.contextmanager
+def _reserved(trial: Trial, block: IPv4Network) -> Iterator[None]:
     made = trial.call(
         "CreateSubnetCidrReservation",
         SubnetId=trial.subnet_id,
@@ -110,8 +110,10 @@ def _reserve(trial: Trial, stack: contextlib.ExitStack) -> IPv4Network:
         **trial.tagging("subnet-cidr-reservation"),
     )["SubnetCidrReservation"]
     which = {"SubnetCidrReservationId": made["SubnetCidrReservationId"]}
-    stack.callback(trial.account.call, "DeleteSubnetCidrReservation", **which)
-    return block
+    try:
+        yield
+    finally:
+        trial.account.call("DeleteSubnetCidrReservation", **which)  # also after an interrupt
 
 
 def _until_free(trial: Trial, count: int) -> None:
@@ -120,18 +122,20 @@ def _until_free(trial: Trial, count: int) -> None:
 
 @_assumes("A prefix comes from a CIDR reservation for prefixes first", needed=False)
 def reserved_prefix(trial: Trial) -> str:
-    with contextlib.ExitStack() as stack:
-        block = _reserve(trial, stack)
-        got = _assigned(trial.assign(trial.new_eni(), Ipv4PrefixCount=1))
-    _expect(got == {block}, f"{block} was reserved, and the prefix was {_listed(got)}")
-    return str(block)
+    # Each of the two in turn, since EC2 may choose one by chance, or always the lowest.
+    for block in _inner_prefixes(trial):
+        with _reserved(trial, block):
+            got = _assigned(trial.assign(trial.new_eni(), Ipv4PrefixCount=1))
+        _expect(got == {block}, f"{block} was reserved, and the prefix was {_listed(got)}")
+        trial.delete_enis()
+    return "it did so with each of two reservations"
 
 
 @_assumes("A subnet's count of free addresses leaves CIDR reservations out", needed=False)
 def reserved_count(trial: Trial) -> str:
     _until_free(trial, size := trial.cidr.num_addresses - 5)
-    with contextlib.ExitStack() as stack:
-        _until_free(trial, left := size - _reserve(trial, stack).num_addresses)
+    with _reserved(trial, block := _inner_prefixes(trial)[0]):
+        _until_free(trial, left := size - block.num_addresses)
     return f"{size} free, and {left} with a /28 reserved"
 
 
