@@ -10,6 +10,7 @@ import json
 import re
 import time
 from collections.abc import Iterator
+from dataclasses import replace
 from datetime import datetime
 from ipaddress import IPv4Address, IPv4Network, IPv6Address, IPv6Network
 from urllib.parse import urlsplit
@@ -100,7 +101,7 @@ class Metadata:
 
     def enis(self) -> list[Eni]:
         """For a node that may not call EC2. Metadata has no tags, so each ENI is untagged."""
-        enis = []
+        enis, own_mac = [], self._one("mac")
         for mac, blocks in self.blocks(prefixes=True).items():
             if not (addresses := self._networks(_of(mac, "local-ipv4s"))):
                 continue  # an EFA without IP, or an ENI that was just detached
@@ -109,13 +110,13 @@ class Metadata:
                 card = int((self._list(_of(mac, "network-card")) or ["0"])[0])
                 subnet = self.subnet(mac)
             eni_id = self._one(_of(mac, "interface-id"))
-            ownership = Ownership.UNMANAGED if card else Ownership.UNTAGGED
+            foreign = mac != own_mac and (card or not device)  # device 0 may not be the primary
+            ownership = Ownership.UNMANAGED if foreign else Ownership.UNTAGGED
             attachment = Attachment("", Place(card, device))
             own = addresses[0].network_address
             prefixes6 = self.prefixes6(mac)
-            enis.append(
-                Eni(eni_id, mac, subnet, own, blocks, ownership, attachment, prefixes6=prefixes6)
-            )
+            eni = Eni(eni_id, mac, subnet, own, blocks, ownership, attachment, prefixes6=prefixes6)
+            enis.append(replace(eni, primary=mac == own_mac))
         return enis
 
     def subnet(self, mac: str) -> Subnet:

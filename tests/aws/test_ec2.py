@@ -7,6 +7,7 @@ from ipaddress import IPv4Network
 import pytest
 
 from ipamd import metrics
+from ipamd.aws.metadata import Metadata
 from ipamd.errors import DEVICE_IN_USE, ENI_IN_USE, MALFORMED, SHORTAGES, Ec2Error
 from ipamd.model import (
     CLUSTER_TAG,
@@ -194,3 +195,4 @@ def test_the_primary_eni_is_known_by_its_mac(region, unnamed):
     region.cloud.fault("hide-subnet")
     [eni] = region.ec2().describe_enis(False)
     assert (eni.id, eni.device, eni.is_primary, eni.is_managed) == (region.primary, 1, True, True)
+    assert [eni.is_primary for eni in Metadata(region.metadata_url).enis()] == [True]
