@@ -71,8 +71,11 @@ def configurations(folder: Path) -> list[Path]:
 
 
 def read(path: Path) -> Json:
-    """The configuration, as a list of plugins. Empty if the file is missing or invalid."""
-    return _parse(_content(path))
+    """The configuration, as a list of plugins. Empty if the file is unreadable or invalid."""
+    try:
+        return _parse(_content(path))
+    except OSError:
+        return {}
 
 
 def plugin_types(path: Path) -> list[str]:
@@ -81,7 +84,7 @@ def plugin_types(path: Path) -> list[str]:
 
 def _restored(settings: Settings) -> Json:
     """The last good configuration, without the entries whose program has been removed since."""
-    last = read(Path(settings.conf_folder, BACKUP))
+    last = _parse(_content(Path(settings.conf_folder, BACKUP)))
     entries = last.get("plugins", [])
     usable = [e for e in entries if reference.is_present(Path(settings.bin_folder, e["type"]))]
     return last | {"plugins": usable}

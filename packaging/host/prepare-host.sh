@@ -56,14 +56,11 @@ restart_networkd=false
 # Every minute, amazon-ec2-net-utils gives each ENI's link all of the ENI's addresses. The host then
 # keeps the packets that are meant for pods.
 if has_unit policy-routes@.service; then
-    if put /etc/udev/rules.d/99-vpc-policy-routes.rules <<END; then
+    put /etc/udev/rules.d/99-vpc-policy-routes.rules <<END && live udevadm control --reload
 # routed-eni: this file hides the rules of amazon-ec2-net-utils.
 END
-        live udevadm control --reload
-        live systemctl stop 'refresh-policy-routes@*' 'policy-routes@*'
-        if [ -d /run/systemd/network ]; then
-            find /run/systemd/network -name ec2net_alias.conf -delete
-        fi
+    live systemctl stop 'refresh-policy-routes@*' 'policy-routes@*'
+    if [ -n "$(find /run/systemd/network -name ec2net_alias.conf -print -delete 2>/dev/null)" ]; then
         restart_networkd=true
     fi
 fi

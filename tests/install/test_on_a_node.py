@@ -81,3 +81,26 @@ def test_the_plugin_is_a_zipapp_that_an_ordinary_python_runs(launch):
 def test_a_closed_stdin_counts_as_empty(launch):
     answer = launch().sh(f"CNI_COMMAND=STATUS {PLUGIN} <&- || true")
     assert json.loads(answer)["msg"] == "stdin is empty"
+
+
+def test_a_pod_with_a_host_port_starts_under_the_rules_of_cri_o_and_multus_3(launch):
+    node = launch()
+    [pod] = node.lab.pod_add(node.name, "web", host_ports=[(8080, 80)])
+    assert (pod.result["cniVersion"], pod.result["ips"][0]["version"]) == ("0.4.0", "4")
+
+    # CRI-O now calls CHECK unless that is disabled. portmap's fails for an IPv4-only pod.
+    network = json.loads(node.path("/etc/cni/net.d/10-aws.conflist").read_text())
+    ports = {"portMappings": [{"hostPort": 8080, "containerPort": 80, "protocol": "tcp"}]}
+    common = {"cniVersion": network["cniVersion"], "name": network["name"]}
+    common |= {"prevResult": pod.result, "runtimeConfig": ports}
+    env = {"CNI_COMMAND": "CHECK", "CNI_CONTAINERID": pod.container_id, "CNI_IFNAME": "eth0"}
+    env |= {"CNI_NETNS": "/run/netns/web", "CNI_PATH": "/opt/cni/bin"}
+    failing = [
+        entry["type"]
+        for entry in network["plugins"]
+        if node.run(
+            f"/opt/cni/bin/{entry['type']}", input=json.dumps(entry | common), env=env
+        ).returncode
+    ]
+    assert "aws-cni" not in failing
+    assert network["disableCheck"] or not failing

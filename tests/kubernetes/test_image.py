@@ -73,6 +73,13 @@ def test_ipamctl_works_in_the_daemons_pod(cluster, space):
     assert "settings.json" in run("sh", "-c", "tar tf /tmp/*.tar.gz && rm /tmp/*.tar.gz")
 
 
+def test_the_log_is_in_kubectl_logs_and_where_eks_looks_for_it(cluster):
+    shown = cluster.kubectl("-nkube-system", "logs", "daemonset/aws-node")
+    on_host = cluster.lab.path("node-1", "/var/log/aws-routed-eni/ipamd.log").read_text()
+    assert "Starting L-IPAMD" in shown
+    assert "Starting L-IPAMD" in on_host
+
+
 def test_lab_kubectl_passes_stdin_and_the_exit_status(cluster, monkeypatch):
     def kubectl(*arguments, **options):
         command = [Path(sys.executable).with_name("ipamctl"), "lab", "kubectl", "--", *arguments]
