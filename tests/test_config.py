@@ -115,3 +115,8 @@ def test_each_refused_setting_is_set_aside_until_the_rest_fit_together():
 def test_a_misspelt_name_gets_the_nearest():
     [warning] = config.misspelt({"IPAMD_ADD_TIMOUT": "5", "HOME": "/", "IPAMD_LOG_FORMAT": "json"})
     assert "did you mean IPAMD_ADD_TIMEOUT" in warning
+
+
+def test_a_value_that_is_not_utf_8_is_refused_by_name():
+    with pytest.raises(SettingsError, match=r"AWS_VPC_K8S_CNI_CONNMARK is .* not UTF-8"):
+        config.load({"AWS_VPC_K8S_CNI_CONNMARK": b"0\x88".decode(errors="surrogateescape")})

@@ -46,6 +46,9 @@ def given(environment: Mapping[str, str]) -> dict[str, str]:
 
 def load(environment: Mapping[str, str]) -> Settings:
     values: dict[str, Any] = given(environment)
+    for name, value in values.items():
+        if value != value.encode(errors="replace").decode():
+            raise SettingsError(f"{name} is {value!r:.80}, which is not UTF-8", "save it as UTF-8")
     try:
         return Settings(**values)
     except ValidationError as error:
