@@ -14,13 +14,17 @@ from ipamd.datapath import removal
 from ipamd.datapath.family import BOTH
 from ipamd.datapath.nat import backend, iptables, nft_table
 from ipamd.datapath.nat.rules import Change
-from ipamd.datapath.pods import ipvlan
+from ipamd.datapath.netlink import requests
+from ipamd.datapath.netlink.kernel import MAIN_TABLE, Route, Rule
+from ipamd.datapath.pods import ipvlan, naming
 from ipamd.datapath.policy import presence
+from ipamd.datapath.routing import declared
 from ipamd.diagnose import daemon
 from ipamd.diagnose.doctor import plugin
 from ipamd.diagnose.node_snapshot import NodeSnapshot
 from ipamd.errors import Problem, printable, some
 from ipamd.install import layout
+from ipamd.model import V4_EGRESS
 from ipamd.store import checkpoint, database
 
 
@@ -62,6 +66,7 @@ def remove_from_node(node: NodeSnapshot, force: bool, dry_run: bool) -> dict[str
             state[:0] = [*STATE_FOLDER.glob(f"{checkpoint.FILE_NAME}*"), Path(grpc.SOCKET_PATH)]
         elif replaced:
             steps += _beside_upstream(node)
+            steps += _second_family(node) if has_run else ()
         if presence.has_policy_table():  # no other plugin would ever remove it
             what = f"the nftables table {presence.POLICY_TABLE}"
             steps.append(_Step(what, presence.remove_policy_table))
@@ -100,7 +105,7 @@ def _kernel(node: NodeSnapshot) -> Iterator[_Step]:
             detach = partial(ipvlan.detach, node.netlink, allocation)
             yield _Step(f"the ipvlan link of {allocation}", detach)
     for each in removal.of_node(node.declared, node.kernel):
-        yield _Step(each.what, partial(removal.carry_out, node.netlink, [each]))
+        yield _removal(node, each)
     nat, nothing = node.nat_backend, backend.nothing(BOTH)
     yield from map(_step, (*nat.compare(nothing), *nat.compare_elsewhere(nothing)))
 
@@ -111,8 +116,52 @@ def _beside_upstream(node: NodeSnapshot) -> Iterator[_Step]:
     in_iptables = [change for f in BOTH for change in iptables.removal_beside_upstream(f)]
     if in_nftables or in_iptables:
         for each in removal.beside_upstream(node.kernel):
-            yield _Step(each.what, partial(removal.carry_out, node.netlink, [each]))
+            yield _removal(node, each)
         yield from map(_step, in_nftables + in_iptables)
+    for link in node.kernel.links.values():
+        if naming.from_alias(link.alias, link.name):
+            request = requests.set_link(None, index=link.ifindex, alias="")
+            yield _removal(node, removal.Removal(f"our alias of {link.name}", request))
+
+
+def _second_family(node: NodeSnapshot) -> Iterator[_Step]:
+    """Our rules for dual-stack pods or for egress addresses, once no pod has such an address."""
+    settings = node.settings
+    family = 6 if settings.ipv4 and settings.ipv6 else settings.egress_family
+    if family is None or any(address.version == family for address in node.pod_addresses):
+        return
+    # amazon-vpc-cni-k8s has such rules only for IPv4. If it serves IPv6, its configuration names
+    # the range of IPv4 egress addresses.
+    conflist = Path(settings.conf_folder, install.CONFLIST)
+    if family == 4 and not (
+        conflist.is_file() and str(V4_EGRESS).encode() in conflist.read_bytes()
+    ):
+        return
+    # Each ENI's table is named by its rule. `_beside_upstream` has the other rules for marks.
+    priorities = (declared.MARKED, declared.FROM_ENI)
+    rules = [
+        rule
+        for rule in node.kernel.rules_in_order()
+        if rule.source.version == family and rule.priority in priorities and rule.plain
+    ]
+    tables = {rule.table for rule in rules} - {MAIN_TABLE}
+    routes = [
+        r for r in node.kernel.routes if r.table in tables and r.destination.version == family
+    ]
+    items: list[Rule | Route] = [*rules, *routes]
+    for item in items:
+        yield _removal(node, removal.Removal(str(item), item.delete()))
+
+    def remove_nat() -> None:  # compared late, since earlier steps change the same chains
+        for change in iptables.compare(backend.nothing([family])):
+            change.apply()
+
+    if iptables.compare(backend.nothing([family])):
+        yield _Step(f"our IPv{family} rules in iptables", remove_nat)
+
+
+def _removal(node: NodeSnapshot, one: removal.Removal) -> _Step:
+    return _Step(one.what, partial(removal.carry_out, node.netlink, [one]))
 
 
 def _step(change: Change) -> _Step:

@@ -85,13 +85,7 @@ def questions(
     statements = iam.policy(
         "any",
         vpc,
-        features=iam.Features(
-            settings.families,
-            settings.custom_networking,
-            False,
-            settings.changes_ec2,
-            not settings.metadata_only,
-        ),
+        features=iam.Features.of(settings),
     )["Statement"]
     actions = {s["Sid"]: s["Action"] for s in statements if s["Sid"] not in _OPTIONAL}
     own_tags = {**settings.eni_tags, INSTANCE_TAG: instance_id}

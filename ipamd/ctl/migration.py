@@ -157,8 +157,8 @@ def _rollback_lines(result: dict[str, Any]) -> Iterator[str]:
         yield "Remove those causes, and run this again."
     else:
         yield "amazon-vpc-cni-k8s serves the nodes again."
-    if release := result["helm_release"]:
-        yield from wrapped(f"Helm's record of the release {release} remains: uninstall it.")
+    if command := result["last_step"]:
+        yield from ("To remove Helm's record of routed-eni, run:", f"  {printable(command)}")
 
 
 def _obstacle_lines(obstacle: dict[str, str], indent: str) -> list[str]:

@@ -81,7 +81,7 @@ class NodeCommands:
                 "restartPolicy": "Never",
                 "serviceAccountName": spec.get("serviceAccountName"),
                 "automountServiceAccountToken": False,
-                "terminationGracePeriodSeconds": 1,
+                "terminationGracePeriodSeconds": 0,
                 "tolerations": [{"operator": "Exists"}],
                 "imagePullSecrets": spec.get("imagePullSecrets"),
                 "containers": [container],

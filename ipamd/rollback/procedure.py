@@ -75,7 +75,7 @@ class Rollback:
             "rolled_back": False,
             "unfinished": {},
             "kept": {},
-            "helm_release": None,
+            "last_step": None,
         }
         if not yes or (result["obstacles"] and not force):
             return result
@@ -90,7 +90,7 @@ class Rollback:
                 result["kept"][node] = done["kept"]
             self._clear_node(node)
         if not (self._chosen or unfinished):
-            result["helm_release"] = self._helm_release()
+            result["last_step"] = self._helm_command()
             self._delete_our_objects()
         return result | {"rolled_back": True, "unfinished": unfinished}
 
@@ -164,12 +164,16 @@ class Rollback:
                 if error.status != 409:
                     raise
 
-    def _helm_release(self) -> str | None:
-        """Our release, if uninstalling it would leave the DaemonSet of amazon-vpc-cni-k8s alone."""
-        metadata = (self._canary or self._daemonset)["metadata"]
-        annotations: dict[str, str] = metadata.get("annotations", {})
-        is_safe = self._canary or "routed-eni/inherited" in annotations
-        return annotations.get("meta.helm.sh/release-name") if is_safe else None
+    def _helm_command(self) -> str | None:
+        """What removes Helm's record of our release, if Helm installed it."""
+        role = self._admin.get(f"{_RBAC}/clusterroles/routed-eni") or {"metadata": {}}
+        marks = role["metadata"].get("annotations", {})
+        if not (release := marks.get("meta.helm.sh/release-name")):
+            return None
+        if self._canary or "helm.sh/resource-policy" in marks:
+            return f"helm uninstall {release} -n {self._namespace}"
+        # This release made the DaemonSet, so `helm uninstall` would delete it.
+        return f"kubectl -n {self._namespace} delete secret -l owner=helm,name={release}"
 
     def _delete_our_objects(self) -> None:
         admin, space = self._admin, f"namespaces/{self._namespace}"

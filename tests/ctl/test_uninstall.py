@@ -1,5 +1,7 @@
 """Removing what we put on a node, and nothing else."""
 
+import pytest
+
 from tests.ctl.on_node import as_json, ipamctl, kernel_state
 
 OTHERS = """
@@ -65,3 +67,34 @@ def test_a_node_that_another_plugin_took_over_keeps_its_network(launch):
     node.sh("rm /etc/cni/net.d/10-aws.conflist")
     assert as_json(node, "uninstall")[1]["kept"] == []
     assert node.sh("ls /opt/cni/bin").split() == ["aws-cni"]
+
+
+@pytest.mark.parametrize(
+    ("settings", "cause", "other"),
+    [
+        ({"ENABLE_IPv6": "true"}, "dual-stack", 6),
+        ({"ENABLE_V6_EGRESS": "true", "IPAMD_NAT_BACKEND": "nftables"}, "egress address", 6),
+        ({"ENABLE_IPv6": "true", "ENABLE_IPv4": "false"}, "egress address", 4),
+    ],
+)
+def test_pods_that_cannot_go_back_are_named_and_their_family_leaves_no_rule(
+    launch, settings, cause, other
+):
+    node = launch(start=False, **settings)
+    state = f"ip -{other} rule; ip{'6' * (other == 6)}tables-save | grep -e '^-A' -e ' - ' || true"
+    found = node.sh(state)
+    node.start()
+    node.add(*"abcd")
+    status, checked = as_json(node, "rollback-check")
+    named = [each["subject"] for each in checked["obstacles"] if cause in each["cause"]]
+    assert (status, named) == (1, [f"default/{name}" for name in "abcd"])
+    node.delete(*"abcd")
+    assert as_json(node, "rollback-check") == (0, {"obstacles": []})
+    node.stop()
+    node.sh("echo theirs > /opt/cni/bin/aws-cni")
+    if other == 4:
+        planned = as_json(node, "uninstall", "--dry-run")[1]["removed"]
+        assert "our IPv4 rules in iptables" not in planned, "they may be those of the other plugin"
+        node.path("/etc/cni/net.d/10-aws.conflist").write_text('{"subnet": "169.254.172.0/22"}')
+    assert ipamctl(node, "uninstall").returncode == 0
+    assert node.sh(state) == found

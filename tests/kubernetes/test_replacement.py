@@ -1,163 +1,195 @@
-"""Installing where another aws-node is, and going back to it.
+"""Installing where amazon-vpc-cni-k8s runs, and going back to it, with a connection open.
 
-The other one is a stand-in of the same shape, whose containers sleep.
+The other aws-node is the stand-in of tests/packaging/upstream.py. The commands that these tests run
+are those that `ipamctl preflight` prints.
 """
 
 import json
+import re
 
 import pytest
-import yaml
 
+from ipamd.kube import CANARY_LABEL
+from ipamd.kube.node import CONDITION, TAINT
 from ipamd.lab.kubernetes import images
 from ipamd.lab.kubernetes.cluster import RELEASE, VALUES
 from ipamd.lab.spec import CONTROL_PLANE
-from tests.kubernetes.workloads import ON_THE_CLUSTER
-from tests.nodes import eventually
+from tests.kubernetes.workloads import ON_THE_CLUSTER, Space, is_ready
+from tests.packaging import upstream
 
 pytestmark = ON_THE_CLUSTER
 
-# As docs/install.md has them.
-REPLACING = ("--take-ownership", "--force-replace", "--server-side=false")
-AT_ONCE = ("--set", "updateStrategy.rollingUpdate.maxUnavailable=2")
-ROLE = {"eks.amazonaws.com/role-arn": "arn:aws:iam::123456789012:role/cni"}
-CRD = "eniconfigs.crd.k8s.amazonaws.com"
+SYSTEM = "--namespace=kube-system"
+ENDED = ("Succeeded", "Failed")
+AT_ONCE = "--set updateStrategy.rollingUpdate.maxUnavailable=2"
+TRACES = """
+iptables-save; nft list ruleset; ip link; ip rule | grep -E '^102[1235]:' | sed 's/^/routed-eni /'
+find /opt/cni /etc/cni /run/aws-node /var/log/aws-routed-eni
+"""
 
 
-def predecessor(selector):
-    def container(name, *command, **fields):
-        run = {"command": ["sh", "-c", *command]}
-        return {"name": name, "image": images.BUSYBOX, "imagePullPolicy": "Never", **run, **fields}
+class Administrator:
+    def __init__(self, cluster, folder):
+        self.cluster, self.folder = cluster, folder
+        (folder / "packaging").symlink_to(images.CHECKOUT / "packaging")
 
-    sleep = "trap exit TERM; sleep 9999 & wait"
-    env = [{"name": "WARM_IP_TARGET", "value": "2"}, {"name": "MAX_ENI", "value": "2"}]
-    pod = {
-        "hostNetwork": True,
-        "serviceAccountName": "aws-node",
-        "tolerations": [{"operator": "Exists"}],
-        "initContainers": [container("aws-vpc-cni-init", "true")],
-        "containers": [
-            container("aws-node", sleep, env=env, readinessProbe={"exec": {"command": ["true"]}}),
-            container("aws-eks-nodeagent", sleep),
-        ],
-    }
-    metadata = {"name": "aws-node", "namespace": "kube-system"}
-    spec = {
-        "selector": {"matchLabels": selector},
-        "updateStrategy": {"rollingUpdate": {"maxUnavailable": 2}},
-        "template": {"metadata": {"labels": selector | {"k8s-app": "aws-node"}}, "spec": pod},
-    }
-    labels = {"labels": {"k8s-app": "aws-node"}}
-    return yaml.safe_dump_all(
-        [
-            {
-                "apiVersion": "v1",
-                "kind": "ServiceAccount",
-                "metadata": metadata | {"annotations": ROLE},
-            },
-            {
-                "apiVersion": "apps/v1",
-                "kind": "DaemonSet",
-                "metadata": metadata | labels,
-                "spec": spec,
-            },
-        ]
+    def run(self, script):
+        env = {"REPOSITORY": images.OURS.partition(":")[0], "NODE": "node-1"}
+        command = ["bash", "-eo", "pipefail", "-c", f"cd {self.folder}; {script}"]
+        return self.cluster.lab.run(CONTROL_PLANE, command, env=env, timeout=None)
+
+    def succeed(self, *commands):
+        done = self.run("\n".join(commands))
+        assert done.returncode == 0, done.stdout + done.stderr
+        return done.stdout
+
+    def begin_with(self, way):
+        """Returns the commands for this install, by purpose, once its values are saved."""
+        cluster = self.cluster
+        remove_both(cluster)
+        env = json.loads(cluster.lab.path(CONTROL_PLANE, VALUES).read_text())["env"]
+        fields = {"securityContext": {"privileged": True}} if way == "kops" else {}
+        upstream.install(cluster, way, self.folder / "theirs", env=env, **fields)
+        result = json.loads(self.succeed("ipamctl preflight -o json"))
+        assert {check["name"]: check["state"] for check in result["checks"]}["iam"] == "ok"
+        self.succeed(result["commands"]["prepare"][0])
+        wait_for(cluster, "theirs", "theirs")
+        return result["commands"]
+
+
+def daemons(cluster):
+    """The pods of both DaemonSets that have a node and have not ended, by node."""
+    selector = "-lk8s-app in (aws-node, routed-eni-canary)"
+    found = {node: [] for node in cluster.lab.nodes}
+    for pod in cluster.items("pods", SYSTEM, selector):
+        if (node := pod["spec"].get("nodeName")) and pod["status"]["phase"] not in ENDED:
+            found[node].append(pod)
+    assert all(len(pods) < 2 for pods in found.values()), "a node has two daemons"
+    return found
+
+
+def kind(pod):
+    if not is_ready(pod) or "deletionTimestamp" in pod["metadata"]:
+        return None
+    if upstream.PROBE in json.dumps(pod["spec"]):
+        return "theirs"
+    return "canary" if pod["metadata"]["name"].startswith("routed-eni-canary") else "ours"
+
+
+def wait_for(cluster, *kinds):
+    """Until each node has a ready pod of that kind. Returns those pods."""
+    pods = []
+
+    def arrived():
+        pods[:] = [pod for found in daemons(cluster).values() for pod in found]
+        return tuple(map(kind, pods)) == kinds
+
+    cluster.wait(f"the nodes run {kinds}", arrived)
+    return pods
+
+
+def remove_both(cluster):
+    upstream.remove_both(cluster)
+    cluster.wait("the daemons are gone", lambda: not any(daemons(cluster).values()))
+
+
+def traces(cluster, node):
+    lines = cluster.lab.run(node, ["sh", "-c", TRACES]).stdout.splitlines()
+    ours = (
+        r"(?i)(?<!aws-)routed.eni|aws-cni\.d|ipamd\.(db|sock)|settings\.json|pending-dels|overlap"
     )
+    return [line for line in lines if re.search(ours, line)]
 
 
-def system(cluster, *arguments, **options):
-    return cluster.kubectl("--namespace=kube-system", *arguments, **options)
+@pytest.fixture(scope="module")
+def talk(running_cluster):
+    """`talk()` uses a connection between the nodes that stays open through all these tests."""
+    space = Space(running_cluster)
+    space.deploy("web", 2)
+    one, other = pods = space.ready("web", 2)
+    conversation = space.converse(one, other.address)
 
+    def talk():
+        assert conversation.echoes()
+        assert space.pods("web") == pods
 
-def running(cluster):
-    """The containers of the DaemonSet's pods once it has rolled out, by name."""
-    cluster.wait_for_daemons()
-    pods = cluster.items("pods", "--namespace=kube-system", "-lk8s-app=aws-node")
-    spec = next(pod["spec"] for pod in pods if "deletionTimestamp" not in pod["metadata"])
-    return {each["name"]: each for each in spec.get("initContainers", []) + spec["containers"]}
-
-
-def settings(container):
-    return {entry["name"]: entry.get("value") for entry in container["env"]}
-
-
-def clear(cluster):
-    for release in (RELEASE, "aws-vpc-cni"):
-        cluster.helm("uninstall", release, "--ignore-not-found")
-    ours = ("daemonset/aws-node", "serviceaccount/aws-node", "clusterrole/routed-eni")
-    system(cluster, "delete", "--ignore-not-found", *ours, "clusterrolebinding/routed-eni")
-    system(cluster, "wait", "--for=delete", "pods", "-lk8s-app=aws-node", "--timeout=180s")
-
-
-@pytest.fixture(scope="module", autouse=True)
-def _put_back(running_cluster):
-    yield
-    clear(running_cluster)
+    talk()
+    yield talk
+    remove_both(running_cluster)
     running_cluster.install()
     running_cluster.wait_for_daemons()
+    space.remove()
 
 
-def made_by_kubectl(cluster, folder):
-    cluster.kubectl("apply", "-f-", input=predecessor({"k8s-app": "aws-node"}))
+@pytest.fixture
+def administrator(cluster, talk, tmp_path):
+    return Administrator(cluster, tmp_path)
 
 
-def made_by_helm(cluster, folder):
-    (folder / "templates").mkdir()
-    (folder / "Chart.yaml").write_text("{apiVersion: v2, name: aws-vpc-cni, version: 1.0.0}")
-    selector = {"app.kubernetes.io/name": "aws-node", "app.kubernetes.io/instance": "aws-vpc-cni"}
-    (folder / "templates/all.yaml").write_text(predecessor(selector))
-    cluster.helm("install", "aws-vpc-cni", str(folder))
+@pytest.mark.parametrize("side", ["client", "server"])
+@pytest.mark.parametrize("way", upstream.WAYS)
+def test_an_apply_goes_over_each_kind_of_install(cluster, administrator, talk, way, side):
+    apply, wait, follow = administrator.begin_with(way)["apply"]
+    if side == "client":
+        apply = apply.replace("--server-side --force-conflicts", "")
+    administrator.succeed(apply.replace(" | ", f" {AT_ONCE} | "), wait, f"{follow} --timeout=240s")
+    for pod in wait_for(cluster, "ours", "ours"):
+        [container] = pod["spec"].get("initContainers", []) + pod["spec"]["containers"]
+        assert (container["image"], "command" in container) == (images.OURS, False)
+        assert all("httpGet" in container[f"{name}Probe"] for name in ("liveness", "readiness"))
+    talk()
 
 
-@pytest.mark.parametrize("make", [made_by_kubectl, made_by_helm])
-def test_the_chart_replaces_another_aws_node_and_gives_way_again(cluster, space, make, tmp_path):
-    clear(cluster)
-    make(cluster, tmp_path)
-    cluster.kubectl("delete", "crd", CRD)
-    definition = (images.CHECKOUT / "packaging/chart/crds/eniconfigs.yaml").read_text()
-    cluster.kubectl("create", "-f-", input=definition.replace("singular: eniconfig", ""))
-    cluster.kubectl("wait", "--for=condition=Established", f"crd/{CRD}")
-    config = {"apiVersion": "crd.k8s.amazonaws.com/v1alpha1", "kind": "ENIConfig"}
-    config |= {"metadata": {"name": "zone"}, "spec": {"subnet": "subnet-1"}}
-    cluster.kubectl("create", "-f-", input=json.dumps(config))
-    before = running(cluster)
+def test_a_canary_moves_one_node_then_all_and_going_back_leaves_nothing(
+    cluster, administrator, talk, space
+):
+    commands = administrator.begin_with("helm")
+    before = wait_for(cluster, "theirs", "theirs")
+    for node in cluster.lab.nodes:  # in a merged pod, the stand-in's script runs in our image
+        cluster.lab.path(node, "/var/log/aws-routed-eni/overlap").unlink(missing_ok=True)
+    make_room, install, label = commands["canary"]
+    administrator.succeed(install, label)
+    cluster.wait(
+        "the canary waits", lambda: cluster.items("pods", SYSTEM, "-lk8s-app=routed-eni-canary")
+    )
+    assert kind(daemons(cluster)["node-1"][0]) == "theirs"
+    administrator.succeed(make_room)
+    wait_for(cluster, "canary", "theirs")
+    space.deploy("new", node="node-1")
+    space.ready("new")
+    talk()
 
-    cluster.install(*REPLACING, *AT_ONCE, env={"MAX_ENI": ""})
-    [ours] = running(cluster).values()
-    assert ours["image"] == images.OURS
-    assert "command" not in ours
-    assert settings(ours)["WARM_IP_TARGET"] == "2"
-    assert "MAX_ENI" not in settings(ours)
-    space.deploy("web", 2)
-    one, other = space.ready("web", 2)
+    cluster.kubectl("label", "node", "node-1", f"{CANARY_LABEL}-")
+    wait_for(cluster, "theirs", "theirs")
+    talk()
+    administrator.succeed(label)
+    untouched = wait_for(cluster, "canary", "theirs")[1]
+    assert untouched["metadata"]["uid"] == before[1]["metadata"]["uid"]
 
-    cluster.install(*AT_ONCE, env={"MAX_ENI": ""})
-    assert running(cluster) == {"aws-node": ours}, "an ordinary upgrade changed the pods"
+    administrator.succeed(*commands["install"])
+    wait_for(cluster, "ours", "ours")
+    talk()
+    space.kubectl("delete", "deployment", "new", "--cascade=foreground")
 
-    system(cluster, "rollout", "undo", "daemonset/aws-node")
-    cluster.helm("uninstall", RELEASE)
-    after = running(cluster)
-    assert list(after) == list(before)
-    assert settings(after["aws-node"]) == settings(before["aws-node"])
-    account = json.loads(system(cluster, "get", "serviceaccount/aws-node", "-ojson"))
-    assert account["metadata"]["annotations"].items() >= ROLE.items()
-    assert [each["spec"] for each in cluster.items("eniconfigs")] == [config["spec"]]
-    assert eventually(lambda: space.ask(one, other.address), 60).pod == other.name
-
-    # The stand-in answers no DEL, so ours comes back before the pods go.
-    cluster.install(*REPLACING, *AT_ONCE)
-    assert list(running(cluster)) == ["aws-node"]
-
-
-def test_the_manifest_replaces_one_that_kubectl_applied(cluster, space):
-    clear(cluster)
-    made_by_kubectl(cluster, None)
-    documents = list(yaml.safe_load_all((images.CHECKOUT / "packaging/routed-eni.yaml").open()))
-    env = json.loads(cluster.lab.path(CONTROL_PLANE, VALUES).read_text())["env"]
-    [daemonset] = (each["spec"] for each in documents if each["kind"] == "DaemonSet")
-    daemonset["updateStrategy"]["rollingUpdate"]["maxUnavailable"] = 2
-    [container] = daemonset["template"]["spec"]["containers"]
-    container["env"] += [{"name": name, "value": value} for name, value in env.items()]
-    cluster.kubectl("apply", "-f-", input=yaml.safe_dump_all(documents))
-    assert list(running(cluster)) == ["aws-node"]
-    space.deploy("web")
-    space.ready("web")
+    # As on a node that is full.
+    cluster.kubectl("taint", "node", "node-2", f"{TAINT}:NoSchedule")
+    condition = json.dumps({"status": {"conditions": [{"type": CONDITION, "status": "False"}]}})
+    cluster.kubectl("patch", "node", "node-2", "--subresource=status", f"--patch={condition}")
+    assert traces(cluster, "node-2")
+    administrator.succeed("ipamctl rollback --yes --node node-2")
+    wait_for(cluster, "ours", "theirs")
+    assert traces(cluster, "node-2") == []
+    assert "helm uninstall routed-eni" in administrator.succeed(*commands["back"])
+    after = wait_for(cluster, "theirs", "theirs")
+    talk()
+    assert traces(cluster, "node-1") == []
+    assert after[0]["spec"]["containers"][0]["env"] == before[0]["spec"]["containers"][0]["env"]
+    kinds = "daemonsets,pods,jobs,serviceaccounts,roles,clusterroles,clusterrolebindings,secrets"
+    assert "routed-eni" not in cluster.kubectl("get", kinds, SYSTEM, "--output=name")
+    [daemonset] = cluster.items("daemonsets", SYSTEM)
+    assert daemonset["spec"]["updateStrategy"]["type"] == "RollingUpdate"
+    assert "routed-eni/" not in json.dumps(daemonset).replace("aws-routed-eni/", "")
+    for node in cluster.items("nodes"):
+        del node["status"]["images"]
+        assert not re.search(f"routed-eni|{CONDITION}", json.dumps(node))
+    assert RELEASE not in cluster.helm("list")

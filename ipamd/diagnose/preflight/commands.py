@@ -33,30 +33,18 @@ def of(found: Installation, target: Target) -> dict[str, list[str]]:
     kubectl, helm = program("kubectl"), program("helm", "--kube-context")
     daemonset = found.daemonset
     name = daemonset["metadata"]["name"] if daemonset else "aws-node"
-    install, follow = (
-        f"{helm} upgrade --install {_CHART}",
-        f"{kubectl} rollout status daemonset/{name}",
-    )
+    install = f"{helm} upgrade --install {_CHART}"
+    follow = f"{kubectl} rollout status daemonset/{name}"
     prepare = [f"{program('ipamctl preflight')} --values >{_VALUES}"]
-    back = [
-        f"{program('ipamctl rollback')} --yes",
-        f"{helm} uninstall routed-eni --ignore-not-found",
-    ]
+    rollback = f"{program('ipamctl rollback')} --yes"
+    uninstall = f"{helm} uninstall routed-eni --ignore-not-found"
     if not daemonset or found.is_ours:
-        return {
-            "prepare": prepare,
-            "install": [install, follow],
-            "back": back if daemonset else back[1:],
-        }
+        back = rollback if daemonset else uninstall
+        return {"prepare": prepare, "install": [install, follow], "back": [back]}
     if "eks" in managers.of_spec(found):
-        cluster = (
-            shlex.quote(found.settings.cluster_name)
-            if found.settings.cluster_name
-            else '"$CLUSTER"'
-        )
-        prepare.append(
-            f"aws eks delete-addon --cluster-name {cluster} --addon-name vpc-cni --preserve"
-        )
+        known = found.settings.cluster_name
+        addon = f"--cluster-name {shlex.quote(known) if known else '$CLUSTER'} --addon-name vpc-cni"
+        prepare.append(f"aws eks delete-addon {addon} --preserve")
     patch = json.dumps(daemonsets.making_room_for_canary(daemonset), separators=(",", ":"))
     replacing = "--set takeOver=false --take-ownership --force-replace --server-side=false"
     return {
@@ -72,5 +60,5 @@ def of(found: Installation, target: Target) -> dict[str, list[str]]:
             f"{kubectl} wait job -l {_JOB} --for=condition=Complete --timeout=10m",
             follow,
         ],
-        "back": back,
+        "back": [rollback, uninstall],
     }

@@ -104,8 +104,8 @@ def _custom_networking(found: Installation) -> Results:
 def policy(found: Installation) -> Results:
     count = len(found.names("networking.k8s.io/v1", "networkpolicies"))
     if not found.enforces_policy:
-        enforcer = "routed-eni" if found.settings.network_policy else f"no {POLICY_AGENT}"
-        yield f"{count} NetworkPolicies; {enforcer} enforces them"
+        does = "enforces" if found.settings.network_policy else "does not enforce"
+        yield f"{count} NetworkPolicies; aws-node {does} them"
         return
     yield f"{count} NetworkPolicies; the values have routed-eni enforce them"
     for kind, plural in (

@@ -148,12 +148,7 @@ class Cluster(Generic[L]):
             settings = config.load(env)
         except SettingsError:
             settings = config.load({})  # the daemon will report bad settings
-        chosen = bool(settings.subnet_tags or settings.security_groups)
-        features = iam.Features(
-            settings.families,
-            pools=chosen or settings.custom_networking or settings.namespace_pools,
-            peered_vpcs=settings.exclude_peered_vpcs,
-        )
+        features = iam.Features.of(settings)
         vpc = self.lab.ec2("DescribeNetworkInterfaces")["NetworkInterfaces"][0]["VpcId"]
         self.lab.set_policy(iam.policy(env["CLUSTER_NAME"], vpc, features=features))
 
