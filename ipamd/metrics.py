@@ -24,8 +24,8 @@ def _counter(name: str, text: str, *labels: str) -> Counter:
     return Counter(name, text, labels, registry=REGISTRY)
 
 
-def _histogram(name: str, text: str) -> Histogram:
-    return Histogram(name, text, buckets=_SECONDS, registry=REGISTRY)
+def _histogram(name: str, text: str, *labels: str) -> Histogram:
+    return Histogram(name, text, labels, buckets=_SECONDS, registry=REGISTRY)
 
 
 ADDS = _counter("awscni_add_ip_req_count", "ADDs received")
@@ -50,6 +50,17 @@ AWS_LATENCY = Summary(
     ["api", "error", "status"],
     registry=REGISTRY,
 )
+NAT_RECONCILES = _counter("awscni_connmark_reconcile", "Comparisons of marks and NAT", "result")
+START_SECONDS = _histogram(
+    "awscni_ipamd_startup_duration_seconds",
+    "From the start of the process until it was ready",
+    *("success", "with_api_server", "failure_reason"),
+)
+NODE_START_SECONDS = _histogram(
+    "awscni_ipamd_node_initialization_duration_seconds",
+    "Finding and setting up the node",
+    "success",
+)
 
 ADD_SECONDS = _histogram("ipamd_add_duration_seconds", "An ADD's time in the daemon")
 DEL_SECONDS = _histogram("ipamd_del_duration_seconds", "A DEL's time in the daemon")
@@ -64,6 +75,7 @@ THROTTLES = _counter("ipamd_ec2_throttled", "EC2 calls refused for their rate, b
 for _family, _values in (
     (DELS, ("GC", "Operator", "PodDeleted", "SandboxVanished")),
     (RECONCILES, ("ec2", "kernel")),
+    (NAT_RECONCILES, ("success", "error")),
     (REPAIRS, ("address", "file", "iptables", "link", "route", "rule", "sysctl")),
     (ERRORS, ("ADD", "CHECK", "DEL", "GC", "checkpoint", "conntrack", "iptables")),
     (ERRORS, ("kubernetes", "leak sweep", "metadata", "repair", "store")),

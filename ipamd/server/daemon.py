@@ -15,7 +15,7 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import TypeVar
 
-from ipamd import __version__
+from ipamd import __version__, metrics
 from ipamd.agent import startup
 from ipamd.agent.agent import Agent, assemble
 from ipamd.agent.supervisor import Job, Supervisor, despite_shortages
@@ -23,7 +23,7 @@ from ipamd.agent.wakeup import AFTER_REPLY
 from ipamd.config import STATE_FOLDER, Settings
 from ipamd.errors import Problem, StoreError
 from ipamd.install.repair import FileRepair
-from ipamd.server import memory
+from ipamd.server import exposition, memory
 from ipamd.server.rpc import Rpc
 from ipamd.server.web import Web
 from ipamd.store import files
@@ -91,7 +91,7 @@ def _lock(folder: int) -> None:
 
 
 async def _serve(settings: Settings, given: dict[str, str]) -> None:
-    web = Web(settings)
+    web, began = Web(settings), time.monotonic()
 
     def patiently(step: Callable[[], Awaitable[_T]]) -> Awaitable[_T]:
         return despite_shortages("start", step, web.show_delay)
@@ -101,6 +101,7 @@ async def _serve(settings: Settings, given: dict[str, str]) -> None:
     _save_settings(agent.info.features.in_force)
     installed = FileRepair(agent.settings)
     await asyncio.gather(patiently(agent.take_over_kernel), installed.start())
+    metrics.NODE_START_SECONDS.labels("true").observe(time.monotonic() - began)
     rpc, supervisor = Rpc(agent), Supervisor()
     agent.start_tasks(supervisor)
     try:
@@ -117,6 +118,8 @@ async def _serve(settings: Settings, given: dict[str, str]) -> None:
         await rpc.stop()
         await asyncio.sleep(AFTER_REPLY)  # lets the last call be logged
         await agent.stop()
+        if agent.cluster:
+            await agent.cluster.stop()
 
 
 async def _assemble(given: dict[str, str]) -> Agent:
@@ -135,6 +138,7 @@ async def _become_ready(agent: Agent, rpc: Rpc, installed: FileRepair) -> None:
     await agent.until_ready()
     await installed.configure()
     memory.after_start()
+    exposition.note_ready(agent)
     await rpc.set_ready()
     instance = agent.state.instance
     log.info(

@@ -1,6 +1,7 @@
 """The text of /metrics: the counters, and gauges read from the pool."""
 
 import re
+import time
 from collections.abc import Iterable
 from functools import cache
 from typing import get_args
@@ -17,8 +18,8 @@ from ipamd.errors import SHORTAGES, THROTTLED
 from ipamd.model import is_prefix
 from ipamd.pool.steps import Step, label
 
-# prometheus-client adds _total to every counter's name. Those of amazon-vpc-cni-k8s lack it.
-_TOTAL = re.compile(rb"^((?:# HELP |# TYPE )?awscni_\w+)_total\b", re.MULTILINE)
+# prometheus-client adds _total to every counter's name. Of amazon-vpc-cni-k8s's, only one has it.
+_TOTAL = re.compile(rb"^((?:# HELP |# TYPE )?awscni_(?!connmark_)\w+)_total\b", re.MULTILINE)
 
 
 class _Gauges(Collector):
@@ -59,6 +60,10 @@ class _Gauges(Collector):
             per_cidr.add_metric([str(block)], sum(bool(each.allocation) for each in addresses))
         yield per_cidr
         yield _labelled("ipamd_build_info", "Always 1", 1, version=__version__)
+        # The label is amazon-vpc-cni-k8s's. Prometheus takes an empty one as absent.
+        yield _labelled("awscni_build_info", "Always 1", 1, version=__version__, goversion="")
+        backend = self._agent.settings.nat_backend
+        yield _labelled("awscni_connmark_backend", "1 for the back end in use", 1, backend=backend)
         yield from self._subnet()
         yield from self._policy()
 
@@ -113,6 +118,13 @@ def _start_at_zero() -> None:
     for code in SHORTAGES:
         metrics.STEP_ERRORS.labels("Assign", code)
         metrics.STEP_ERRORS.labels("Create", code)
+
+
+def note_ready(agent: Agent) -> None:
+    """A start that fails ends the process, so no other result can be scraped."""
+    started = metrics.REGISTRY.get_sample_value("process_start_time_seconds") or time.time()
+    with_api_server = str(agent.cluster is not None).lower()
+    metrics.START_SECONDS.labels("true", with_api_server, "").observe(max(time.time() - started, 0))
 
 
 def exposition(agent: Agent) -> bytes:

@@ -11,11 +11,13 @@ MANUAL = Path(__file__).parents[2] / "docs/monitoring.md"
 COMPATIBLE = {
     "gauge": "eni_allocated eni_max ip_max total_ip_addresses assigned_ip_addresses "
     "total_ipv4_prefixes assigned_ip_per_cidr{cidr} assigned_ip_per_eni{eni} "
-    "ipamd_action_inprogress{fn}",
+    "ipamd_action_inprogress{fn} build_info{goversion,version} connmark_backend{backend}",
     "counter": "add_ip_req_count del_ip_req_count{reason} no_available_ip_addresses "
     "ipamd_error_count{fn} reconcile_count{fn} ec2api_req_count{fn} ec2api_error_count{fn} "
     "aws_api_error_count{api,error} aws_utils_error_count{error,fn} force_removed_enis "
-    "force_removed_ips",
+    "force_removed_ips connmark_reconcile_total{result}",
+    "histogram": "ipamd_startup_duration_seconds{failure_reason,success,with_api_server} "
+    "ipamd_node_initialization_duration_seconds{success}",
     "summary": "aws_api_latency_ms{api,error,status}",
 }
 
@@ -46,6 +48,10 @@ def test_a_fresh_node_has_every_series_and_the_manual_lists_them(launch):
     assert dict(listed) == {k: v for k, v in found.items() if not k.startswith("process_")}
     for name in ("ec2api_error_count", "ipamd_error_count", "del_ip_req_count"):
         assert node.metric(f"awscni_{name}") == 0
+    assert node.metric("awscni_connmark_reconcile_total") > 0
+    seconds = "awscni_ipamd_{}_duration_seconds_sum".format
+    assert node.metric(seconds("startup")) > 0
+    assert node.metric(seconds("node_initialization")) > 0
 
 
 def test_metrics_and_introspection_agree_with_ec2(lab, launch):

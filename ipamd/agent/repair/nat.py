@@ -107,6 +107,7 @@ class NatRepair:
             others += await _apply(partial(self._backend.compare_other_nftables, nothing | wanted))
             self._to_clear -= cleared
             self._failure = ""
+            metrics.NAT_RECONCILES.labels("success").inc()
         except (KernelError, OSError) as error:
             self._note_failure(error)
             others = []
@@ -139,6 +140,7 @@ class NatRepair:
 
     def _note_failure(self, error: KernelError | OSError) -> None:
         metrics.ERRORS.labels(self._backend.name).inc()
+        metrics.NAT_RECONCILES.labels("error").inc()
         if str(error) != self._failure:
             log.error("%s", error)
         self._failure = str(error)
