@@ -11,11 +11,12 @@ from ipamd.config import Settings
 from ipamd.errors import Problem, some
 from ipamd.install import chain, folders, reference
 from ipamd.install.chain import Json
-from ipamd.install.layout import BACKUP, COMPANIONS, CONFLIST, DAMAGED
+from ipamd.install.layout import BACKUP, COMPANIONS, CONFLIST, DAMAGED, OTHER_PLUGINS
 from ipamd.store import files
 
 log = logging.getLogger(__name__)
 
+_SETTING = "HOST_CNI_CONFDIR_PATH"
 # Container runtimes read only the files that have these endings.
 _ENDINGS = (".conf", ".conflist", ".json")
 _RENAMED_BY_CILIUM = f"{CONFLIST}.cilium_bak"
@@ -24,7 +25,7 @@ _RENAMED_BY_CILIUM = f"{CONFLIST}.cilium_bak"
 def write(settings: Settings) -> list[Path]:
     """Writes the configuration unless it is right already. Returns its path if it wrote it."""
     folder, programs = Path(settings.conf_folder), Path(settings.bin_folder)
-    with folders.writing_in(folder, "HOST_CNI_CONFDIR_PATH"):
+    with folders.writing_in(folder, _SETTING):
         _require_chained_plugins(settings)
         path = location(folder)
         content = _content(path)
@@ -48,6 +49,12 @@ def write(settings: Settings) -> list[Path]:
             elif _content(folder / BACKUP) != text:
                 files.replace(folder / BACKUP, text, 0o600)
     return [path] * changed
+
+
+def make_folder(settings: Settings) -> None:
+    """Finds a wrong setting at start, long before the configuration is written."""
+    with folders.writing_in(Path(settings.conf_folder), _SETTING):
+        pass
 
 
 def location(folder: Path) -> Path:
@@ -85,9 +92,14 @@ def plugin_types(path: Path) -> list[str]:
 def _restored(settings: Settings) -> Json:
     """The last good configuration, without the entries whose program has been removed since."""
     last = _parse(_content(Path(settings.conf_folder, BACKUP)))
-    entries = last.get("plugins", [])
-    usable = [e for e in entries if reference.is_present(Path(settings.bin_folder, e["type"]))]
-    return last | {"plugins": usable}
+
+    def is_usable(entry: Json) -> bool:
+        path = Path(settings.bin_folder, entry["type"])
+        we_install_it = path.name in (*COMPANIONS, *OTHER_PLUGINS)
+        bundled = Path(settings.bundled_plugins, path.name)
+        return reference.is_present(path) or (we_install_it and bundled.is_file())
+
+    return last | {"plugins": list(filter(is_usable, last.get("plugins", [])))}
 
 
 def _require_chained_plugins(settings: Settings) -> None:

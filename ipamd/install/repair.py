@@ -48,6 +48,7 @@ class FileRepair:
         """Installs all but the configuration. Raises only for a wrong setting."""
         try:
             await asyncio.to_thread(self._repair_needed, with_conflist=False)
+            conflist.make_folder(self._settings)
         except SettingsError:
             raise
         except Problem as problem:

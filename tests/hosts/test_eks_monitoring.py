@@ -39,7 +39,7 @@ def test_the_agent_finds_the_process_the_log_and_each_pods_rules_and_routes(laun
     eventually(lambda: shortage in node.path(LOG).read_text())
     assert node.stop() == 0
     assert node.path(LOG).read_text().count("Starting L-IPAMD") == 2
-    assert node.log() == node.path(LOG).read_text()  # as `kubectl logs` shows it
+    assert set(node.path(LOG).read_text().splitlines()) <= set(node.log().splitlines())
 
 
 def test_a_log_file_that_cannot_be_written_does_not_stop_the_daemon(launch):

@@ -2,7 +2,10 @@
 
 import json
 
+import pytest
+
 from cni import grpc
+from ipamd.errors import Problem
 from tests.ctl.on_node import doctor, named
 from tests.nodes import eventually
 
@@ -45,7 +48,8 @@ def test_every_kind_of_damage_is_put_right_with_the_neighbours_entry(launch):
     node = launch()
     document = json.loads(node.path(CONFLIST).read_text())
     document["plugins"].append(TUNING)
-    node.path(CONFLIST).write_text(json.dumps(document, indent=2) + "\n")
+    node.path(f"{CONFLIST}.tmp").write_text(json.dumps(document, indent=2) + "\n")
+    node.sh(f"mv {CONFLIST}.tmp {CONFLIST}")
     eventually(node.path("/etc/cni/net.d/.10-aws.conflist.backup").exists)
     assert node.metric("ipamd_repairs_total") == 0
     before = installed(node)
@@ -90,6 +94,11 @@ def test_a_folder_that_is_noexec_full_or_read_only_is_waited_out(launch):
     node.sh("mount -o remount,bind,rw /etc/cni/net.d")
     eventually(lambda: readiness(node)[0] == 200)
     node.add("later")
+
+
+def test_a_path_that_cannot_be_a_folder_stops_it_at_start(launch):
+    with pytest.raises(Problem, match="HOST_CNI_CONFDIR_PATH must be a writable folder"):
+        launch(HOST_CNI_CONFDIR_PATH="/proc/version/net.d")
 
 
 def test_it_stops_when_the_host_deletes_a_folder_that_is_mounted_for_it(launch):
