@@ -9,8 +9,8 @@ LOG = "/var/log/aws-routed-eni/ipamd.log"
 
 
 def test_the_agent_finds_the_process_the_log_and_each_pods_rules_and_routes(launch):
-    node = launch(start=False, WARM_IP_TARGET=1, AWS_VPC_K8S_CNI_LOG_FILE=LOG)
-    node.start()
+    node = launch(MINIMUM_IP_TARGET=4, AWS_VPC_K8S_CNI_LOG_FILE=LOG)
+    node.settle(enis=2, held=4)
     node.on_both_enis()
     assert "aws-k8s-agent" in node.sh("cat /proc/[0-9]*/comm 2>/dev/null || true").split()
 
@@ -35,7 +35,7 @@ def test_the_agent_finds_the_process_the_log_and_each_pods_rules_and_routes(laun
 
     shortage = "InsufficientFreeAddressesInSubnet"
     node.fault("error", action="AssignPrivateIpAddresses", code=shortage)
-    node.restart(WARM_IP_TARGET=2)
+    node.restart(MINIMUM_IP_TARGET=5)
     eventually(lambda: shortage in node.path(LOG).read_text())
     assert node.stop() == 0
     assert node.path(LOG).read_text().count("Starting L-IPAMD") == 2

@@ -51,9 +51,9 @@ def has_traffic(node, pods):
 
 
 def test_beside_the_real_networkd_of_amazon_linux_before_and_after_kops_prepares_it(launch):
-    node = launch(WARM_IP_TARGET=1)
+    node = launch(MINIMUM_IP_TARGET=4)
+    node.settle(enis=2, held=4)
     pods = dict(zip(("near", "far"), node.on_both_enis(), strict=True))
-    node.settle(enis=2, held=5)
     as_distribution(node, "amzn", "systemd-networkd.service", "policy-routes@.service")
     node.sh("ip link property add dev ens5 altname enp0s5")
     configure(node, "ens5", "static", 512, pods["near"])
@@ -85,7 +85,8 @@ def test_beside_the_real_networkd_of_amazon_linux_before_and_after_kops_prepares
 
 
 def test_addresses_that_come_back_are_removed_and_blamed_on_the_distributions_manager(launch):
-    node = launch(WARM_IP_TARGET=1, ENABLE_IPv6="true")
+    node = launch(MINIMUM_IP_TARGET=4, ENABLE_IPv6="true")
+    node.settle(enis=2, held=4)
     pods = dict(zip(("near", "far"), node.on_both_enis(), strict=True))
     node.sh("ip address add 192.0.2.1/32 dev ens5")  # not of the VPC, so it must stay
     aliases = f"{pods['near']}/32 dev ens5", f"{pods['far']}/20 dev ens6"
