@@ -46,19 +46,24 @@ def is_egress(address: Address) -> bool:
 @dataclass(frozen=True)
 class Subnet:
     id: str
-    cidr: IPv4Network
+    cidr: IPv4Network | None  # None if it is IPv6-only
 
     @property
     def gateway(self) -> IPv4Address:
+        if self.cidr is None:
+            raise ValueError(f"{self.id} has no IPv4")
         return self.cidr.network_address + 1
 
     @property
     def capacity(self) -> int:
         """AWS reserves the first four addresses and the last."""
-        return self.cidr.num_addresses - 5
+        return self.cidr.num_addresses - 5 if self.cidr else 0
+
+    def contains(self, block: Block) -> bool:
+        return self.cidr is not None and block.subnet_of(self.cidr)
 
     def __str__(self) -> str:
-        return f"{self.id} ({self.cidr})"
+        return f"{self.id} ({self.cidr or 'IPv6 only'})"
 
 
 @dataclass(frozen=True)
@@ -81,7 +86,7 @@ class Instance:
     vpc_id: str
     vpc_cidrs: tuple[IPv4Network, ...]
     subnet: Subnet
-    address: IPv4Address
+    address: IPv4Address | None  # None on an IPv6-only node
     mac: str
     security_groups: tuple[str, ...]
     address6: IPv6Address | None = None
@@ -134,7 +139,7 @@ class Eni:
     id: str
     mac: str
     subnet: Subnet
-    address: IPv4Address
+    address: IPv4Address | None  # None in an IPv6-only subnet
     blocks: frozenset[Block]
     ownership: Ownership
     attachment: Attachment | None
@@ -205,6 +210,7 @@ class PoolSpec:
             (self.primary or not eni.is_primary)
             and (self.any_subnet or eni.subnet in self.subnets)
             and eni.subnet.id not in self.excluded
+            and (eni.address is not None or 4 not in self.families)
             and self.groups in (frozenset(), eni.groups)
         )
 

@@ -38,6 +38,8 @@ class Features:
     def fit_to_host(self, instance: Instance) -> None:
         """It runs programs, so the daemon calls it from a thread."""
         found = reader.read_eni(instance.mac)
+        if instance.address is None:
+            self._without_ipv4(f"the node's subnet {instance.subnet.id} has no IPv4")
         primary = found.link_with_mac(instance.mac)
         disabled = f"net/ipv6/conf/{primary.name if primary else 'all'}/disable_ipv6"
         if sysctl.read(FORWARDING[6]) is None:
@@ -62,6 +64,22 @@ class Features:
             instead = "single addresses"
             self._fall_back("ENABLE_PREFIX_DELEGATION", "false", lack, instead, remedy)
         self._without_ipv6_addresses(lack, remedy)
+
+    def _without_ipv4(self, lack: str) -> None:
+        remedy = "launch the node in a subnet that has IPv4"
+        if not self.settings.ipv6:
+            raise SettingsError(
+                f"ENABLE_IPv6 is 'false', but {lack}",
+                f"set ENABLE_IPv6 to true and ENABLE_IPv4 to false, or {remedy}",
+            )
+        if self.settings.ipv4:
+            self.in_force.setdefault("ENABLE_IPv4", "true")
+            self._fall_back("ENABLE_IPv4", "false", lack, "IPv6 addresses only", remedy)
+        if self.settings.ipv4_egress and "ENABLE_V4_EGRESS" in self.in_force:
+            self._fall_back("ENABLE_V4_EGRESS", "false", lack, "no IPv4 egress", remedy)
+        elif self.settings.ipv4_egress:  # only by default, so nothing that was asked for is missing
+            log.info("pods have no IPv4 egress, since %s", lack)
+            self._use("ENABLE_V4_EGRESS", "false")
 
     def _without_ipv6(self, lack: str, remedy: str) -> None:
         self._without_ipv6_addresses(lack, remedy)

@@ -25,11 +25,11 @@ def report(agent: Agent, ready: bool) -> dict[str, Any]:
             "instance_id": instance.id,
             "instance_type": instance.type,
             "zone": instance.zone,
-            "address": str(instance.address),
+            "address": str(instance.address or instance.address6),
             "vpc_id": instance.vpc_id,
             "vpc_cidrs": list(map(str, instance.vpc_cidrs)),
             "subnet_id": instance.subnet.id,
-            "subnet_cidr": str(instance.subnet.cidr),
+            "subnet_cidr": instance.subnet.cidr and str(instance.subnet.cidr),
             "subnet_free": subnets.free,
             "subnet_free_seconds_ago": None
             if subnets.free is None
@@ -108,7 +108,7 @@ def _eni(summary: EniSummary, at: float) -> dict[str, Any]:
         "primary": eni.is_primary,
         "state": state,
         "mac": eni.mac,
-        "address": str(eni.address),
+        "address": eni.address and str(eni.address),
         "subnet_id": eni.subnet.id,
         "pool": summary.pool,
         "ipv6_prefixes": list(map(str, sorted(eni.prefixes6))),

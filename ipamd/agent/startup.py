@@ -146,7 +146,7 @@ async def _ask_metadata(metadata: Metadata, record: NodeRecord | None) -> Instan
 
 
 async def _connect_to_ec2(settings: Settings, instance: Instance) -> Ec2:
-    client = Client(instance.region, settings.ec2_endpoint)
+    client = Client(instance.region, settings.ec2_endpoint, ipv6_only=not instance.address)
     if not settings.metadata_only:
         await asyncio.to_thread(client.prepare)
     return Ec2(

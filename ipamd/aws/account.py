@@ -13,6 +13,7 @@ from ipamd import config
 from ipamd.aws.client import MISCONFIGURED, Client
 from ipamd.aws.metadata import Metadata
 from ipamd.errors import THROTTLED, Ec2Error, MetadataError, Problem
+from ipamd.model import Instance
 
 _ATTEMPTS = 8
 _LONGEST_PAUSE = 8.0
@@ -38,8 +39,10 @@ class Account(Client):
         os.environ[_NO_METADATA] = str(not on_instance).lower()
         self.metadata_endpoint = settings.metadata_endpoint if on_instance else None
         try:
-            self.region = _region(region, self.metadata_endpoint)
-            super().__init__(self.region, settings.ec2_endpoint)
+            instance = _instance(self.metadata_endpoint) if self.metadata_endpoint else None
+            self.region = _region(region, instance)
+            ipv6_only = isinstance(instance, Instance) and not instance.address
+            super().__init__(self.region, settings.ec2_endpoint, ipv6_only)
         except BotoCoreError as error:
             raise Problem(str(error), "check AWS_PROFILE and the AWS configuration file") from None
 
@@ -66,16 +69,22 @@ class Account(Client):
             time.sleep(min(0.25 * 2**failures, _LONGEST_PAUSE) * random.uniform(0.5, 1))
 
 
-def _region(given: str, metadata: str | None) -> str:
+def _instance(metadata: str) -> Instance | MetadataError:
+    try:
+        return Metadata(metadata).instance()
+    except MetadataError as error:
+        return error
+
+
+def _region(given: str, instance: Instance | MetadataError | None) -> str:
     # botocore reads AWS_DEFAULT_REGION and the profile, but not AWS_REGION.
     configured = botocore.session.get_session().get_config_variable("region") or ""
     region = (given or os.environ.get("AWS_REGION") or configured).strip().lower()
     remedy = "pass --region, or set AWS_REGION"
-    if not region and metadata:
-        try:
-            region = Metadata(metadata).instance().region
-        except MetadataError as error:
-            raise NoAccount(error.cause, remedy) from None
+    if not region and isinstance(instance, MetadataError):
+        raise NoAccount(instance.cause, remedy)
+    if not region and isinstance(instance, Instance):
+        region = instance.region
     if not region:
         raise NoAccount("no AWS region is set", f"{remedy}; {_ON_AN_INSTANCE}")
     if not re.fullmatch(r"[a-z]+(-[a-z]+)+-\d+", region):

@@ -84,12 +84,13 @@ def ownership_of(described: dict[str, Any], instance: Instance) -> Ownership:
         or described.get("RequesterManaged")
         or described.get("VpcId", instance.vpc_id) != instance.vpc_id
         or (attachment and (attachment.place.card or not attachment.place.device))
-        or "PrivateIpAddress" not in described
     ):
         return Ownership.UNMANAGED
     # An EFA can be attached only to a stopped instance, so we never remove one.
     if described.get("Description") == DESCRIPTION + instance.id and kind != "efa":
         return Ownership.CREATED
+    if "PrivateIpAddress" not in described:
+        return Ownership.UNMANAGED  # somebody else's IPv6-only ENI
     if tags.get(model.INSTANCE_TAG) == instance.id or model.NO_MANAGE_TAG in tags:
         return Ownership.ADOPTED
     return Ownership.UNTAGGED

@@ -194,17 +194,15 @@ class Ec2:
 
     @reading("DescribeSubnets")
     def subnets(self) -> list[model.SubnetInfo]:
-        """The VPC's subnets that have an IPv4 CIDR."""
         found = [
             model.SubnetInfo(
-                Subnet(text(described, "SubnetId"), IPv4Network(described["CidrBlock"])),
+                Subnet(text(described, "SubnetId"), _cidr(described)),
                 text(described, "AvailabilityZone"),
-                described["AvailableIpAddressCount"],
+                described["AvailableIpAddressCount"] if described.get("CidrBlock") else 0,
                 tags_of(described),
                 ipv6=bool(described.get("Ipv6CidrBlockAssociationSet")),
             )
             for described in self.client.describe("Subnets", {"vpc-id": self._instance.vpc_id})
-            if described.get("CidrBlock") or not _is_ipv6_only(described)
         ]
         self._subnets |= {facts.subnet.id: facts.subnet for facts in found}
         return found
@@ -257,14 +255,19 @@ class Ec2:
 
     def _eni(self, described: dict[str, Any]) -> Eni:
         ownership = descriptions.ownership_of(described, self._instance)
-        address = IPv4Address(described.get("PrivateIpAddress", 0))  # none if it is IPv6-only
+        address = (
+            IPv4Address(described["PrivateIpAddress"]) if "PrivateIpAddress" in described else None
+        )
         used = ownership is not Ownership.UNMANAGED
         if used and ("PrivateIpAddress" in described) != bool(described.get("PrivateIpAddresses")):
             raise KeyError("PrivateIpAddresses")
+        subnet = self._subnet(described, address, ownership)
+        if used and subnet.cidr and not address:
+            raise KeyError("PrivateIpAddress")
         return Eni(
             id=text(described, "NetworkInterfaceId"),
             mac=text(described, "MacAddress").lower(),
-            subnet=self._subnet(described, address, ownership),
+            subnet=subnet,
             address=address,
             blocks=descriptions.blocks_of(described),
             ownership=ownership,
@@ -278,14 +281,16 @@ class Ec2:
         )
 
     def _subnet(
-        self, described: dict[str, Any], address: IPv4Address, ownership: Ownership
+        self, described: dict[str, Any], address: IPv4Address | None, ownership: Ownership
     ) -> Subnet:
         subnet_id = text(described, "SubnetId")
         if subnet_id not in self._subnets:
+            if address is None:
+                return Subnet(subnet_id, None)
             if ownership is Ownership.UNMANAGED:
                 return Subnet(subnet_id, IPv4Network(address))  # we never use this ENI's subnet
             try:
-                cidr = self._cidr_of(subnet_id)
+                cidr: IPv4Network | None = self._cidr_of(subnet_id)
             except Ec2Error as error:
                 if not self._subnet_by_mac:
                     raise
@@ -305,8 +310,8 @@ class Ec2:
         return IPv4Network(reply["Subnets"][0]["CidrBlock"])
 
 
-def _is_ipv6_only(subnet: dict[str, Any]) -> bool:
-    return any(each.get("Ipv6CidrBlock") for each in subnet.get("Ipv6CidrBlockAssociationSet", ()))
+def _cidr(subnet: dict[str, Any]) -> IPv4Network | None:
+    return None if subnet.get("Ipv6Native") else IPv4Network(subnet["CidrBlock"])
 
 
 def _listed(tags: Mapping[str, str]) -> list[dict[str, str]]:

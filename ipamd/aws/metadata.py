@@ -62,6 +62,7 @@ class Metadata:
     def instance(self) -> Instance:
         mac = self._one("mac")
         with self._parsing():
+            subnet = self.subnet(mac)
             return Instance(
                 id=self._one("instance-id"),
                 type=self._one("instance-type"),
@@ -69,15 +70,17 @@ class Metadata:
                 zone=self._one("placement/availability-zone"),
                 vpc_id=self._one(_of(mac, "vpc-id")),
                 vpc_cidrs=self.vpc_cidrs(mac),
-                subnet=self.subnet(mac),
-                address=IPv4Address(self._one("local-ipv4")),
+                subnet=subnet,
+                address=IPv4Address(self._one("local-ipv4")) if subnet.cidr else None,
                 mac=mac,
                 security_groups=self.security_groups(mac),
                 address6=next(map(IPv6Address, self._list(_of(mac, "ipv6s"))), None),
             )
 
     def vpc_cidrs(self, mac: str) -> tuple[IPv4Network, ...]:
-        if cidrs := self._networks(_of(mac, "vpc-ipv4-cidr-blocks")):
+        """An IPv6-only node may not be told any, and needs none."""
+        cidrs = self._networks(_of(mac, "vpc-ipv4-cidr-blocks"))
+        if cidrs or self._is_ipv6_only(mac):
             return tuple(sorted(cidrs))
         raise self._unreadable("it lists no CIDR of the VPC")
 
@@ -103,7 +106,8 @@ class Metadata:
         """For a node that may not call EC2. Metadata has no tags, so each ENI is untagged."""
         enis, own_mac = [], self._one("mac")
         for mac, blocks in self.blocks(prefixes=True).items():
-            if not (addresses := self._networks(_of(mac, "local-ipv4s"))):
+            addresses = self._networks(_of(mac, "local-ipv4s"))
+            if not (addresses or self._is_ipv6_only(mac)):
                 continue  # an EFA without IP, or an ENI that was just detached
             with self._parsing():
                 device = int(self._one(_of(mac, "device-number")))
@@ -113,15 +117,17 @@ class Metadata:
             foreign = mac != own_mac and (card or not device)  # device 0 may not be the primary
             ownership = Ownership.UNMANAGED if foreign else Ownership.UNTAGGED
             attachment = Attachment("", Place(card, device))
-            own = addresses[0].network_address
+            own = addresses[0].network_address if addresses and subnet.cidr else None
             prefixes6 = self.prefixes6(mac)
             eni = Eni(eni_id, mac, subnet, own, blocks, ownership, attachment, prefixes6=prefixes6)
             enis.append(replace(eni, primary=mac == own_mac))
         return enis
 
     def subnet(self, mac: str) -> Subnet:
-        cidr = IPv4Network(self._one(_of(mac, "subnet-ipv4-cidr-block")))
-        return Subnet(self._one(_of(mac, "subnet-id")), cidr)
+        cidrs = self._networks(_of(mac, "subnet-ipv4-cidr-block"))
+        if not (cidrs or self._is_ipv6_only(mac)):
+            raise self._unreadable(f"it has no {_of(mac, 'subnet-ipv4-cidr-block')}")
+        return Subnet(self._one(_of(mac, "subnet-id")), cidrs[0] if cidrs else None)
 
     def role_credentials(self) -> dict[str, str]:
         """Those of the instance's IAM role, in botocore's terms. Empty if it has no role."""
@@ -144,6 +150,12 @@ class Metadata:
             }
         except (LookupError, TypeError, AttributeError, ValueError, RecursionError):
             raise self._unreadable("the role's credentials have an unexpected form") from None
+
+    def _is_ipv6_only(self, mac: str) -> bool:
+        """One missing value is no proof. Such an ENI may have a link-local IPv4 address."""
+        ipv4 = (self._networks(_of(mac, key)) for key in ("subnet-ipv4-cidr-block", "local-ipv4s"))
+        has_ipv4 = any(not each.is_link_local for found in ipv4 for each in found)
+        return not has_ipv4 and bool(self._list(_of(mac, "ipv6s")))
 
     def _networks(self, path: str) -> list[IPv4Network]:
         with self._parsing(path):

@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
-from ipaddress import IPv4Address, IPv4Network
+from ipaddress import IPv4Address, IPv4Network, IPv6Network
 from itertools import islice
 from typing import Any
 
@@ -33,7 +33,7 @@ class Holder:
 @dataclass(frozen=True)
 class Usage:
     id: str
-    cidr: IPv4Network
+    cidr: IPv4Network | IPv6Network  # an IPv6-only subnet has its ENIs, and 0 for each count
     zone: str
     size: int
     free: int
@@ -136,27 +136,35 @@ def of_cluster(account: Account, cluster: str, vpc: str | None) -> list[Usage]:
             "check the name, whose case matters, and the region; or pass --vpc",
         )
     within = {"vpc-id": sorted(vpcs)}
-    counts = {
-        subnet["SubnetId"]: _Count(subnet)
-        for subnet in account.describe("Subnets", within)
-        if subnet.get("CidrBlock")  # else it is IPv6 only
-    }
-    if not counts:
+    listed = {subnet["SubnetId"]: subnet for subnet in account.describe("Subnets", within)}
+    counts = {id: _Count(subnet) for id, subnet in listed.items() if subnet.get("CidrBlock")}
+    ipv6_only = {id: Counter[str]() for id in listed if id not in counts}
+    if not listed:
         raise Problem(
-            f"{account.region} has no IPv4 subnet in {', '.join(sorted(vpcs))}",
+            f"{account.region} has no subnet in {', '.join(sorted(vpcs))}",
             "check the VPC's ID and the region",
         )
     for eni in account.describe("NetworkInterfaces", within):
+        on_a_node = eni.get("Attachment", {}).get("InstanceId") in nodes
+        holder = _OURS if on_a_node else _holder(eni, cluster)
         if count := counts.get(eni["SubnetId"]):
-            on_a_node = eni.get("Attachment", {}).get("InstanceId") in nodes
-            count.add(_OURS if on_a_node else _holder(eni, cluster), eni)
+            count.add(holder, eni)
+        elif eni["SubnetId"] in ipv6_only:
+            ipv6_only[eni["SubnetId"]][holder] += 1
     wanted = {subnet["SubnetId"] for subnet in tagged}
     usages = [
         count.usage(_reservations(account, subnet_id))
         for subnet_id, count in counts.items()
         if vpc or subnet_id in wanted or count.enis.keys() & {_OURS, _OURS_DETACHED}
     ]
-    return sorted(usages, key=lambda usage: (usage.zone, usage.cidr))
+    usages += (_without_ipv4(listed[id], enis) for id, enis in ipv6_only.items() if _OURS in enis)
+    return sorted(usages, key=lambda usage: (usage.zone, usage.cidr.version, usage.cidr))
+
+
+def _without_ipv4(subnet: dict[str, Any], enis: Counter[str]) -> Usage:
+    cidr = IPv6Network(subnet["Ipv6CidrBlockAssociationSet"][0]["Ipv6CidrBlock"])
+    holders = tuple(Holder(name, count, 0) for name, count in enis.most_common())
+    return Usage(subnet["SubnetId"], cidr, subnet["AvailabilityZone"], 0, 0, 0, holders)
 
 
 def _holder(eni: dict[str, Any], cluster: str) -> str:

@@ -93,7 +93,7 @@ def lines(report: daemon.Report) -> Iterator[str]:
         f"{pool['enis']} of {pool['max_enis']} ENIs attached",
         "Node     ",
     )
-    subnet = f"{node['subnet_id']} ({node['subnet_cidr']})"
+    subnet = f"{node['subnet_id']} ({node['subnet_cidr'] or 'IPv6 only'})"
     if node["subnet_free"] is not None:
         subnet += f": {node['subnet_free']} free, {_age(node['subnet_free_seconds_ago'])} ago"
     yield from wrapped(subnet, "Subnet   ")

@@ -35,6 +35,11 @@ def subnets(
 def _lines(usage: dict[str, Any]) -> Iterator[str]:
     free, size = usage["free"], usage["size"]
     yield f"{usage['id']} ({usage['cidr']})  {usage['zone']}"
+    if not size:
+        yield "  IPv6 only: it has no IPv4 addresses to run out of"
+        rows6 = ((holder["enis"], holder["name"]) for holder in usage["holders"])
+        yield from (f"  {line}" for line in table(("ENIS", "HELD BY"), *rows6))
+        return
     room = f"{free} of {size} addresses free ({100 * free // size}%)"
     colour = "red" if free * 10 < size else "green"
     yield f"  {coloured(room, colour)}; free /28s: {usage['free_prefixes']}"

@@ -52,7 +52,7 @@ class Cloud:
     """The node's ENIs according to EC2 and to metadata. A failure is returned, not raised."""
 
     def __init__(self, settings: Settings, instance: Instance, client: Client | None) -> None:
-        self.client = client or Client(instance.region, settings.ec2_endpoint)
+        self.client = client or Client(instance.region, settings.ec2_endpoint, not instance.address)
         subnet_of = Metadata(settings.metadata_endpoint).subnet
         self.ec2 = Ec2(self.client, instance, settings.cluster_name, settings.eni_tags, subnet_of)
         self._settings = settings
@@ -186,8 +186,9 @@ class NodeSnapshot:
 
     def eni_of(self, address: Address) -> Eni | None:
         """The attached ENI that has the address, which may be the node's own IPv6 address."""
-        own = address == self.instance.address6
-        return eni_with(self.attached_enis, self.instance.address if own else address)
+        if address == self.instance.address6:
+            return next((eni for eni in self.attached_enis if eni.is_primary), None)
+        return eni_with(self.attached_enis, address)
 
     @cached_property
     def declared(self) -> Node:

@@ -8,6 +8,8 @@ from ipamd.model import NODE_POOL, Allocation, is_egress
 
 
 def obstacles(node: NodeSnapshot) -> Iterator[dict[str, str]]:
+    if node.stored.node and node.stored.node.instance.address is None:
+        yield {"subject": "the node", "cause": "it has no IPv4 address, which that plugin needs"}
     for allocation in (pod.allocation for pod in node.sandboxes):
         if cause := _cause(allocation, node.settings.veth_prefix):
             yield {"subject": str(allocation), "cause": cause}

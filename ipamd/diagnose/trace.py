@@ -15,6 +15,8 @@ from ipamd.errors import Problem, printable
 from ipamd.model import Address, is_egress
 from ipamd.policy.api import LAST_PORT
 
+# A NAT gateway translates these to IPv4. That is how IPv6-only nodes reach IPv4 hosts.
+_NAT64 = IPv6Network("64:ff9b::/96")
 _TABLES = {MAIN_TABLE: "main", LOCAL_TABLE: "local"}
 # 80, 53/udp or udp:53. The protocol may come before the number or after it, but not both.
 _PORT = re.compile(r"(?:(TCP|UDP|SCTP)[/:])?([0-9]{1,5})(?(1)|(?:/(TCP|UDP|SCTP))?)")
@@ -34,7 +36,8 @@ def trace_packet(node: NodeSnapshot, pod_name: str, to: str, port: str | None) -
         )
     if destination == address or destination.is_loopback:
         raise Problem(f"a packet to {destination} never leaves the pod", "give another address")
-    if destination.is_multicast or destination.is_unspecified or destination.is_reserved:
+    reserved = destination.is_reserved and destination not in _NAT64
+    if destination.is_multicast or destination.is_unspecified or reserved:
         raise Problem(f"a VPC carries no packet to {destination}", "give a host's address")
     if destination.version == 6 and destination.is_link_local:
         raise Problem(f"a packet to {destination} stays on the pod's link", "give a global address")

@@ -168,8 +168,8 @@ class _Draft:
                 self.attach(eni)
                 self.pending += sum(b.num_addresses for b in eni.blocks)
         for block in stranded:
-            near = [v for v in self.attached if block.subnet_of(v.eni.subnet.cidr)]
-            home = [subnet for subnet in self.pool.spec.subnets if block.subnet_of(subnet.cidr)]
+            near = [v for v in self.attached if v.eni.subnet.contains(block)]
+            home = [subnet for subnet in self.pool.spec.subnets if subnet.contains(block)]
             if roomy := [v.eni.id for v in near if self.room[v.eni.id] > 0]:
                 self.change(Reclaim(roomy[0], block), 1)
             elif block in self.pool.lost:

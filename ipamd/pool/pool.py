@@ -341,7 +341,7 @@ class Pool(PoolState):
 
     def _with_ownership(self, eni: Eni) -> Eni:
         """Adopts an untagged ENI if the settings say so, or if pods use it."""
-        known, knows_subnet = self.inventory.enis.get(eni.id), eni.subnet.cidr.num_addresses > 1
+        known, knows_subnet = self.inventory.enis.get(eni.id), eni.subnet.capacity > 0
         if eni.ownership is model.Ownership.UNTAGGED and (
             not self.targets.changes_ec2
             or (self.targets.manages_untagged and knows_subnet)

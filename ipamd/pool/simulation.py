@@ -15,7 +15,8 @@ from ipamd.pool.pool import NEVER, Pool, Reply
 from ipamd.pool.steps import Assign, AssignPrefix6, Attach, Create, Describe, Step
 from ipamd.pool.targets import Targets
 
-_SUBNET = model.Subnet("subnet-ideal", IPv4Network("10.0.0.0/8"))
+_CIDR = IPv4Network("10.0.0.0/8")
+_SUBNET = model.Subnet("subnet-ideal", _CIDR)
 _SUBNET6 = IPv6Network("2001:db8::/64")
 
 
@@ -79,7 +80,7 @@ def subnet_length(each: Footprint, nodes: int, prefixes: bool) -> int:
         # Each ENI's primary address may make one /28 unusable. AWS reserves part of two more.
         needed = nodes * (each.held + each.enis * PREFIX_SIZE) + 2 * PREFIX_SIZE
     else:
-        needed = nodes * each.addresses + _SUBNET.cidr.num_addresses - _SUBNET.capacity
+        needed = nodes * each.addresses + _CIDR.num_addresses - _SUBNET.capacity
     return min(32 - (needed - 1).bit_length(), 28)
 
 

@@ -52,6 +52,10 @@ def resolve(
     origin = choice.origin or "this node"
     if not chosen:
         return Problem(f"no subnet in {instance.zone} is left for the pods of {origin}", remedy)
+    if settings.ipv4 and not (chosen := [facts for facts in chosen if facts.subnet.cidr]):
+        return Problem(
+            f"no subnet of {origin} has an IPv4 block", "choose another, or set ENABLE_IPv4=false"
+        )
     if settings.ipv6 and not (chosen := [facts for facts in chosen if facts.ipv6]):
         return Problem(
             f"no subnet of {origin} has an IPv6 block", "give it one, or set ENABLE_IPv6=false"
@@ -59,6 +63,7 @@ def resolve(
     if settings.ipv6:
         excluded |= {facts.subnet.id for facts in near if not facts.ipv6}
     chosen.sort(key=lambda facts: (-facts.free, facts.subnet != instance.subnet, facts.subnet.id))
+    chosen.sort(key=lambda facts: facts.subnet.cidr is not None)  # an IPv6-only one is never full
     return PoolSpec(
         subnets=tuple(facts.subnet for facts in chosen),
         groups=_groups(choice, instance),

@@ -88,7 +88,8 @@ class _Gauges(Collector):
 
     def _subnet(self) -> Iterable[Metric]:
         subnets, subnet = self._agent.subnets, self._agent.state.instance.subnet
-        size = subnet.capacity
+        if not (size := subnet.capacity):
+            return  # it is IPv6-only
         yield _labelled("ipamd_subnet_addresses", "The subnet's size", size, subnet=subnet.id)
         if subnets.free is None:
             return  # a zero would say that the subnet is full

@@ -61,7 +61,8 @@ class SubnetDiscovery:
     @property
     def free(self) -> int | None:
         """The free addresses of the node's own subnet, at `read_at`."""
-        return self._free_in(self._state.instance.subnet.id)
+        subnet = self._state.instance.subnet
+        return self._free_in(subnet.id) if subnet.cidr else None
 
     def choose(self, name: str, choice: PoolChoice | Problem | None) -> None:
         """Declares a pool, says why it cannot be had, or forgets it."""
@@ -148,7 +149,7 @@ class SubnetDiscovery:
         # A subnet may be in a CIDR that metadata does not show yet. It must not get SNAT.
         cidrs = self._state.instance.vpc_cidrs
         chosen = outcome.subnets if isinstance(outcome, PoolSpec) else ()
-        if new := {s.cidr for s in chosen if not any(map(s.cidr.subnet_of, cidrs))}:
+        if new := {s.cidr for s in chosen if s.cidr and not any(map(s.cidr.subnet_of, cidrs))}:
             self._state.add_vpc_cidrs(new)
 
     def _resolve(self, name: str) -> PoolSpec | Unavailable | None:

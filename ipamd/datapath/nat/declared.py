@@ -147,9 +147,9 @@ def _known_connections(node: Node, found: Snapshot, family: int, primary: str) -
 
 
 def _leaving_the_vpc(node: Node, family: int, primary: str) -> _ChainRules:
-    if family != 4 or not node.does_snat:
-        return
     instance, connmark = node.instance, node.settings.connmark
+    if family != 4 or not node.does_snat or instance.address is None:
+        return
     by_primary, by_destination = marks.by_primary_eni(connmark), marks.by_destination(connmark)
     for veth in _veths(node):
         for state in (Is.FIRST_PACKET, Is.INVALID):

@@ -80,8 +80,9 @@ def direct_routes(allocation: Allocation, uplink: Uplink, links: PodLinks) -> It
         hops: dict[Network, tuple[int, Ip | None]] = {}
         to_host = links.veth, veth_declared.GATEWAYS[address.version]
         if address.version == 4:
+            assert eni.subnet.cidr
             hops[eni.subnet.cidr] = links.ipvlan, None  # so that ARP finds pods on the same ENI
-            of_host = only(instance.address), only(eni.address)
+            of_host = (only(own) for own in (instance.address, eni.address) if own)
             for cidr in (*of_host, *settings.external_service_cidrs):
                 hops.setdefault(cidr, to_host)
             for cidr in (*instance.vpc_cidrs, *instance.peered_cidrs):

@@ -133,7 +133,7 @@ class FamiliesInUse(NamedTuple):
 
     @property
     def families(self) -> tuple[int, ...]:
-        """The families that the node routes. Every ENI has an IPv4 address, even if no pod does."""
+        """The families that the node routes. The node may use IPv4, even if no pod does."""
         return tuple(sorted({4, *self.native, *self.egress}))
 
 
@@ -202,10 +202,11 @@ def own_addresses(node: Node, found: Snapshot) -> list[OwnAddress]:
         link, managed = found.link_with_mac(eni.mac), eni in node.enis
         ifindex = link.ifindex if link else 0
         addresses = on_links.get(ifindex, set())
+        own_ipv4 = [eni.address] if eni.address else []
         if managed:
-            addresses = {eni.address, *(a for a in addresses if not eni.holds(a))}
+            addresses = {*own_ipv4, *(a for a in addresses if not eni.holds(a))}
         elif (ifindex, 4) in hosts_tables:  # an address may be on `lo`, or be a Service's
-            addresses |= {eni.address, *(b.network_address for b in eni.blocks if is_single(b))}
+            addresses |= {*own_ipv4, *(b.network_address for b in eni.blocks if is_single(b))}
         for address in sorted(addresses, key=lambda address: (address.version, int(address))):
             if address.version not in node.in_use.families:
                 continue
@@ -298,7 +299,7 @@ def for_pod(pod: WiredPod) -> list[Item]:
 
 def for_eni(eni: Eni, node: Node, found: Snapshot) -> Iterator[Item]:
     link, table = found.link_with_mac(eni.mac), table_of(eni)
-    if not eni.is_primary:
+    if eni.address and not eni.is_primary:
         yield Rule.coming_from(only(eni.address), FROM_ENI, table)
     if link is None:
         return
@@ -308,9 +309,10 @@ def for_eni(eni: Eni, node: Node, found: Snapshot) -> Iterator[Item]:
     yield loose(link.name)
     if eni.is_primary:
         return
-    yield Address(link.ifindex, eni.address, eni.subnet.cidr.prefixlen)
-    yield Route(table, only(eni.subnet.gateway), link.ifindex)
-    yield Route(table, ANYWHERE[4], link.ifindex, eni.subnet.gateway)
+    if eni.address and eni.subnet.cidr:
+        yield Address(link.ifindex, eni.address, eni.subnet.cidr.prefixlen)
+        yield Route(table, only(eni.subnet.gateway), link.ifindex)
+        yield Route(table, ANYWHERE[4], link.ifindex, eni.subnet.gateway)
     # Configure IPv6 even before the ENI has a prefix, so that its first pod does not wait.
     if 6 in node.in_use.native:
         # Until its link-local address has passed DAD, the link cannot ask for the router's MAC.
@@ -386,7 +388,9 @@ def routes_by_other_links(node: Node, found: Snapshot) -> list[Route]:
     return [r for r in found.routes if r.table == MAIN_TABLE and r.ifindex not in known]
 
 
-def _without(cidr: IPv4Network, part: IPv4Network) -> list[IPv4Network]:
+def _without(cidr: IPv4Network, part: IPv4Network | None) -> list[IPv4Network]:
+    if part is None:
+        return [cidr]
     if cidr.subnet_of(part):
         return []
     return sorted(cidr.address_exclude(part)) if part.subnet_of(cidr) else [cidr]

@@ -130,11 +130,13 @@ def stand_in_default_routes(node: Node, found: Snapshot, families: Collection[in
     if link is None or not lost:
         return []
     subnet = node.instance.subnet
-    routes = (
-        Route(MAIN_TABLE, subnet.cidr, link.ifindex, metric=_FALLBACK_METRIC),
-        Route(MAIN_TABLE, ANYWHERE[4], link.ifindex, subnet.gateway, _FALLBACK_METRIC),
-        Route(MAIN_TABLE, ANYWHERE[6], link.ifindex, VPC_GATEWAY6, _FALLBACK_METRIC),
-    )
+    routes: list[Route] = []
+    if subnet.cidr:
+        routes += (
+            Route(MAIN_TABLE, subnet.cidr, link.ifindex, metric=_FALLBACK_METRIC),
+            Route(MAIN_TABLE, ANYWHERE[4], link.ifindex, subnet.gateway, _FALLBACK_METRIC),
+        )
+    routes.append(Route(MAIN_TABLE, ANYWHERE[6], link.ifindex, VPC_GATEWAY6, _FALLBACK_METRIC))
     drifts = (missing(route, "the node", found) for route in routes if route.family in lost)
     return list(filter(None, drifts))
 

@@ -254,6 +254,8 @@ def _require_ec2(node: NodeSnapshot) -> list[Eni]:
 
 
 def _free_prefixes(node: NodeSnapshot, subnet: Subnet) -> int:
+    if subnet.cidr is None:
+        return 0
     taken = {subnet.cidr.network_address, subnet.cidr.broadcast_address}  # reserved by AWS
     for described in node.cloud.client.describe("NetworkInterfaces", {"subnet-id": subnet.id}):
         taken.update(block.network_address for block in descriptions.blocks_of(described))
