@@ -23,7 +23,8 @@ def check(node: NodeSnapshot) -> Results:
     }
     for eni in declared.enis:
         if link := found.link_with_mac(eni.mac):
-            ours[link.ifindex] = eni.id, (eni.subnet.gateway, VPC_GATEWAY6)
+            ipv4 = (eni.subnet.gateway,) if eni.subnet.cidr else ()
+            ours[link.ifindex] = eni.id, (*ipv4, VPC_GATEWAY6)
             if eni.is_primary and link.master:
                 cause = (
                     f"{link.name} is a port of a bridge, a bond or a VRF, which gets its packets"
