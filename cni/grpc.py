@@ -60,16 +60,18 @@ def decode(message: bytes) -> tuple[dict[int, int], dict[int, bytes]]:
         size, at = _varint(message, at) if key & 7 == 2 else (8 if key & 7 == 1 else 4, at)
         others[key >> 3] = message[at : at + size]
         at += size
+    if at > len(message):
+        raise ConnectionAbortedError("its reply is cut short")
     return integers, others
 
 
 def _varint(message: bytes, at: int) -> tuple[int, int]:
-    value = shift = 0
-    while message[at] & 128:
-        value |= (message[at] & 127) << shift
-        shift += 7
-        at += 1
-    return value | message[at] << shift, at + 1
+    value = 0
+    for count, byte in enumerate(message[at : at + 10]):
+        value |= (byte & 127) << 7 * count
+        if byte < 128:
+            return value, at + count + 1
+    raise ConnectionAbortedError("its reply is malformed")
 
 
 def _frame(kind: int, flags: int, stream: int, payload: bytes) -> bytes:
@@ -133,7 +135,7 @@ def exchange(connection: _socket.socket, method: bytes, request: bytes, timeout:
                 outgoing += _frame(_SETTINGS, _ACK, 0, b"")
             elif kind == _PING and not flags & _ACK:
                 outgoing += _frame(_PING, _ACK, 0, payload)
-            elif kind == _WINDOW_UPDATE:
+            elif kind == _WINDOW_UPDATE and stream <= 1:
                 windows[stream] += int.from_bytes(payload)
             elif (
                 kind == _RST_STREAM

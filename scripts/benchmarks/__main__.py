@@ -10,7 +10,7 @@ from ipamd.errors import Problem
 from scripts.benchmarks import charts
 from scripts.benchmarks.figures import Figure, Options
 
-NAMES = ("add", "burst", "idle", "repair", "policy", "datapath", "fleet", "chaos")
+NAMES = ("add", "burst", "idle", "repair", "busy", "policy", "datapath", "fleet", "chaos")
 _VERDICTS = {None: "", True: "met", False: "MISSED"}
 
 

@@ -18,6 +18,7 @@ from scripts.benchmarks import chaos_cluster, chaos_setup
 from scripts.benchmarks.chaos_audit import Audit
 from scripts.benchmarks.chaos_connections import LongConnections
 from scripts.benchmarks.chaos_faults import FaultInjector
+from scripts.benchmarks.chaos_host import HOST_FAULTS
 from scripts.benchmarks.chaos_refusals import Refusals
 from scripts.benchmarks.chaos_setup import Expected
 from scripts.benchmarks.figures import Figure, Options, progress
@@ -78,6 +79,7 @@ def run(options: Options) -> list[Figure]:
             1000,
         )
         leaks = audit.leaks()
+        set_aside = sum("is unusable" in lab.daemon_log(node.name) for node in nodes)
         crashes = sum(lab.daemon_log(node.name).count("Traceback") for node in nodes)
     for problem in (*audit.problems, *absent, *unassigned, *unreachable):
         progress(problem)
@@ -89,6 +91,8 @@ def run(options: Options) -> list[Figure]:
         Figure("SIGKILLs", done["kill"], at_least=kills),
         Figure("kinds of fault", len(injector.injected), at_least=len(FAULTS)),
         Figure("faults", injector.injected.total()),
+        Figure("kinds of fault of a host", len(injector.on_hosts), at_least=len(HOST_FAULTS)),
+        Figure("faults of a host", injector.on_hosts.total()),
         Figure("ADDs told to try again later", done["refused"]),
         Figure("their share of the ADDs", refused, "%", at_most=20),
         *load.refusals.figures(),
@@ -103,6 +107,7 @@ def run(options: Options) -> list[Figure]:
             Figure(f"breaks in the long connection {name}", count, at_most=0)
             for name, count in connections.breaks.items()
         ),
+        Figure("daemons that could not read their own files", set_aside, at_most=0),
         Figure("tracebacks in the daemons' logs", crashes, at_most=0),
     ]
 

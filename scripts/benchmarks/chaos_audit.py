@@ -35,6 +35,9 @@ class Audit:
         with self.lock:
             self._taken[node].update(dict.fromkeys(blocks, time.monotonic()))
 
+    def any_namespace(self, node: Node) -> str:
+        return next(iter(self._expected[node].pools))
+
     def added(self, node: Node, name: str, namespace: str, promised: Sequence[Address]) -> None:
         pool = self._expected[node].pools[namespace]
         [link] = self._ip(node, "-n", name, "address", "show", "eth0")

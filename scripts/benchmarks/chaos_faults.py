@@ -1,6 +1,7 @@
-"""Injects each of the lab's faults in turn, in a seeded order, for as long as the load runs."""
+"""Injects each fault of the lab and of a host, in a seeded order, while the load runs."""
 
 import contextlib
+import itertools
 import random
 import threading
 from collections import Counter
@@ -15,6 +16,7 @@ from ipamd.lab.cloud.faults import FAULTS
 from ipamd.model import CREATED_TAG, INSTANCE_TAG
 from scripts.benchmarks import nodes
 from scripts.benchmarks.chaos_audit import Audit
+from scripts.benchmarks.chaos_host import HOST_FAULTS
 from scripts.benchmarks.chaos_setup import Expected
 from scripts.benchmarks.figures import progress, wait_for
 
@@ -29,6 +31,7 @@ class FaultInjector:
         self, lab: Lab, expected: Mapping[Node, Expected], audit: Audit, rng: random.Random
     ) -> None:
         self.injected: Counter[str] = Counter()
+        self.on_hosts: Counter[str] = Counter()
         self._lab, self._targets, self._audit, self._rng = lab, list(expected), audit, rng
         self._expected = expected
 
@@ -36,14 +39,16 @@ class FaultInjector:
     def running(self) -> Iterator[None]:
         """Injects faults until the load is over and every kind has been injected."""
         over = threading.Event()
-        with ThreadPoolExecutor(1) as thread:
-            injecting = thread.submit(self._inject_until, over)
+        with ThreadPoolExecutor(2) as threads:
+            of_host = threads.submit(self._disturb_hosts, over, random.Random(self._rng.random()))
+            injecting = threads.submit(self._inject_until, over)
             try:
                 yield
             finally:
                 over.set()
             progress("the load is over; waiting for the last fault to end")
             injecting.result()
+            of_host.result()
 
     def finish(self) -> None:
         """Backdates the ENIs of terminated nodes: the leak sweep skips those under 10 minutes."""
@@ -53,6 +58,15 @@ class FaultInjector:
                 old = [{"Key": CREATED_TAG, "Value": "2020-01-01T00:00:00Z"}]
                 with contextlib.suppress(Problem):  # the sweep may have just taken it
                     self._lab.ec2("CreateTags", Resources=[eni["NetworkInterfaceId"]], Tags=old)
+
+    def _disturb_hosts(self, over: threading.Event, rng: random.Random) -> None:
+        for name in itertools.cycle(rng.sample(sorted(HOST_FAULTS), len(HOST_FAULTS))):
+            if over.is_set() and name in self.on_hosts:
+                return
+            with HOST_FAULTS[name](self._lab, rng.choice(self._targets), self._audit, rng):
+                over.wait(rng.uniform(0.5, 3))
+            self.on_hosts[name] += 1
+            over.wait(rng.uniform(0, 2))
 
     def _inject_until(self, over: threading.Event) -> None:
         while not (over.is_set() and len(self.injected) == len(FAULTS)):

@@ -10,6 +10,7 @@ _REASONS = {
     "ipamd does not answer": "no daemon answered",
     "no address came within": "the wait ran out",
     "free address": "the subnet was full",
+    "Too many open files": "the host had run out of something",
     "ec2:": "EC2 refused",
 }
 _OTHER = "something else was amiss"

@@ -81,6 +81,10 @@ def resident_mib(lab: Lab, node: Node) -> float:
     return int(_of_daemon(lab, node, "status").partition("VmRSS:")[2].split()[0]) / 1024
 
 
+def peak_mib(lab: Lab, node: Node) -> float:
+    return int(_of_daemon(lab, node, "status").partition("VmHWM:")[2].split()[0]) / 1024
+
+
 def cpu_seconds(lab: Lab, node: Node) -> float:
     """The daemon's, and those of the programs that it has run."""
     return sum(map(int, daemon_stat(lab, node)[11:15])) / os.sysconf("SC_CLK_TCK")

@@ -1,5 +1,6 @@
 """The plugin's own HTTP/2 and protobuf, against grpcio and the generated stubs."""
 
+import socket
 from concurrent.futures import ThreadPoolExecutor
 
 import grpc
@@ -49,3 +50,17 @@ def test_its_protobuf_agrees_with_the_generated_stubs(environment, data, status)
     assert CniRequest.FromString(encoded) == CniRequest(environment=environment, stdin=data)
     integers, others = client.decode(CniReply(exit_status=status, stdout=data).SerializeToString())
     assert (integers.get(1, 0), others.get(2, b"")) == (status, data)
+
+
+@pytest.mark.parametrize("message", [b"\x08", b"\x08\x80", b"\x12\x05ab", b"\xff" * 11])
+def test_a_malformed_reply_is_an_os_error(message):
+    with pytest.raises(ConnectionError):
+        client.decode(message)
+
+
+def test_a_frame_for_a_stream_that_does_not_exist_is_ignored():
+    near, far = socket.socketpair()
+    with near, far:
+        window_update = b"\0\0\4\x08\0\0\0\0\x09\0\0\0\1"
+        far.sendall(window_update + b"\0\0\6\0\0\0\0\0\1\0\0\0\0\1x")
+        assert client.exchange(near, b"/t/Echo", b"", 5) == b"x"

@@ -5,7 +5,8 @@ import re
 from ipaddress import ip_address
 from urllib.parse import quote, unquote
 
-from ipamd.model import Address, Allocation, Datapath, Pod, Sandbox
+from ipamd.errors import printable
+from ipamd.model import Address, Allocation, Datapath, Pod, Sandbox, is_egress
 
 ALIAS_PREFIX = "routed-eni/"
 
@@ -14,6 +15,11 @@ _ALIAS_FORMATS: dict[Datapath, str] = {"veth": "routed-eni/1", "ipvlan": "routed
 _DATAPATHS = {word: datapath for datapath, word in _ALIAS_FORMATS.items()}
 _NAME_LIMIT = 15
 _ALIAS_LIMIT = 254
+# Any program can set an alias, and what it says is stored and logged.
+_ALIAS = re.compile(
+    r"(?P<format>\S+) (?P<id>[!-~]{1,160}) (?P<ifname>[!-~]{1,15}) "
+    r"(?P<first>[0-9a-f.:]+)(,(?P<second>[0-9a-f.:]+))?( (?P<pod>\S*)( .*)?)?"
+)
 _VETH_NAME = re.compile(rf"([A-Za-z0-9]{{1,4}})[0-9a-f]{{{_DIGITS}}}")
 
 
@@ -69,14 +75,18 @@ def alias(allocation: Allocation) -> str:
 
 def from_alias(text: str, veth: str) -> Allocation | None:
     """Returns the fields of the allocation that the alias records, or None if it is not ours."""
-    words = text.split(" ")
-    if words[0] not in _DATAPATHS or len(words) < 4:
+    if not (match := _ALIAS.fullmatch(text)) or match["format"] not in _DATAPATHS:
         return None
-    first, _, other = words[3].partition(",")
     try:
-        address, second = ip_address(first), ip_address(other) if other else None
+        address, second = (
+            ip_address(match["first"]),
+            match["second"] and ip_address(match["second"]),
+        )
     except ValueError:
         return None
-    pod = Pod(*map(unquote, words[4].partition("/")[::2])) if len(words) > 4 else None
-    sandbox, datapath = Sandbox(words[1], words[2]), _DATAPATHS[words[0]]
-    return Allocation(sandbox, address, veth, pod, second=second, datapath=datapath)
+    if is_egress(address) or (second and second.version == address.version):
+        return None
+    names = match["pod"] and (printable(unquote(each)) for each in match["pod"].partition("/")[::2])
+    sandbox, datapath = Sandbox(match["id"], match["ifname"]), _DATAPATHS[match["format"]]
+    pod = Pod(*names) if names else None
+    return Allocation(sandbox, address, veth, pod, second=second or None, datapath=datapath)
