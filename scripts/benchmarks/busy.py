@@ -45,6 +45,7 @@ def run(options: Options) -> list[Figure]:
             time.sleep(2 * rounds)
             share = 100 * (nodes.cpu_seconds(lab, busy) - cpu) / (time.monotonic() - began)
             figures += _compare(lab, clean, busy, rounds, "changing")
+            figures.append(Figure("repair of a pod's route, changing", _repair(lab, busy), "s", 2))
             progress("starting the daemons again")
             for node in clean, busy:
                 lab.daemon_stop(node.name)
@@ -64,6 +65,17 @@ def _compare(lab: Lab, clean: Node, busy: Node, rounds: int, state: str) -> list
         Figure(f"ADD against a clean node, {state}", ratio, "x", 1.5),
         Figure(f"peak memory above a clean node, {state}", extra, "MiB", 10),
     ]
+
+
+def _repair(lab: Lab, node: Node) -> float:
+    address = nodes.report(lab, node.name)["pods"][0]["address"]
+    script = (
+        f"ip route delete {address}; began=$(date +%s.%N); for _ in $(seq 3000); do "
+        f"ip route get {address} | grep -q ' dev eni' && break; sleep 0.02; done; "
+        "echo $began $(date +%s.%N)"
+    )
+    began, ended = map(float, lab.run(node.name, ["sh", "-ec", script], timeout=600).stdout.split())
+    return ended - began
 
 
 def _line(template: str, verb: str, n: int) -> str:
