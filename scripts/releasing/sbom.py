@@ -11,6 +11,7 @@ from packaging.utils import canonicalize_name
 from ipamd import __version__
 from scripts.releasing.contents import Contents
 
+_RULE = "=" * 79
 _DOCS = "usr/share/doc"
 _LICENCE_FILE = re.compile(r".*/(licenses/.+|(LICEN[CS]E|COPYING|NOTICE)[^/]*)", re.IGNORECASE)
 
@@ -44,7 +45,7 @@ def notices(image: Contents) -> str:
     sections = {
         f"{each.name} {each.version}": each.notices
         for each in components(image)
-        if not each.purl.startswith("pkg:golang")  # the plugins' own notices cover their modules
+        if not each.purl.startswith("pkg:golang")
     }
     sections["The copy of botocore's data"] = ["opt/routed-eni/ipamd/aws/data/NOTICE"]
     common = sorted(path for path in image.files if path.startswith("usr/share/common-licenses/"))
@@ -53,8 +54,10 @@ def notices(image: Contents) -> str:
     for title, paths in sections.items():
         texts = [image.files[path].decode(errors="replace") for path in paths]
         body = "\n".join(texts) or "Its package has no notice. The SBOM names its licence.\n"
-        parts.append(f"{'=' * 79}\n{title}\n{'=' * 79}\n{body}")
-    return "\n".join(parts)
+        parts.append(f"{_RULE}\n{title}\n{_RULE}\n{body}")
+    modules = "".join(f"{name} {version}\n" for name, version in sorted(image.go_modules))
+    heading = "Go modules in cni-plugins. Each one's notice is in its source"
+    return "\n".join([*parts, f"{_RULE}\n{heading}\n{_RULE}\n{modules}"])
 
 
 def components(image: Contents) -> Iterator[Component]:

@@ -90,3 +90,19 @@ def test_lab_kubectl_passes_stdin_and_the_exit_status(cluster, monkeypatch):
     made = kubectl("create", "--dry-run=server", "-oname", "-f", "-", input=f"---\n{note}")
     assert made.stdout == "configmap/note\n"
     assert kubectl("get", "configmap/note").returncode == 1
+
+
+def test_the_plugin_works_from_another_host_folder(cluster):
+    at_once = "--set=updateStrategy.rollingUpdate.maxUnavailable=2"
+    cluster.install(
+        at_once, "--set=hostPaths.plugins=/opt/other/bin,hostPaths.configuration=/opt/other/net.d"
+    )
+    try:
+        cluster.wait_for_daemons()
+        script = "echo {} | CNI_COMMAND=VERSION /opt/other/bin/aws-cni; ls /opt/other/net.d"
+        said = cluster.lab.run("node-1", ["sh", "-c", script]).stdout
+        assert "supportedVersions" in said
+        assert "10-aws.conflist" in said
+    finally:
+        cluster.install(at_once)
+        cluster.wait_for_daemons()

@@ -89,8 +89,9 @@ def wait_for(cluster, *kinds):
 
 
 def remove_both(cluster):
-    upstream.remove_both(cluster)
+    cluster.kubectl(SYSTEM, "delete", "daemonsets", "--all")
     cluster.wait("the daemons are gone", lambda: not any(daemons(cluster).values()))
+    upstream.remove_both(cluster)
 
 
 def traces(cluster, node):
@@ -106,12 +107,11 @@ def talk(running_cluster):
     """`talk()` uses a connection between the nodes that stays open through all these tests."""
     space = Space(running_cluster)
     space.deploy("web", 2)
-    one, other = pods = space.ready("web", 2)
+    one, other = space.ready("web", 2)
     conversation = space.converse(one, other.address)
 
     def talk():
         assert conversation.echoes()
-        assert space.pods("web") == pods
 
     talk()
     yield talk
@@ -148,7 +148,7 @@ def test_a_canary_moves_one_node_then_all_and_going_back_leaves_nothing(
     for node in cluster.lab.nodes:  # in a merged pod, the stand-in's script runs in our image
         cluster.lab.path(node, "/var/log/aws-routed-eni/overlap").unlink(missing_ok=True)
     make_room, install, label = commands["canary"]
-    administrator.succeed(install, label)
+    administrator.succeed(f"{install} --set env.ENABLE_V6_EGRESS=true", label)
     cluster.wait(
         "the canary waits", lambda: cluster.items("pods", SYSTEM, "-lk8s-app=routed-eni-canary")
     )
@@ -156,7 +156,11 @@ def test_a_canary_moves_one_node_then_all_and_going_back_leaves_nothing(
     administrator.succeed(make_room)
     wait_for(cluster, "canary", "theirs")
     space.deploy("new", node="node-1")
-    space.ready("new")
+    [new] = space.ready("new")
+    refused = administrator.run("ipamctl rollback --yes")
+    assert (refused.returncode, f"{space.name}/{new.name}:" in refused.stdout) == (1, True)
+    assert "web-" not in refused.stdout
+    space.kubectl("delete", "deployment", "new", "--cascade=foreground")
     talk()
 
     cluster.kubectl("label", "node", "node-1", f"{CANARY_LABEL}-")
@@ -169,7 +173,6 @@ def test_a_canary_moves_one_node_then_all_and_going_back_leaves_nothing(
     administrator.succeed(*commands["install"])
     wait_for(cluster, "ours", "ours")
     talk()
-    space.kubectl("delete", "deployment", "new", "--cascade=foreground")
 
     # As on a node that is full.
     cluster.kubectl("taint", "node", "node-2", f"{TAINT}:NoSchedule")

@@ -106,6 +106,11 @@ def test_other_host_folders_are_mounted_where_the_daemon_looks_for_them():
     assert mounted[folders["namespaces"]] == folders["namespaces"]
 
 
+def test_an_upgrade_that_reuses_the_values_of_the_first_release_renders_the_same():
+    newer = "canary takeOver selector nameOverride fullnameOverride hostPaths extraEnvFrom"
+    assert render(*(f"--set={key}=null" for key in [*newer.split(), "image.digest"])) == render()
+
+
 def test_the_daemon_is_not_privileged():
     context = container(render())["securityContext"]
     assert not context.get("privileged")

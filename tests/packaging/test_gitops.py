@@ -75,6 +75,12 @@ def test_later_applies_change_nothing_but_what_the_values_change(machine, way, h
     assert yaml.safe_load(machine.values())["env"] == values["env"]
 
 
+def test_the_manifest_goes_over_one_that_kubectl_applied(machine, tmp_path):
+    upstream.install(machine, "kubectl", tmp_path)
+    machine.kubectl("apply", "-f", CHART.with_name("routed-eni.yaml"), "-lk8s-app=aws-node")
+    only_container(machine)
+
+
 def test_helm_uninstall_leaves_the_rights_of_pods_that_still_run(machine, tmp_path):
     upstream.install(machine, "helm", tmp_path / "chart")
     replacing = ("--take-ownership", "--force-replace", "--server-side=false")

@@ -10,7 +10,7 @@ import yaml
 from ipamd.aws import iam
 from ipamd.lab.environment import AWS_ADMINISTRATOR
 from ipamd.model import CLUSTER_TAG
-from tests.kube.administrator import DEFINITION, DEFINITIONS
+from tests.kube.administrator import CONFIGS, DEFINITION, DEFINITIONS
 from tests.kube.member import kubeconfig
 from tests.nodes import eventually
 from tests.packaging import upstream
@@ -168,12 +168,17 @@ def test_each_blocker_is_named_with_its_remedy_and_no_secret_is_shown(machine, a
     assert "hunter2" not in json.dumps(result) + machine.values()
 
 
-def test_the_values_keep_the_pod_as_it_is(machine, add):
+def test_the_values_keep_the_pod_as_it_is(machine, add, admin):
+    tracked = {"argocd.argoproj.io/tracking-id": "cni:apps/DaemonSet:kube-system/aws-node"}
+    admin.config("by-hand", "subnet-1")
+    kind = {"apiVersion": "crd.k8s.amazonaws.com/v1alpha1", "kind": "ENIConfig"}
+    add(CONFIGS, "zone", {"annotations": tracked}, **kind, spec={"subnet": "subnet-2"})
     conflist = {"plugins": [{"type": "aws-cni"}, {"type": "sbr"}]}
     encoded = base64.b64encode(json.dumps(conflist).encode()).decode()
     add(f"{SYSTEM}/configmaps", "aws-node", binaryData={"10-aws.conflist": encoded})
     env = {"Z": "1", "A": "$(Z)$(MY_POD_NAME)", "MAX_ENI": "", "N": "1e3", "ON": "y"}
     env |= {"CLUSTER_NAME": {"configMapKeyRef": {"name": "cni", "key": "name"}}}
+    env |= {"AWS_VPC_K8S_CNI_CUSTOM_NETWORK_CFG": "true"}
     sources = [{"configMapRef": {"name": "cni", "optional": True}}]
     theirs = upstream.daemonset("helm", env, envFrom=sources, enforces_policy=True)
     pod = theirs["spec"]["template"]["spec"]
@@ -187,9 +192,10 @@ def test_the_values_keep_the_pod_as_it_is(machine, add):
         {"name": "t", "mountPath": "/token"},
     ]
     pod["tolerations"] = [{"key": "only", "operator": "Exists"}]
-    machine.create(theirs)
+    machine.create(theirs | {"metadata": theirs["metadata"] | {"annotations": tracked}})
 
-    rendered = render(values=machine.values())
+    rendered = render(values=(values := machine.values()))
+    assert (rendered["ENIConfig"]["spec"], "by-hand" in values) == ({"subnet": "subnet-2"}, False)
     spec, ours = rendered["DaemonSet"]["spec"], container(rendered)
     assert spec["selector"] == theirs["spec"]["selector"]
     assert spec["template"]["spec"]["tolerations"] == pod["tolerations"]

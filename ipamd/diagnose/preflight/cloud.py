@@ -67,10 +67,7 @@ class Cloud:
                         eni
                         for eni in enis
                         if eni["Attachment"]["InstanceId"] == instance["InstanceId"]
-                        and (
-                            role_simulation.is_secondary(eni)
-                            or not eni["Attachment"]["DeviceIndex"]
-                        )
+                        and (role_simulation.is_secondary(eni) or _is_primary(eni, instance))
                     ]
                     instance = instance | {"OwnerId": reservation["OwnerId"]}
                     machines += (
@@ -82,6 +79,12 @@ class Cloud:
                 "use the cluster's account and --region",
             )
         return machines
+
+
+def _is_primary(eni: Described, instance: Described) -> bool:
+    if address := instance.get("PrivateIpAddress"):
+        return bool(eni.get("PrivateIpAddress") == address)
+    return not (eni["Attachment"]["DeviceIndex"] or eni["Attachment"].get("NetworkCardIndex"))
 
 
 def tags(found: Installation, cloud: Cloud) -> Results:

@@ -6,7 +6,7 @@ from typing import Any
 import yaml
 
 from ipamd.diagnose.preflight.installation import Installation
-from ipamd.kube import daemonsets
+from ipamd.kube import daemonsets, eniconfigs
 from ipamd.kube.admin import Json
 
 # These describe the old pod and its mounts. The chart leaves out the same ones when it inherits.
@@ -20,6 +20,11 @@ _STALE = (
 _COPIED = ("priorityClassName", "tolerations", "nodeSelector", "affinity", "imagePullSecrets")
 _CHARTS_LABELS = ("k8s-app", *(f"app.kubernetes.io/{k}" for k in ("name", "part-of", "version")))
 _TOOLS_KEYS = ("kubectl.kubernetes.io/", "meta.helm.sh/", "helm.sh/", "argocd.argoproj.io/")
+_OWNER_KEYS = (
+    "meta.helm.sh/release-name",
+    "argocd.argoproj.io/tracking-id",
+    "app.kubernetes.io/instance",
+)
 _CHARTS_MOUNTS = (
     "/host/var/log/aws-routed-eni",
     "/host/proc/sys/net",
@@ -68,6 +73,7 @@ def of(found: Installation) -> dict[str, Any]:
         "resources": found.container.get("resources"),
         **_volumes(found),
         **_controller_settings(found),
+        "eniConfig": _eni_configs(found, daemonset),
     }
     values["imagePullSecrets"] = pod.get("imagePullSecrets") or (found.account or {}).get(
         "imagePullSecrets"
@@ -154,6 +160,27 @@ def _controller_settings(found: Installation) -> Json:
     if not found.enforces_policy and values.get("enableNetworkPolicy", "").lower() == "true":
         values["dropNetworkPolicy"] = True  # the controller runs, but nothing enforces policies
     return values
+
+
+def _eni_configs(found: Installation, daemonset: Json) -> Json | None:
+    """Those that came with the DaemonSet. Its owner would delete any that our chart lacked."""
+    if not (found.settings.custom_networking and (owners := _owners(daemonset))):
+        return None
+    subnets = {
+        each["metadata"]["name"]: {
+            "id": spec["subnet"],
+            "securityGroups": spec.get("securityGroups", []),
+        }
+        for each in found.admin.items(eniconfigs.RESOURCE.path)
+        if owners & _owners(each) and "subnet" in (spec := each.get("spec", {}))
+    }
+    return {"create": True, "subnets": subnets} if subnets else None
+
+
+def _owners(thing: Json) -> set[str]:
+    """The names of the Helm release or the Argo CD application that an object belongs to."""
+    marks = thing["metadata"].get("labels", {}) | thing["metadata"].get("annotations", {})
+    return {marks[key].partition(":")[0] for key in _OWNER_KEYS if key in marks}
 
 
 def _image(container: Json) -> Json:

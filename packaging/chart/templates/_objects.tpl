@@ -1,25 +1,28 @@
-{{/* The value of the label app.kubernetes.io/name. Names follow the rules of amazon-vpc-cni-k8s's chart. */}}
+{{/*
+The value of the label app.kubernetes.io/name. Names follow the rules of amazon-vpc-cni-k8s's chart.
+`helm upgrade --reuse-values` hides the defaults that an earlier release lacked, so templates repeat them.
+*/}}
 {{- define "routed-eni.name" -}}
-{{- .Values.nameOverride | default "aws-vpc-cni" | trunc 63 | trimSuffix "-" }}
+{{- dig "nameOverride" "aws-node" .Values.AsMap | default "aws-vpc-cni" | trunc 63 | trimSuffix "-" }}
 {{- end }}
 
 {{/* The name of the DaemonSet that serves the cluster. A canary runs beside it. */}}
 {{- define "routed-eni.fullname" -}}
 {{- $name := include "routed-eni.name" . }}
 {{- $derived := ternary .Release.Name (printf "%s-%s" .Release.Name $name) (contains $name .Release.Name) }}
-{{- .Values.fullnameOverride | default $derived | trunc 63 | trimSuffix "-" }}
+{{- dig "fullnameOverride" "aws-node" .Values.AsMap | default $derived | trunc 63 | trimSuffix "-" }}
 {{- end }}
 
 {{- define "routed-eni.daemonSetName" -}}
-{{- ternary "routed-eni-canary" (include "routed-eni.fullname" .) .Values.canary }}
+{{- ternary "routed-eni-canary" (include "routed-eni.fullname" .) (not (empty .Values.canary)) }}
 {{- end }}
 
 {{/* A canary's pods must not match the selector of the DaemonSet beside it. */}}
 {{- define "routed-eni.labels" -}}
-app.kubernetes.io/name: {{ ternary "routed-eni-canary" (include "routed-eni.name" .) .Values.canary | quote }}
+app.kubernetes.io/name: {{ ternary "routed-eni-canary" (include "routed-eni.name" .) (not (empty .Values.canary)) | quote }}
 app.kubernetes.io/part-of: routed-eni
 app.kubernetes.io/version: {{ .Chart.AppVersion | quote }}
-k8s-app: {{ ternary "routed-eni-canary" "aws-node" .Values.canary }}
+k8s-app: {{ ternary "routed-eni-canary" "aws-node" (not (empty .Values.canary)) }}
 {{- end }}
 
 {{/* The DaemonSet that serves the cluster now, or {}. `helm template` never finds one. */}}
@@ -67,7 +70,7 @@ k8s-app: {{ ternary "routed-eni-canary" "aws-node" .Values.canary }}
 
 {{/* A DaemonSet's selector cannot change, so that of an existing DaemonSet comes first. */}}
 {{- define "routed-eni.selector" -}}
-{{- $labels := dict "k8s-app" (ternary "routed-eni-canary" "aws-node" .Values.canary) }}
+{{- $labels := dict "k8s-app" (ternary "routed-eni-canary" "aws-node" (not (empty .Values.canary))) }}
 {{- if .Values.canary }}
   {{- toJson (dict "matchLabels" $labels) }}
 {{- else }}
@@ -78,6 +81,12 @@ k8s-app: {{ ternary "routed-eni-canary" "aws-node" .Values.canary }}
   {{- $given := .Values.selector | default (dict "matchLabels" $labels) }}
   {{- toJson (dig "spec" "selector" $given (include "routed-eni.found" . | fromJson)) }}
 {{- end }}
+{{- end }}
+
+{{- define "routed-eni.hostPaths" -}}
+{{- $paths := dict "plugins" "/opt/cni/bin" "configuration" "/etc/cni/net.d" "namespaces" "/var/run/netns" }}
+{{- range $key, $path := .Values.hostPaths }}{{ $_ := set $paths $key (clean $path) }}{{ end }}
+{{- toJson $paths }}
 {{- end }}
 
 {{- define "routed-eni.image" -}}

@@ -103,10 +103,10 @@ enableServiceLinks: false
 
 {{/* The daemon's mounts, each with its volume. None gets a name that extraVolumes has. */}}
 {{- define "routed-eni.ownMounts" -}}
-{{- $paths := .Values.hostPaths }}
+{{- $paths := include "routed-eni.hostPaths" . | fromJson }}
 {{- $folders := list
-  (list "cni-bin-dir" (clean $paths.plugins) "/host" "DirectoryOrCreate")
-  (list "cni-net-dir" (clean $paths.configuration) "/host" "DirectoryOrCreate")
+  (list "cni-bin-dir" $paths.plugins "/host" "DirectoryOrCreate")
+  (list "cni-net-dir" $paths.configuration "/host" "DirectoryOrCreate")
   (list "log-dir" "/var/log/aws-routed-eni" "/host" "DirectoryOrCreate")
   (list "sysctls" "/proc/sys/net" "/host" "Directory")
   (list "run-dir" "/var/run/aws-node" "" "DirectoryOrCreate")
@@ -114,7 +114,7 @@ enableServiceLinks: false
   (list "netns" "/var/run/netns" "" "DirectoryOrCreate")
 }}
 {{- /* The runtime names a pod's namespace by its path on the host, so that folder is mounted at the same path. */}}
-{{- range without (list (clean $paths.namespaces)) "/var/run/netns" "/run/netns" }}
+{{- range without (list $paths.namespaces) "/var/run/netns" "/run/netns" }}
   {{- $folders = append $folders (list "runtime-netns" . "" "DirectoryOrCreate") }}
 {{- end }}
 {{- $mounts := list }}

@@ -67,8 +67,9 @@ position, because $(NAME) can refer only to earlier entries.
 {{- range $name, $value := include "routed-eni.translatedEnv" . | fromJson }}{{ $all = append $all (dict "name" $name "value" $value) }}{{ end }}
 {{- if include "routed-eni.wantsPolicy" . }}{{ $all = append $all (dict "name" "IPAMD_NETWORK_POLICY" "value" "true") }}{{ end }}
 {{- if .Values.canary }}{{ $all = append $all (dict "name" "IPAMD_CANARY" "value" "true") }}{{ end }}
-{{- range list (list "HOST_CNI_BIN_PATH" .Values.hostPaths.plugins "/opt/cni/bin") (list "HOST_CNI_CONFDIR_PATH" .Values.hostPaths.configuration "/etc/cni/net.d") }}
-  {{- $folder := clean (index . 1) }}
+{{- $paths := include "routed-eni.hostPaths" . | fromJson }}
+{{- range list (list "HOST_CNI_BIN_PATH" $paths.plugins "/opt/cni/bin") (list "HOST_CNI_CONFDIR_PATH" $paths.configuration "/etc/cni/net.d") }}
+  {{- $folder := index . 1 }}
   {{- if ne $folder (last .) }}{{ $all = append $all (dict "name" (first .) "value" (printf "/host%s" $folder)) }}{{ end }}
 {{- end }}
 {{- $entries := dict }}
