@@ -39,7 +39,7 @@ def _eni(summary: EniSummary, cooldown: float) -> dict[str, Any]:
     return {
         "ID": eni.id,
         "IsPrimary": eni.is_primary,
-        "DeviceNumber": eni.device,
+        "DeviceNumber": 0 if eni.is_primary else eni.device,  # as amazon-vpc-cni-k8s reports it
         "SubnetID": eni.subnet.id,
         "AvailableIPv4Cidrs": {
             str(block): {

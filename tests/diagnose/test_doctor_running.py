@@ -105,11 +105,11 @@ def test_each_missing_permission_is_named_and_no_probe_changes_anything(launch, 
 def test_the_least_policy_gives_no_finding(launch, lab):
     node = launch(CLUSTER_NAME="prod", WARM_IP_TARGET=1)
     eventually(lambda: node.enis()[0]["TagSet"])  # with no policy in its way, it tags its own ENI
-    lab.ec2("DeleteTags", Resources=[node.primary_eni])
     vpc = node.enis()[0]["VpcId"]
     lab.set_policy(
         json.loads(ipamctl(node, "iam-policy", "--cluster", "prod", "--vpc", vpc).stdout)
     )
+    lab.ec2("DeleteTags", Resources=[node.primary_eni])
     [finding, _] = doctor(node)["findings"]
     assert "on the instance and its primary ENI" in finding["remedy"]
     tags = [{"Key": "cluster.k8s.amazonaws.com/name", "Value": "prod"}]

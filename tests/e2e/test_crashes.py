@@ -111,7 +111,7 @@ def test_killed_at_each_step_of_adding_an_eni(launch):
         assert tripped(node, lambda: False)
         node.start(WARM_ENI_TARGET=enis)
         assert_holds(node, enis, 29 * enis)
-    assert len(node.calls("Create")) == len(fatal_steps)
+    assert len(node.calls("CreateNetworkInterface")) == len(fatal_steps)
 
 
 def test_killed_at_each_step_of_releasing_an_eni_and_an_address(launch):

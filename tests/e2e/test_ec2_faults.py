@@ -181,6 +181,6 @@ def test_an_eni_that_stays_hidden_for_long_does_not_leak(launch):
     node = launch(start=False, WARM_ENI_TARGET=2)
     node.fault("hide-new-enis", seconds=25)
     node.start()
-    eventually(lambda: len(node.calls("Create")) > 1, 60)
+    eventually(lambda: len(node.calls("CreateNetworkInterface")) > 1, 60)
     node.lab.clear_faults()
     eventually(lambda: len(node.tagged_enis()) == 1 and len(node.enis()) == 2, 120)
