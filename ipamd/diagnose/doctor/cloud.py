@@ -65,8 +65,8 @@ def _outdated_groups(node: NodeSnapshot, described: list[Eni]) -> Results:
             eni.id,
             f"its security groups ({some(sorted(eni.groups))}) are not the primary ENI's, so its "
             "pods are under other rules than the node",
-            ("see in its log why ipamd does not copy them" if node.report else START)
-            + ", or run `aws ec2 modify-network-interface-attribute --groups` for this ENI",
+            ("restart ipamd" if node.report else START)
+            + ", which copies them; if they stay different, its log says why",
             grace=EC2_GRACE,
         )
 
