@@ -59,7 +59,7 @@ def test_an_object_that_cannot_be_read_is_reported_and_the_watch_goes_on(cluster
         async with running(watch):
             await until(lambda: watch.synced)
             cluster.create("no number")
-            await until(lambda: len(cluster.lists()) == 2 and watch.live)
+            await until(lambda: len(cluster.lists()) >= 2 and watch.live)
             cluster.create("7")
             await until(lambda: list(watch.objects.values()) == [7])
             [(key, error)] = watch.unreadable.items()

@@ -7,7 +7,9 @@ from ipaddress import ip_address
 
 import pytest
 
-from ipamd import metrics
+from ipamd import config, metrics
+from ipamd.agent.cluster.policy import Enforcer
+from ipamd.datapath.netlink.nft_monitor import TableMonitor
 from ipamd.kube import eniconfigs, listing, node, pods, policies, version
 from ipamd.kube.errors import ApiError
 from ipamd.model import Pod, Sandbox
@@ -148,6 +150,28 @@ def test_an_unreadable_policy_with_a_readable_selector_closes_no_other_pod(clust
     [whole] = read(cluster, policies.watch(cluster.client()), POLICY).objects.values()
     [closed] = read(cluster, policies.watch(cluster.client()), broken).objects.values()
     assert (closed.pods, closed.ingress, closed.egress) == (whole.pods, (), None)
+
+
+def test_no_pod_starts_while_a_policy_has_no_readable_name(cluster):
+    items = [{"spec": POLICY["spec"]}]
+
+    def intercept(request, handler):
+        listed = items if "networkpolicies" in request.path else ()
+        return handler.answer(200, b"" if "watch" in request.query else page(*listed))
+
+    async def scenario():
+        settings = config.load({"IPAMD_NETWORK_POLICY": "true"})
+        enforcer = Enforcer(settings, cluster.client(), TableMonitor())
+        watches = [
+            asyncio.create_task(job()) for n, job in enforcer.tasks().items() if "watch" in n
+        ]
+        await until(lambda: "has not seen every policy" in str(enforcer.why_add_fails()))
+        items[:] = [POLICY]
+        await until(lambda: enforcer.why_add_fails() is None)
+        assert not any(task.done() for task in watches)
+
+    cluster.proxy.intercept = intercept
+    asyncio.run(scenario())
 
 
 def test_an_object_without_a_name_removes_nothing_until_a_list_is_whole(cluster):
