@@ -379,4 +379,8 @@ class LabNode:
                 and held in (None, report["pool"]["held"])
             )
 
-        eventually(settled, seconds, every=0.2)
+        try:
+            eventually(settled, seconds, every=0.2)
+        except AssertionError:
+            print(self.report(), self.held())
+            raise

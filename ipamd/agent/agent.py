@@ -70,7 +70,7 @@ class Agent:
     cluster: "Cluster | None"
     policy: "Enforcer | None"
 
-    def adopt_pods(self) -> None:
+    async def adopt_pods(self) -> None:
         had_database = self.info.database.stored.node is not None
         recovery.finish(self.wiring.host, self.info.recovered, had_database)
 

@@ -47,8 +47,13 @@ class StartupInfo:
     recovered: Recovered
 
 
-async def discover(given: dict[str, str], folder: Path) -> StartupInfo:
-    features, database = Features(given), Database(folder)
+async def open_database(folder: Path) -> Database:
+    """A step of its own. If it were repeated, a database that had been lost would seem to exist."""
+    return Database(folder)
+
+
+async def discover(given: dict[str, str], database: Database) -> StartupInfo:
+    features, folder = Features(given), database.path.parent
     settings, stored = features.settings, database.stored
     instance = await _ask_metadata(Metadata(settings.metadata_endpoint), stored.node)
     record = stored.node

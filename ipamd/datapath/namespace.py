@@ -11,7 +11,6 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Self
 
-from ipamd.datapath.netlink import kernel, nsids
 from ipamd.datapath.netlink.sockets import Netlink
 from ipamd.errors import BadNamespace, KernelError, is_host_shortage
 from ipamd.model import Allocation
@@ -82,31 +81,6 @@ class PodNamespace:
             if _libc.setns(self.file, _CLONE_NEWNET):
                 raise _refused("enter the pod's namespace")
             yield
-
-
-def mounted(host: Netlink) -> Iterator[tuple[int, str, int]]:
-    """The nsid, path and cookie of each mounted namespace that has had a veth to the host."""
-    for path in map(str, MOUNTED.glob("*")):
-        with contextlib.suppress(BadNamespace), PodNamespace(path) as namespace:
-            if (nsid := nsids.of_file(host, namespace.file)) is not None:
-                yield nsid, path, namespace.cookie
-
-
-def candidates_for(allocation: Allocation) -> set[int]:
-    """The nsids of the namespaces that may be a sandbox's, if neither its path nor its veth tells.
-
-    A namespace that has the sandbox's address may be. If no namespace was ever recorded for the
-    sandbox, so may any mounted one that had a link to the host and now has none.
-    """
-    with contextlib.closing(Netlink()) as host:
-        host.ask_for_filtered_dumps()
-        found = {nsid for nsid in nsids.listed(host) if nsids.has(host, nsid, allocation.address)}
-        known = allocation.netns_cookie
-        maybe = {nsid for nsid, _, cookie in mounted(host) if known in (0, cookie)}
-        if maybe and not known:
-            linked = kernel.search_links(host, lambda link: link.peer_nsid in maybe)
-            maybe -= {link.peer_nsid for link in linked.values()}
-    return found | maybe
 
 
 def scratch() -> PodNamespace:

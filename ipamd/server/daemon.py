@@ -96,7 +96,9 @@ async def _serve(settings: Settings, given: dict[str, str]) -> None:
     def patiently(step: Callable[[], Awaitable[_T]]) -> Awaitable[_T]:
         return despite_shortages("start", step, web.show_delay)
 
-    agent = await patiently(partial(_assemble, given))
+    database = await patiently(partial(startup.open_database, STATE_FOLDER))
+    agent = assemble(await patiently(partial(startup.discover, given, database)))
+    await patiently(agent.adopt_pods)
     await patiently(agent.learn_enis)
     _save_settings(agent.info.features.in_force)
     installed = FileRepair(agent.settings)
@@ -120,12 +122,6 @@ async def _serve(settings: Settings, given: dict[str, str]) -> None:
         await agent.stop()
         if agent.cluster:
             await agent.cluster.stop()
-
-
-async def _assemble(given: dict[str, str]) -> Agent:
-    agent = assemble(await startup.discover(given, STATE_FOLDER))
-    agent.adopt_pods()
-    return agent
 
 
 def _save_settings(in_force: dict[str, str]) -> None:

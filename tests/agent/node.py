@@ -165,7 +165,7 @@ class Node:
         self.agent = assemble(
             StartupInfo(features, self.folder, database, record, ec2, host, recovered)
         )
-        self.agent.adopt_pods()
+        await self.agent.adopt_pods()
         self.ec2_reports(*enis or [eni(0, 4)])
         await self.agent.take_over_kernel()
         others = asyncio.all_tasks()

@@ -74,6 +74,8 @@ class Notifications:
 
     def _concern_us(self, changes: Changes) -> bool:
         wiring = self._wiring
+        if changes.freed_nsids:
+            wiring.forget_nsids(changes.freed_nsids)
         wiring.note_veths(link for link in changes.links.values() if link)
         # It may be an ENI that somebody has attached. Metadata would show that some seconds later.
         if changes.new_table and now() > self._resynced_at + _RESYNC_PAUSE_SECONDS:

@@ -26,7 +26,7 @@ from ipamd.datapath.pods import naming
 from ipamd.datapath.routing import declared, drift, ipv6_sysctls, reader
 from ipamd.datapath.routing.declared import FamiliesInUse, Node
 from ipamd.datapath.routing.drift import Drift
-from ipamd.errors import KernelError, some
+from ipamd.errors import KernelError, is_host_shortage, some
 from ipamd.pool.eni_states import EniState
 
 log = logging.getLogger(__name__)
@@ -34,6 +34,7 @@ log = logging.getLogger(__name__)
 # Lets a flush finish before we undo it, and lets udev give a new link its final name.
 _SETTLE_SECONDS = 0.02
 _RETRY_SECONDS = 1.5
+_SEARCH_SECONDS = 5.0
 # How often conntrack is read while marks stay only for connections that are still open.
 _DRAIN_SECONDS = 5.0
 # One repair can reveal the next: a link that was down has also lost its routes.
@@ -61,7 +62,7 @@ class RoutingRepair:
         self._notifications = Notifications(state, wiring, in_use.families)
         # When the next comparison is due, and whether a change of our own is the reason for it.
         self._due_at, self._is_own_change, self._wakeup = math.inf, False, Wakeup()
-        self._is_busy = False
+        self._is_busy = self._is_listening = False
         # When the last comparison after a change by other software ended, and how long it took.
         self._ended_at = self._took = 0.0
         # What the last comparison found. The first reads both families, for earlier settings.
@@ -77,17 +78,19 @@ class RoutingRepair:
         self.draining = await self._connections_need_marks()
         await self._read()  # a new veth needs its ENI's link, and its rules must not look stale
         await self._lost_veths.rewire_or_free()
-        await self._converge(is_own_change=True)
+        refusals = await self._converge(is_own_change=True)
         primary = [eni for eni in self._state.attached_enis() if eni.is_primary]
         if not any(self._state.link_state_of(eni.id) is EniState.READY for eni in primary):
-            raise KernelError(
+            raise next(filter(is_host_shortage, refusals), None) or KernelError(
                 "; ".join(self.failures)
                 or f"no link has the primary ENI's MAC {self._state.instance.mac}",
                 "run ipamd as root in the host's network namespace, with CAP_NET_ADMIN",
             )
-        for kind in (EnisChanged, VpcChanged):
-            self._state.events.subscribe(kind, lambda _: self._after_own_change())
-        self._notifications.listen(self._after_notifications)
+        if not self._is_listening:  # after a shortage, the start is repeated
+            self._is_listening = True
+            for kind in (EnisChanged, VpcChanged):
+                self._state.events.subscribe(kind, lambda _: self._after_own_change())
+            self._notifications.listen(self._after_notifications)
 
     async def run(self) -> None:
         while True:
@@ -148,7 +151,8 @@ class RoutingRepair:
         self._due_at = min(self._due_at, max(now() + _SETTLE_SECONDS, ended_at + pause))
         self._wakeup.notify()
 
-    async def _converge(self, is_own_change: bool) -> None:
+    async def _converge(self, is_own_change: bool) -> list[KernelError]:
+        """Returns the kernel's refusals."""
         node, found = await self._read()
         # What follows from our own changes, or from the host's own routes, is no repair.
         state_of = self._state.link_state_of
@@ -159,7 +163,7 @@ class RoutingRepair:
         former = {**ipv6_sysctls.before_change(node, left), **self._state.former_sysctls}
         self._state.set_former_sysctls(ipv6_sysctls.restore(former, node, found))
         tried: set[Drift] = set()
-        refused: dict[Drift, str] = {}
+        refused: dict[Drift, KernelError] = {}
         for _ in range(_PASSES):
             if refused.keys() >= set(left):
                 break
@@ -181,10 +185,14 @@ class RoutingRepair:
             self._compare_after(0)
         failures = [f"{d} ({refused.get(d, 'the change did not last')})" for d in self._unrepaired]
         self._note_failures(sorted(failures) + self._wiring.update_ipvlan_pods())
-        self._note_links(node, found, {d.subject for d in self._unrepaired if d in refused})
+        # A new ENI must not serve before its routing has at least been tried.
+        untried = {each.subject for each in left if each not in tried}
+        broken = untried & {eni.id for eni in node.enis if state_of(eni.id) is not EniState.READY}
+        self._note_links(node, found, broken | {d.subject for d in left if d in refused})
         self._for_old_pods = self._needs_of_old_pods()
         if not self._waits_for_nat:
             self._families = node.in_use.families
+        return list(refused.values())
 
     def _compare(self, node: Node, found: Snapshot) -> list[Drift]:
         if found.link_with_mac(node.instance.mac):
@@ -214,7 +222,7 @@ class RoutingRepair:
                 wiring.note_lost(pod.allocation)
             if lost:
                 await self._lost_veths.rewire_or_free()
-            elif reader.tables_by_mac(node := self._node()) == reader.tables_by_mac(asked):
+            if reader.tables_by_mac(node := self._node()) == reader.tables_by_mac(asked):
                 notifications.follow(node, found)
                 return node, found
 
@@ -254,6 +262,8 @@ class RoutingRepair:
         if any(eni.id not in linked for eni in self._state.ready_enis()):
             self._state.request_resync()
         self._state.set_links_up(linked - broken)
+        if len(linked) < len(node.enis):  # a search can miss a link while other links come and go
+            self._compare_after(_SEARCH_SECONDS)
 
 
 def _count(repaired: list[Drift]) -> None:

@@ -12,8 +12,9 @@ from ipamd import metrics
 from ipamd.agent.addresses.node_state import NodeState
 from ipamd.agent.sandboxes.lifecycle import Sandboxes
 from ipamd.agent.sandboxes.wiring import Wiring
-from ipamd.datapath.namespace import PodNamespace, candidates_for
+from ipamd.datapath.namespace import PodNamespace
 from ipamd.datapath.netlink import nsids
+from ipamd.datapath.pods.namespaces import candidates_for
 from ipamd.errors import BadNamespace, KernelError, Problem
 from ipamd.model import Address, Allocation, Sandbox
 
@@ -28,8 +29,6 @@ class LostVeths:
         self._wiring = wiring
         self._sandboxes = sandboxes
         self._causes: dict[Sandbox, str] = {}
-        # The nsids of the namespaces that may be each sandbox's. It is gone once they all are.
-        self._candidates: dict[Sandbox, set[int]] = {}
         metrics.UNWIRED.set_function(lambda: len(wiring.unwired()))
 
     def problem_of(self, allocation: Allocation) -> Problem | None:
@@ -59,7 +58,6 @@ class LostVeths:
                 self._keep(sandbox, error.cause if isinstance(error, Problem) else str(error))
         left = {each.sandbox for each in self._wiring.unwired()}
         self._causes = {s: cause for s, cause in self._causes.items() if s in left}
-        self._candidates = {s: ids for s, ids in self._candidates.items() if s in left}
 
     def free(self, address: Address) -> Allocation:
         """For an operator who knows that the sandbox is gone."""
@@ -87,19 +85,19 @@ class LostVeths:
                 self._sandboxes.free(allocation, "SandboxVanished", "its sandbox has vanished")
         else:
             metrics.REPAIRS.labels("link").inc()
-            log.warning("repaired %s: its veth had been deleted", allocation)
+            log.warning(
+                "repaired %s: its veth had been deleted; recreate the pod if a chained plugin had "
+                "changed that veth",
+                allocation,
+            )
 
     async def _may_exist(self, allocation: Allocation) -> bool:
         """A process can keep a namespace alive after its path has gone."""
-        sandbox, wiring = allocation.sandbox, self._wiring
-        if (nsid := wiring.nsid_of(allocation)) is not None:
-            candidates = {nsid}
-        elif not (candidates := self._candidates.get(sandbox, set())):
+        if (nsid := self._wiring.nsid_of(allocation)) is not None:
+            candidates = {nsid}.intersection(nsids.listed(self._wiring.host))
+        else:
             candidates = await asyncio.to_thread(candidates_for, allocation)
-        # The kernel gives the ID of a destroyed namespace to the next one.
-        reused = wiring.nsids_of_others(allocation)
-        self._candidates[sandbox] = candidates.intersection(nsids.listed(wiring.host)) - reused
-        return bool(self._candidates[sandbox])
+        return bool(candidates - self._wiring.nsids_of_others(allocation))
 
     def _unwired(self, sandbox: Sandbox) -> Allocation | None:
         allocation = self._state.allocations.get(sandbox)

@@ -10,12 +10,10 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from ipamd.datapath import namespace
 from ipamd.datapath.family import is_single
-from ipamd.datapath.netlink import kernel
 from ipamd.datapath.netlink.kernel import MAIN_TABLE, Link, Snapshot
 from ipamd.datapath.netlink.sockets import Netlink
-from ipamd.datapath.pods import ipvlan, naming, veth
+from ipamd.datapath.pods import ipvlan, namespaces, naming, veth
 from ipamd.datapath.pods.interface import wirer
 from ipamd.datapath.pods.veth import PENDING_DELETION
 from ipamd.datapath.routing import reader
@@ -48,11 +46,7 @@ def has_no_container_id(sandbox: Sandbox) -> bool:
 
 def read_kernel(host: Netlink) -> Snapshot:
     """The part of the host that `recover` needs."""
-
-    def may_be_pods(link: Link) -> bool:
-        return link.alias.startswith(naming.ALIAS_PREFIX) or bool(naming.prefix_of(link.name))
-
-    return reader.read_links(kernel.search_links(host, may_be_pods))
+    return reader.read_links(namespaces.pod_veths(host))
 
 
 def recover(
@@ -108,7 +102,7 @@ def with_namespaces(recovered: Recovered, found: Snapshot, host: Netlink) -> Rec
     """Finds the namespace of each pod that is known only from its veth or from the checkpoint."""
     if all(pod.allocation.netns for pod in recovered.pods):
         return recovered
-    known = {nsid: (path, cookie) for nsid, path, cookie in namespace.mounted(host)}
+    known = {nsid: (path, cookie) for nsid, path, cookie in namespaces.mounted(host)}
 
     def completed(pod: WiredPod) -> WiredPod:
         nsid = found.links[pod.ifindex].peer_nsid

@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-from collections.abc import Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import replace
 from typing import NamedTuple
@@ -80,7 +80,7 @@ class Wiring:
         return None
 
     def nsid_of(self, allocation: Allocation) -> int | None:
-        """None if this daemon has never seen its veth."""
+        """None if this daemon has never seen its veth, or the ID has been freed since."""
         return self._nsids.get(allocation.sandbox)
 
     def nsids_of_others(self, allocation: Allocation) -> set[int]:
@@ -96,6 +96,10 @@ class Wiring:
                 self._macs.setdefault(sandbox, link.mac)
                 if link.peer_nsid is not None:
                     self._nsids.setdefault(sandbox, link.peer_nsid)
+
+    def forget_nsids(self, freed: Container[int]) -> None:
+        """Another namespace can get them next. One that a pod has got already is learnt again."""
+        self._nsids = {sandbox: nsid for sandbox, nsid in self._nsids.items() if nsid not in freed}
 
     def note_lost(self, allocation: Allocation) -> None:
         self._forget(allocation)

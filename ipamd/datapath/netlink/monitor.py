@@ -12,12 +12,13 @@ from typing import NamedTuple
 from pyroute2.netlink import rtnl
 
 from ipamd.datapath.family import AF, POD_GATEWAY, POD_GATEWAY6, Ip, Network, is_single
-from ipamd.datapath.netlink import kernel, socket_filter
+from ipamd.datapath.netlink import kernel, nsids, socket_filter
 from ipamd.datapath.netlink.kernel import LOCAL_TABLE, MAIN_TABLE, Address, Link, Route, number
 from ipamd.datapath.netlink.socket_filter import Clause, Test, has_kind, in_body, numbers
 from ipamd.datapath.netlink.sockets import attributes, messages, pending
 
 _RTMGRP_IPV6_RULE, _RTMGRP_IPV4_NETCONF, _RTMGRP_IPV6_NETCONF = 1 << 18, 1 << 23, 1 << 24
+_RTMGRP_NSID, _RTM_DELNSID = 1 << 27, 89
 _GROUPS = {
     4: rtnl.RTMGRP_IPV4_IFADDR
     | rtnl.RTMGRP_IPV4_ROUTE
@@ -58,6 +59,8 @@ class Changes:
     stripped: set[int] = field(default_factory=set)
     # The addresses for which another program has added or deleted a route in the main table.
     rerouted: set[Ip] = field(default_factory=set)
+    # The IDs of the namespaces that the kernel has destroyed.
+    freed_nsids: set[int] = field(default_factory=set)
     # Another program changed our routing, or notifications were lost.
     routing: bool = False
     # The main table's routes to other software's networks may have changed.
@@ -75,7 +78,8 @@ class Monitor:
         self._socket = socket.socket(socket.AF_NETLINK, socket.SOCK_RAW, socket.NETLINK_ROUTE)
         self._socket.setblocking(False)
         self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 1 << 20)
-        self._socket.bind((0, rtnl.RTMGRP_LINK | sum(_GROUPS[family] for family in families)))
+        groups = rtnl.RTMGRP_LINK | _RTMGRP_NSID | sum(_GROUPS[family] for family in families)
+        self._socket.bind((0, groups))
 
     def fileno(self) -> int:
         return self._socket.fileno()
@@ -124,6 +128,8 @@ def note(changes: Changes, kind: int, body: bytes, watched: Watched) -> None:
         _note_route(changes, Route.parse(body), kind == rtnl.RTM_DELROUTE, body[5], watched)
     elif kind in _RULES:
         changes.routing |= kernel.priority_of(body) in watched.priorities
+    elif kind == _RTM_DELNSID:
+        changes.freed_nsids.add(nsids.in_message(body))
     elif kind == _RTM_NEWNETCONF:
         found = attributes(body, 4)
         index = number(found.get(_NETCONFA_IFINDEX))
@@ -197,6 +203,7 @@ def _for_routes(watched: Watched) -> Iterator[Clause]:
 
 
 def _for_the_rest(watched: Watched) -> Iterator[Clause]:
+    yield Clause(True, [has_kind(_RTM_DELNSID)])
     links = numbers([*watched.tables, *(watched.network_links or ())])
     yield Clause(True, [has_kind(*_ADDRESSES), in_body(4, links)])
     gateways = [POD_GATEWAY.packed, POD_GATEWAY6.packed[:4]]

@@ -6,6 +6,7 @@ namespace, even if the veth is deleted. Later another namespace can get the same
 
 import errno
 import struct
+import sys
 
 from pyroute2.netlink import rtnl
 
@@ -23,13 +24,13 @@ _INTEGER = struct.Struct("=HHi")
 
 def listed(host: Netlink) -> list[int]:
     """It includes the host's own ID after a dump of a namespace whose links have a peer here."""
-    return list(map(_nsid, host.dump(_RTM_GETNSID, bytes(4))))
+    return list(map(in_message, host.dump(_RTM_GETNSID, bytes(4))))
 
 
 def of_file(host: Netlink, namespace: int) -> int | None:
     """The ID of the namespace that a file descriptor refers to."""
     query = request(_RTM_GETNSID, bytes(4) + _INTEGER.pack(8, _NETNSA_FD, namespace))
-    nsid = _nsid(host.get("identify a namespace", query))
+    nsid = in_message(host.get("identify a namespace", query))
     return None if nsid < 0 else nsid
 
 
@@ -59,5 +60,7 @@ def ipvlans_in(host: Netlink, nsid: int) -> list[Link]:
         return []
 
 
-def _nsid(body: bytes) -> int:
-    return int(struct.unpack("=i", attributes(body, 4)[_NETNSA_NSID])[0])
+def in_message(body: bytes) -> int:
+    return int.from_bytes(
+        attributes(body, 4).get(_NETNSA_NSID, b"\xff"), sys.byteorder, signed=True
+    )

@@ -3,14 +3,18 @@
 A filter sees only the first message of a datagram. rtnetlink sends each notification on its own.
 """
 
+import contextlib
 import ctypes
+import logging
 import socket
 import struct
 import sys
 from collections.abc import Collection, Iterable, Sequence
 from typing import NamedTuple
 
-_SO_ATTACH_FILTER = 26
+log = logging.getLogger(__name__)
+
+_SO_ATTACH_FILTER, _SO_DETACH_FILTER = 26, 27
 # Instructions, from linux/bpf_common.h.
 _LOAD = {4: 0x20, 2: 0x28, 1: 0x30}
 _LOAD_AFTER_X = {4: 0x40, 2: 0x48, 1: 0x50}
@@ -55,12 +59,25 @@ def in_body(offset: int, values: Collection[bytes]) -> Test:
 
 
 def attach(listener: socket.socket, clauses: Iterable[Clause], otherwise: bool) -> None:
-    """The first clause that fits a message decides. This replaces the socket's earlier filter."""
+    """The first clause that fits a message decides. This replaces the socket's earlier filter.
+
+    If the kernel refuses the filter, the socket gets every message. So its reader must filter too.
+    """
     possible = (clause for clause in clauses if all(test.values for test in clause.tests))
     program = [each for clause in possible for each in _compile(clause)] + [_verdict(otherwise)]
     code = ctypes.create_string_buffer(b"".join(struct.pack("HBBI", *each) for each in program))
     option = struct.pack("HP", len(program), ctypes.addressof(code))
-    listener.setsockopt(socket.SOL_SOCKET, _SO_ATTACH_FILTER, option)
+    # Otherwise the old and the new filter would both count against net.core.optmem_max.
+    with contextlib.suppress(FileNotFoundError):
+        listener.setsockopt(socket.SOL_SOCKET, _SO_DETACH_FILTER, 0)
+    try:
+        listener.setsockopt(socket.SOL_SOCKET, _SO_ATTACH_FILTER, option)
+    except OSError as error:
+        log.warning(
+            "the kernel refused a socket filter (%s), so other software's changes cost ipamd more "
+            "CPU; raise the sysctl net.core.optmem_max",
+            error.strerror,
+        )
 
 
 def _compile(clause: Clause) -> list[_Instruction]:

@@ -53,7 +53,9 @@ def compare(node: Node, found: Snapshot) -> list[Drift]:
     ]
 
 
-def repair(netlink: Netlink, drifts: Sequence[Drift]) -> tuple[list[Drift], dict[Drift, str]]:
+def repair(
+    netlink: Netlink, drifts: Sequence[Drift]
+) -> tuple[list[Drift], dict[Drift, KernelError]]:
     """Returns the drifts that it repaired, and those that it could not, each with the reason.
 
     One that had gone by itself is in neither.
@@ -64,13 +66,17 @@ def repair(netlink: Netlink, drifts: Sequence[Drift]) -> tuple[list[Drift], dict
             try:
                 sysctl.write(*drift.fix)
             except KernelError as error:
-                failed[drift] = str(error)
+                failed[drift] = error
     # A link that udev has renamed meanwhile missed its sysctls, which must be set before it is up.
     drifts = [d for d in drifts if not d.link or sysctl.read(declared.forwards(d.link).name)]
     changes = [(drift, drift.fix) for drift in drifts if isinstance(drift.fix, bytes)]
     refusals = {changes[r.position][0]: r for r in netlink.attempt([fix for _, fix in changes])}
     done = [drift for drift in drifts if drift not in refusals and drift not in failed]
-    return done, failed | {d: r.text for d, r in refusals.items() if r.errno not in _ALREADY_DONE}
+    for drift, refusal in refusals.items():
+        if refusal.errno not in _ALREADY_DONE:
+            cause = f"the kernel refused: {refusal.text}"
+            failed[drift] = KernelError(cause, "look at `dmesg` and `ip link`", refusal.errno)
+    return done, failed
 
 
 def of_link(item: LinkUp, link: Link) -> tuple[str, bytes] | None:

@@ -27,6 +27,8 @@ ANY_TABLE = 0
 MOST_NETWORKS = 64
 # Of the routes that have the same family, table and link.
 _MOST_ROUTES = 100
+# The kernel resumes a dump of rules by position, so a DEL meanwhile makes it skip a rule.
+_RULE_READINGS = 4
 # In the header of a rule: no destination, no source, no TOS, and the main table.
 _ALL_TO_MAIN = bytes([0, 0, 0, MAIN_TABLE])
 
@@ -62,7 +64,12 @@ def read_pod(pod: WiredPod) -> Snapshot:
             return Snapshot({})
         routes, _ = _select(_routes(netlink, pod.families, MAIN_TABLE, pod.ifindex), links)
         addresses = _addresses(netlink, pod.families, links)
-        return Snapshot(links, addresses, routes, _rules(netlink, pod.families))
+        rules: frozenset[Rule] = frozenset()
+        for _ in range(_RULE_READINGS):
+            rules |= _rules(netlink, pod.families)
+            if rules.issuperset(declared.pod_rules(pod)):
+                break
+        return Snapshot(links, addresses, routes, rules)
 
 
 def read_eni(mac: str) -> Snapshot:
@@ -106,7 +113,7 @@ def _links(netlink: Netlink, indexes: Iterable[int]) -> dict[int, Link]:
 def _eni_links(netlink: Netlink, macs: Collection[str], known: Iterable[int]) -> dict[int, Link]:
     links = _links(netlink, known)
     if not set(macs) <= {link.mac for link in links.values()}:
-        links = kernel.search_links(netlink, lambda link: link.mac in macs)
+        links |= kernel.search_links(netlink, lambda link: link.mac in macs)
     found = map(Snapshot(links).link_with_mac, macs)
     return {link.ifindex: link for link in found if link}
 

@@ -9,7 +9,6 @@ from ipamd.datapath.routing.drift import Drift
 from ipamd.diagnose.doctor import network_managers
 from ipamd.diagnose.doctor.finding import EC2_GRACE, FIX, KERNEL_GRACE, Finding, Results
 from ipamd.diagnose.node_snapshot import NodeSnapshot, eni_with
-from ipamd.errors import KernelError
 
 _LIKELY_CAUSES = {
     "sysctl": "look for what sets it in /etc/sysctl.d",
@@ -106,5 +105,5 @@ def _strict_unmanaged_enis(node: NodeSnapshot) -> Results:
 
 
 def _repair(node: NodeSnapshot, difference: Drift) -> None:
-    for reason in drift.repair(node.netlink, [difference])[1].values():
-        raise KernelError(f"the kernel refused ({reason})", "look at `dmesg` and `ip link`")
+    for error in drift.repair(node.netlink, [difference])[1].values():
+        raise error

@@ -73,6 +73,15 @@ async def test_beside_all_of_that_it_reads_little_and_still_repairs(node):
     assert (await far.check()).status == 0
 
 
+async def test_repair_goes_on_if_the_kernel_refuses_the_socket_filter(node, caplog):
+    sh("sysctl -w net.core.optmem_max=512")  # each namespace has its own since Linux 6.8
+    await node.start(ENIS[0])
+    node.ec2_reports(*ENIS)
+    node.plug_in(ENIS[1])
+    await until(lambda: len(node.agent.state.ready_enis()) == 2)
+    assert "net.core.optmem_max" in caplog.text
+
+
 async def test_many_networks_in_the_main_table_get_no_rule_each(node):
     node.plug_in(ENIS[1])
     await node.start(*ENIS)

@@ -66,7 +66,8 @@ def unwired(node):
 
 async def retried(condition):
     """Lets the clock run fast until the condition holds."""
-    stop_clock()
+    if asyncio.get_running_loop().stopped_at is None:
+        stop_clock()
     while not condition():
         await advance_clock(1)
         await asyncio.to_thread(lambda: None)
@@ -109,6 +110,7 @@ async def test_an_interface_may_be_replaced_while_no_daemon_runs(node, source, h
 async def test_an_entry_of_the_checkpoint_is_kept_while_a_namespace_lacks_its_veth(node):
     await node.start()
     pod = await add(node)
+    sh(f"ip link add other type veth peer name net1 netns {pod.path}")
     await restart(node, "upstream's checkpoint", lambda: sh(f"ip link delete {pod.veth}"))
     await assert_kept(node, pod)
     assert (await pod.call("DEL")).status == 0
@@ -144,6 +146,20 @@ async def test_a_namespace_that_outlives_its_path_and_its_veth_keeps_the_address
     pod.mount.unlink()
     pod.sh("ip link delete eth0")
     await assert_kept(node, pod)
+
+
+async def test_a_namespace_of_other_software_that_gets_the_same_id_keeps_no_address(node):
+    await node.start()
+    pod = await add(node)
+    replace_eth0(pod)
+    await until(lambda: unwired(node))
+    stop_clock()
+    before = sh("ip netns list-id")
+    vanish(pod)
+    await until(lambda: sh("ip netns list-id") != before)
+    sh(f"ip link add other type veth peer name eth0 netns {node.pod('container').path}")
+    assert sh("ip netns list-id") == before
+    await retried(lambda: not node.report()["pods"])
 
 
 async def test_the_veth_comes_back_once_the_pod_makes_room_even_if_its_name_is_taken(node):
