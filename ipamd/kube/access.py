@@ -10,7 +10,7 @@ from typing import Protocol, Self
 
 import httpx2
 
-from ipamd.config import SERVICE_ACCOUNT, Settings, proxies
+from ipamd.config import SERVICE_ACCOUNT, Settings
 from ipamd.config.proxies import Proxy
 from ipamd.errors import SettingsError
 from ipamd.kube.errors import ApiError
@@ -111,7 +111,7 @@ def service_account(settings: Settings) -> Access:
     url = f"[{host}]:{settings.service_port}" if ":" in host else f"{host}:{settings.service_port}"
     server = endpoint(settings) or Server.at(url, "KUBERNETES_SERVICE_HOST")
     token, authorities = Stored(SERVICE_ACCOUNT / "token"), SERVICE_ACCOUNT / "ca.crt"
-    return Access(server, token, authorities, proxy=proxies.for_url(str(server)))
+    return Access(server, token, authorities)
 
 
 def endpoint(settings: Settings) -> Server | None:

@@ -1,5 +1,6 @@
 """Makes the client for the API server that the settings name."""
 
+from dataclasses import replace
 from pathlib import Path
 
 from ipamd.config import Settings
@@ -13,4 +14,7 @@ def connect(settings: Settings) -> Client:
         return Client(access.service_account(settings))
     from ipamd.kube import kubeconfig  # it imports YAML, which a DaemonSet does not need
 
-    return Client(kubeconfig.load(Path(settings.kubeconfig), access.endpoint(settings)))
+    found = kubeconfig.load(Path(settings.kubeconfig), access.endpoint(settings))
+    # The daemon's HTTPS_PROXY is for AWS. A proxy seldom has a way to the cluster's own addresses.
+    is_named = found.proxy and found.proxy.origin == "proxy-url"
+    return Client(found if is_named else replace(found, proxy=None))

@@ -1,4 +1,4 @@
-"""Adds and deletes pods on several nodes, while it kills daemons and injects every lab fault.
+"""Adds and deletes pods on several nodes, while it kills daemons and injects faults.
 
 The seed fixes the operations, the kills and the faults; the machine decides how they interleave.
 """
@@ -13,11 +13,10 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 
 from ipamd.lab.client import Lab, LabSpec, Node
-from ipamd.lab.cloud.faults import FAULTS
 from scripts.benchmarks import chaos_cluster, chaos_setup
 from scripts.benchmarks.chaos_audit import Audit
 from scripts.benchmarks.chaos_connections import LongConnections
-from scripts.benchmarks.chaos_faults import FaultInjector
+from scripts.benchmarks.chaos_faults import KINDS, FaultInjector
 from scripts.benchmarks.chaos_host import HOST_FAULTS
 from scripts.benchmarks.chaos_refusals import Refusals
 from scripts.benchmarks.chaos_setup import Expected
@@ -89,7 +88,7 @@ def run(options: Options) -> list[Figure]:
         Figure("ADDs and DELs that succeeded", done["ADD"] + done["DEL"], at_least=operations),
         Figure("ADDs in named pools", audit.in_named_pools, at_least=operations // 50),
         Figure("SIGKILLs", done["kill"], at_least=kills),
-        Figure("kinds of fault", len(injector.injected), at_least=len(FAULTS)),
+        Figure("kinds of fault", len(injector.injected), at_least=len(KINDS)),
         Figure("faults", injector.injected.total()),
         Figure("kinds of fault of a host", len(injector.on_hosts), at_least=len(HOST_FAULTS)),
         Figure("faults of a host", injector.on_hosts.total()),

@@ -20,6 +20,10 @@ from scripts.benchmarks.chaos_host import HOST_FAULTS
 from scripts.benchmarks.chaos_setup import Expected
 from scripts.benchmarks.figures import progress, wait_for
 
+# The nodes here use their instance's role, and a primary ENI does not move on a running instance.
+KINDS = sorted(
+    FAULTS.keys() - {"credentials-down", "credentials-error", "token-stale", "shift-primary"}
+)
 # A VPC may have five CIDR blocks, and this one starts with two.
 _MOST_CIDRS = 3
 # Longer than the 10 s for which a daemon trusts its own changes more than a Describe.
@@ -69,8 +73,8 @@ class FaultInjector:
             over.wait(rng.uniform(0, 2))
 
     def _inject_until(self, over: threading.Event) -> None:
-        while not (over.is_set() and len(self.injected) == len(FAULTS)):
-            for name in self._rng.sample(sorted(FAULTS), len(FAULTS)):
+        while not (over.is_set() and len(self.injected) == len(KINDS)):
+            for name in self._rng.sample(KINDS, len(KINDS)):
                 if over.is_set() and name in self.injected:
                     continue
                 if over.is_set():
@@ -94,6 +98,7 @@ class FaultInjector:
             "seconds": rng.uniform(1, _MOST_SECONDS.get(name, 4)),
             "eni": rng.choice(nodes.attached(self._lab, node))["NetworkInterfaceId"],
             "enis": 10,
+            "form": rng.choice(["empty", "text", "html", "cut", "missing", "blank", "mistyped"]),
             "subnet": rng.choice(self._expected[node].subnets),
             "leave": rng.randint(0, 5),
             "cidr": f"100.{64 + self.injected[name]}.0.0/16",

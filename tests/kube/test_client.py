@@ -9,7 +9,9 @@ import time
 
 import pytest
 
+from ipamd import config
 from ipamd.kube.client import Resource
+from ipamd.kube.connection import connect
 from ipamd.kube.errors import ApiError
 from ipamd.kube.watch import Watch
 from ipamd.lab.kubernetes import programs
@@ -175,6 +177,8 @@ def test_the_server_is_reached_through_a_proxy_unless_no_proxy_spares_it(cluster
         with pytest.raises(ApiError, match=r"answered 403.*add 192.0.2.7 to NO_PROXY") as failure:
             asks_proxy()
         assert "s3cret" not in str(failure.value)
+        daemon = connect(config.load({"KUBECONFIG": str(cluster.config), "MY_NODE_NAME": "n"}))
+        assert "gitVersion" in asyncio.run(daemon.call("get", VERSION))  # it goes directly
         proxy.refusing = False
         monkeypatch.setenv("NO_PROXY", "10.0.0.0/8,192.0.2.0/24")
         assert not asks_proxy()
