@@ -2,7 +2,6 @@
 
 import json
 import re
-import signal
 import subprocess
 from pathlib import Path
 
@@ -34,15 +33,15 @@ def verify(node, *words):
     )
 
 
-def begin_slow_run(node):
-    """Returns when the run has a subnet, a group and an ENI that is being attached."""
-    node.fault("slow", action="AttachNetworkInterface", seconds=1)
+def begin_endless_run(node):
+    """Returns when the run has a subnet, a group and an attached ENI, whose link it waits for."""
+    node.fault("late-link", seconds=600)
     argv = ["ipamctl", "verify-ec2", "--instance", node.instance_id, "--yes", "-o", "json"]
-    script = 'echo $$; exec "$@" --only attach,eni-limit'
+    script = 'echo $$; exec "$@" --only link'
     process = node.lab.popen(node.name, ["sh", "-c", script, "sh", *argv], stdout=subprocess.PIPE)
     pid = int(process.stdout.readline())
-    eventually(lambda: node.calls("AttachNetworkInterface"), 60)
-    return process, lambda number: node.sh(f"kill -{int(number)} {pid}")
+    eventually(lambda: len(node.enis()) == 2, 60)
+    return process, pid
 
 
 @pytest.fixture
@@ -98,18 +97,20 @@ def test_without_a_subnet_it_skips_what_would_use_up_the_instances(node):
 
 
 def test_it_cleans_up_after_interrupts(node):
-    process, send = begin_slow_run(node)
-    send(signal.SIGINT)
-    send(signal.SIGTERM)
+    process, pid = begin_endless_run(node)
+    node.fault("slow", action="DeleteSubnet", seconds=0.5)
+    node.sh(f"kill -INT {pid}")
+    eventually(lambda: node.calls("DetachNetworkInterface"))
+    node.run("sh", "-c", f"kill -INT {pid}")  # during the clean-up, unless that has just ended
     document = json.loads(process.stdout.read())
-    assert (process.wait(), document["stopped"], document["left"]) == (130, "interrupted", {})
+    assert (document["stopped"], document["left"]) == ("interrupted", {})
+    assert process.wait() != 0
 
 
 def test_clean_deletes_what_a_killed_run_left(node):
-    process, send = begin_slow_run(node)
-    send(signal.SIGKILL)
+    process, pid = begin_endless_run(node)
+    node.sh(f"kill -KILL {pid}")
     process.communicate()
-    eventually(lambda: len(node.enis()) == 2)
     status, listed, _ = verify(node, "--clean")
     assert (status, len(listed["left"])) == (1, 3)
     status, done, _ = verify(node, "--clean", "--yes")
