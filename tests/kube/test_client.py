@@ -177,7 +177,9 @@ def test_the_server_is_reached_through_a_proxy_unless_no_proxy_spares_it(cluster
         with pytest.raises(ApiError, match=r"answered 403.*add 192.0.2.7 to NO_PROXY") as failure:
             asks_proxy()
         assert "s3cret" not in str(failure.value)
-        daemon = connect(config.load({"KUBECONFIG": str(cluster.config), "MY_NODE_NAME": "n"}))
+        daemon = connect(
+            config.load({"IPAMD_KUBECONFIG": str(cluster.config), "MY_NODE_NAME": "n"})
+        )
         assert "gitVersion" in asyncio.run(daemon.call("get", VERSION))  # it goes directly
         proxy.refusing = False
         monkeypatch.setenv("NO_PROXY", "10.0.0.0/8,192.0.2.0/24")
