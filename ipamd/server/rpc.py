@@ -4,6 +4,7 @@ import asyncio
 import json
 import logging
 import os
+from contextlib import ExitStack
 from ipaddress import ip_address
 from typing import Any
 
@@ -23,6 +24,7 @@ log = logging.getLogger(__name__)
 # The second is the name that amazon-vpc-cni-k8s's probes ask for.
 _HEALTH_NAMES = ("", "grpc.health.v1.aws-node", "routedeni.v1.Ipamd")
 _GUARD_SECONDS = 5.0
+_GRPC_FILES = 16
 _STARTING = Problem("ipamd has no address for a pod yet", "wait, or read its log")
 _OPTIONS = (
     # Room for the largest stdin, and for the largest environment that the kernel passes on.
@@ -52,6 +54,10 @@ class Rpc(ipamd_pb2_grpc.IpamdServicer):
 
     async def start(self) -> None:
         await self._show_health()
+        # gRPC aborts the process if it cannot open its files. This raises OSError instead.
+        with ExitStack() as files:
+            for _ in range(_GRPC_FILES):
+                files.enter_context(open(os.devnull))
         server = grpc.aio.server(options=_OPTIONS)
         ipamd_pb2_grpc.add_IpamdServicer_to_server(self, server)  # type: ignore[no-untyped-call]
         health_pb2_grpc.add_HealthServicer_to_server(self._health, server)

@@ -190,7 +190,8 @@ class _Load:
         self._note(node, "ADD", pod.error)
         with self._restarting:
             if pod.error and not self._lab.daemon_running(node.name):
-                self._note(node, "staying up", {"code": 0, "msg": "the daemon exited"})
+                last = self._lab.daemon_log(node.name).splitlines()[-3:]
+                self._note(node, "staying up", {"code": 0, "msg": f"the daemon exited: {last}"})
                 self._lab.daemon_start(node.name, wait=False)
         return pod.address is not None
 

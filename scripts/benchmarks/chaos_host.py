@@ -9,6 +9,7 @@ from contextlib import AbstractContextManager
 
 from ipamd.lab.client import Lab, Node
 from scripts.benchmarks.chaos_audit import Audit
+from scripts.benchmarks.figures import wait_for
 
 _SLOW_CLIENTS = 40
 # Longer than the cooldown, so that an address that is wrongly freed goes to another pod.
@@ -88,7 +89,17 @@ def _iptables_lock(
 def _no_open_files(
     lab: Lab, node: Node, audit: Audit, rng: random.Random
 ) -> AbstractContextManager[None]:
-    limit = f"prlimit --pid {lab.daemon_pid(node.name)} --nofile="
+    """CPython cannot load a program without files, so this waits until the daemon listens."""
+    pid = None
+
+    def is_loaded() -> bool:
+        nonlocal pid
+        pid = lab.daemon_pid(node.name)
+        with lab.socket(node.name) as probe:
+            return not probe.connect_ex(("127.0.0.1", 61679))
+
+    wait_for(is_loaded, 60, every=0.02)
+    limit = f"prlimit --pid {pid} --nofile="
     return _running(lab, node, f"{limit}3:", f"{limit}1024:")
 
 
