@@ -33,6 +33,7 @@ from ipamd.datapath.routing.declared import Node, WiredPod
 from ipamd.diagnose import daemon
 from ipamd.errors import BadNamespace, Problem
 from ipamd.model import Address, Allocation, Eni, Instance, Ownership
+from ipamd.pool.targets import Targets
 from ipamd.store import checkpoint, database
 from ipamd.store.database import Stored
 
@@ -254,7 +255,7 @@ class NodeSnapshot:
         if eni.ownership is Ownership.UNTAGGED and (
             known.get(eni.id) is Ownership.ADOPTED
             or eni.is_primary
-            or self.settings.manage_untagged
+            or Targets.of(self.settings).takes_untagged(known.get(eni.id))
             or not self.settings.changes_ec2
             or any(eni_with([eni], address) for address in self.pod_addresses)
         ):

@@ -344,7 +344,7 @@ class Pool(PoolState):
         known, knows_subnet = self.inventory.enis.get(eni.id), eni.subnet.capacity > 0
         if eni.ownership is model.Ownership.UNTAGGED and (
             not self.targets.changes_ec2
-            or (self.targets.manages_untagged and knows_subnet)
+            or (self.targets.takes_untagged(known.ownership if known else None) and knows_subnet)
             or (known and known.ownership is model.Ownership.ADOPTED)
             or any(map(eni.holds, self.table.stranded))
         ):

@@ -7,7 +7,7 @@ from typing import NamedTuple, Self
 
 from ipamd.config import Settings
 from ipamd.errors import SettingsError
-from ipamd.model import PREFIX_SIZE, Limits
+from ipamd.model import PREFIX_SIZE, Limits, Ownership
 
 # When sizing by demand, this many addresses above the target are not worth an EC2 call.
 SLACK = 2
@@ -33,7 +33,7 @@ class Targets:
     cooldown: float = 30
     egress: int | None = None  # the family in which pods get an extra, node-local address
     reserves: bool = True  # whether sizing by demand keeps any spare while no pod arrives
-    manages_untagged: bool = True
+    manages_untagged: bool | None = None  # None if MANAGE_UNTAGGED_ENI is not set
 
     @classmethod
     def of(cls, settings: Settings) -> Self:
@@ -49,6 +49,7 @@ class Targets:
             sizing, warm = Sizing.PREFIXES, 1
         else:
             sizing, warm = Sizing.ENIS, settings.warm_eni_target
+        is_set = "manage_untagged" in settings.model_fields_set
         return cls(
             sizing,
             warm,
@@ -58,8 +59,17 @@ class Targets:
             settings.changes_ec2,
             settings.cooldown,
             settings.egress_family,
-            manages_untagged=settings.manage_untagged,
+            manages_untagged=settings.manage_untagged if is_set else None,
         )
+
+    def takes_untagged(self, known: Ownership | None) -> bool:
+        """Whether to manage an untagged ENI. `known` is what the node last recorded for it.
+
+        Earlier releases left such ENIs alone, so an upgrade takes them only if the setting is set.
+        """
+        if self.manages_untagged is None:
+            return known not in (Ownership.UNTAGGED, Ownership.UNMANAGED)
+        return self.manages_untagged
 
     def for_named_pool(self) -> Self:
         """Such a pool keeps nothing while no pod arrives, so that its ENIs can be removed."""

@@ -6,6 +6,8 @@ from tests.aws.test_iam import enrol
 from tests.ctl.on_node import doctor, named
 from tests.nodes import eventually
 
+MODIFY = "ModifyNetworkInterfaceAttribute"
+
 
 def groups_of(node):
     return [[group["GroupId"] for group in eni["Groups"]] for eni in node.enis()]
@@ -13,7 +15,7 @@ def groups_of(node):
 
 def set_groups(node, *groups):
     change = {"NetworkInterfaceId": node.primary_eni, "Groups": list(groups)}
-    node.lab.ec2("ModifyNetworkInterfaceAttribute", **change)
+    node.lab.ec2(MODIFY, **change)
 
 
 def test_the_primarys_groups_reach_the_other_enis_through_stale_and_failed_calls(launch, group):
@@ -22,7 +24,7 @@ def test_the_primarys_groups_reach_the_other_enis_through_stale_and_failed_calls
     node.settle(enis=2)
     [[before], _] = groups_of(node)
     node.fault("stale-describe", seconds=60, count=1)
-    node.fault("throttle", action="ModifyNetworkInterfaceAttribute", count=1)
+    node.fault("throttle", action=MODIFY, count=1)
     set_groups(node, closed := group())
     eventually(lambda: groups_of(node) == [[closed]] * 2, 60, every=0.2)
     assert not node.reachable("far", far, timeout=0.3)
@@ -31,6 +33,26 @@ def test_the_primarys_groups_reach_the_other_enis_through_stale_and_failed_calls
     set_groups(node, before)
     node.start()
     eventually(lambda: node.reachable("far", far, timeout=0.3))
+
+
+def test_stored_groups_are_not_copied_before_ec2_has_confirmed_them(launch, group):
+    node = launch(MINIMUM_IP_TARGET=4)
+    node.settle(enis=2, held=4)
+    [[before], _] = groups_of(node)
+    node.stop()
+    node.fault("deny", action=MODIFY)
+    set_groups(node, group())
+    node.start()
+    eventually(lambda: "cannot update the security groups" in node.log())
+    node.stop()
+
+    node.lab.clear_faults()
+    set_groups(node, before)  # the operator undoes a mistake
+    node.fault("throttle", action="DescribeNetworkInterfaces")
+    calls = len(node.calls(MODIFY))
+    node.start()
+    node.add("web")
+    assert (len(node.calls(MODIFY)), groups_of(node)) == (calls, [[before]] * 2)
 
 
 def test_under_the_policy_of_release_1dd0728_pods_start_and_doctor_names_the_rest(launch, group):

@@ -153,3 +153,17 @@ def test_the_script_changes_each_installed_manager_once_and_refuses_bad_input(la
     again = prepare(KEEP="ens7 ens8")
     assert (again.returncode, "wrote" in again.stdout) == (0, False)
     assert "restart" not in node.sh("cat /run/commands")
+
+
+def test_the_host_keeps_a_secondary_ipv4_address_if_pods_have_only_ipv6(launch):
+    node = launch(start=False, ENABLE_IPv6="true", ENABLE_IPv4="false")
+    reply = node.lab.ec2(
+        "AssignPrivateIpAddresses",
+        NetworkInterfaceId=node.primary_eni,
+        SecondaryPrivateIpAddressCount=1,
+    )
+    own = f"{reply['AssignedPrivateIpAddresses'][0]['PrivateIpAddress']}/32"
+    node.sh(f"ip address add {own} dev ens5")
+    node.fault("deny", action="UnassignPrivateIpAddresses")  # as the policy for IPv6 does
+    node.start()
+    assert own in node.sh("ip address show dev ens5")

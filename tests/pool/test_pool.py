@@ -468,3 +468,22 @@ def test_a_pod_is_told_at_once_that_the_only_eni_that_could_give_way_keeps_an_ad
     world.pool.table.release(sticky, world.now, world.now + 600)
     world.add(pool="blue")
     assert "the node is full" in str(*world.refused)
+
+
+@pytest.mark.parametrize("stored", [Ownership.UNTAGGED, Ownership.UNMANAGED])
+def test_an_eni_that_was_left_alone_is_taken_only_if_the_setting_is_given(stored):
+    """Release 1dd0728 left untagged ENIs and EFAs alone, and had no such setting."""
+    world = World(targets(WARM_IP_TARGET=1, MANAGE_UNTAGGED_ENI="false"))
+    eni = world.cloud.apply(Create(Place(0, 1), 2, False, world.cloud.subnet))
+    eni = replace(eni, ownership=stored, attachment=Attachment("a", Place(0, 1)))
+    world.cloud.enis[eni.id] = eni
+    settled(world, 0)
+    world.cloud.enis[eni.id] = eni = replace(eni, ownership=Ownership.UNTAGGED)
+    for _ in range(2):
+        world.restart(targets(WARM_IP_TARGET=1))
+        settled(world, 0)
+        assert world.cloud.enis[eni.id] == eni
+        assert not world.pool.inventory.enis[eni.id].is_managed
+    world.restart(targets(WARM_IP_TARGET=1, MANAGE_UNTAGGED_ENI="true"))
+    settled(world, 0)
+    assert world.pool.inventory.enis[eni.id].is_managed

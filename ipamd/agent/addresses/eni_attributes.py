@@ -38,6 +38,10 @@ async def follow_primary_groups(ec2: Ec2, state: NodeState) -> None:
     def outdated() -> list[Eni]:
         return with_outdated_groups(state.staying_enis())
 
+    # The groups that the last daemon stored may no longer be the primary ENI's.
+    described = state.events.wakeup(EnisChanged)
+    while state.needs_resync:
+        await described.wait(math.inf)
     await _keep(state, "security groups", outdated, set_groups, _GROUPS_SECONDS)
 
 

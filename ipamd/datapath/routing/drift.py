@@ -158,6 +158,8 @@ def _missing_main_rules(node: Node, found: Snapshot) -> Iterator[Drift]:
 def aliases(node: Node, found: Snapshot) -> Iterator[Drift]:
     """Some distributions give an ENI's link all of the ENI's addresses, so pods get no packets."""
     for own in sorted(found.addresses, key=str):
+        if own.address.version not in node.in_use.native:
+            continue  # no pod can get it, so the host may use it
         eni = next(
             (e for e in node.enis if own.address != e.address and e.holds(own.address)), None
         )

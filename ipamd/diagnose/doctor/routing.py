@@ -69,7 +69,8 @@ def check_aliases(node: NodeSnapshot) -> Results:
 
     for own in sorted(node.kernel.addresses, key=str):
         eni, link = eni_with(enis, own.address), node.kernel.links.get(own.ifindex)
-        if eni and link and own.address != eni.address:
+        for_pods = own.address.version in node.declared.in_use.native
+        if eni and link and for_pods and own.address != eni.address:
             yield Finding(
                 str(node.pod_addresses.get(own.address, eni.id)),
                 f"the pod address {own.address} is also the host's, on {link.name}, so the host "
