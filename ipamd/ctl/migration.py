@@ -19,7 +19,8 @@ _PURPOSES = {
     "prepare": "First, with the image that you pushed in $REPOSITORY:",
     "canary": "To try one node (removing the label moves it back):",
     "install": "To install on all nodes:",
-    "apply": "Or, as Argo CD does (afterwards, remove takeOver from the values):",
+    "apply": "Or, as Argo CD does:",
+    "after_apply": "Then remove takeOver from the values, apply again, and end the Job's rights:",
     "back": "To go back:",
 }
 
@@ -81,9 +82,7 @@ def rollback(
     node: Annotated[
         list[str] | None, typer.Option(metavar="NAME", help="Only this node. May be repeated.")
     ] = None,
-    force: Annotated[
-        bool, typer.Option("--force", help="Go on although pods must be replaced first.")
-    ] = False,
+    force: Annotated[bool, typer.Option("--force", help="Go on although a check fails.")] = False,
     timeout: Annotated[
         int, typer.Option(metavar="SECONDS", min=1, help="How long to wait for the next node.")
     ] = 300,
@@ -96,10 +95,11 @@ def rollback(
 
     It first checks each node in a short-lived pod, and names the pods that cannot stay.
     """
-    from ipamd.rollback import procedure
+    from ipamd.diagnose.preflight.commands import Target
+    from ipamd.rollback.procedure import Rollback
 
-    admin, nodes = procedure.connect(kubeconfig, context), [name.strip() for name in node or ()]
-    result = procedure.Rollback(admin, namespace, nodes, timeout, note).run(yes, force)
+    target, nodes = Target(kubeconfig, context, namespace), [name.strip() for name in node or ()]
+    result = Rollback(target, nodes, timeout, note).run(yes, force)
     show(output, result, _rollback_lines(result))
     stopped = result["obstacles"] and not result["rolled_back"]
     raise typer.Exit(1 if stopped or result["unfinished"] else 0)

@@ -3,6 +3,7 @@
 import time
 from collections.abc import Callable, Sequence
 
+from ipamd.diagnose.preflight.commands import Target
 from ipamd.errors import Problem, some
 from ipamd.kube import CANARY_LABEL, daemonsets, kubeconfig
 from ipamd.kube.admin import Admin, Json
@@ -15,21 +16,14 @@ _NODES = "/api/v1/nodes"
 _RBAC = "/apis/rbac.authorization.k8s.io/v1"
 
 
-def connect(path: str, context: str) -> Admin:
-    return Admin(kubeconfig.of_administrator(path, context))
-
-
 class Rollback:
     """`chosen` names the nodes that go back. If it is empty, all do, and our objects go too."""
 
     def __init__(
-        self,
-        admin: Admin,
-        namespace: str,
-        chosen: Sequence[str],
-        seconds: float,
-        tell: Callable[[str], None],
+        self, target: Target, chosen: Sequence[str], seconds: float, tell: Callable[[str], None]
     ) -> None:
+        admin = Admin(kubeconfig.of_administrator(target.kubeconfig, target.context))
+        self._target, namespace = target, target.namespace
         self._admin, self._namespace, self._chosen = admin, namespace, chosen
         self._seconds, self._tell = seconds, tell
         found = daemonsets.find(admin, namespace)
@@ -43,14 +37,16 @@ class Rollback:
             )
         ours = [self._canary["spec"]["template"]] if self._canary else []
         ours += filter(daemonsets.is_ours, templates)
-        if not ours:
+        # The patch that makes room for a canary must be undone even if the canary is missing.
+        if not ours and FORMER_STRATEGY not in found["metadata"].get("annotations", {}):
             raise Problem(
                 f"{namespace} has neither a canary nor a revision of routed-eni",
                 "if nodes still hold its files, install the canary, and run this again",
             )
         self._daemonset, self._theirs = found, theirs[0]
         self._path = daemonsets.path(namespace, found["metadata"]["name"])
-        self._commands = NodeCommands(admin, namespace, ours[0], seconds)
+        self._account = self._theirs["spec"].get("serviceAccountName", "default")
+        self._commands = NodeCommands(admin, namespace, ours[0], seconds) if ours else None
         served = {pod["spec"]["nodeName"] for pod in self._daemons()}
         if unknown := sorted(set(chosen) - served):
             raise Problem(
@@ -61,10 +57,18 @@ class Rollback:
 
     def run(self, yes: bool, force: bool) -> Json:
         """Without `yes`, it only finds what stands in the way."""
+        is_replaced = daemonsets.is_ours(self._daemonset["spec"]["template"])
+        if is_replaced and not force and not self._has_rights_without_us():
+            raise Problem(
+                f"the service account {self._account} has no ClusterRole of amazon-vpc-cni-k8s, "
+                "so that plugin may fail on each node that goes back",
+                "apply its ClusterRole and ClusterRoleBinding again. If the account has those "
+                "rights in another way, pass --force",
+            )
         ours = sorted({p["spec"]["nodeName"] for p in self._daemons() if daemonsets.is_ours(p)})
         ours = [node for node in ours if node in self._nodes]
         self._tell(f"checking the pods of {len(ours)} nodes")
-        checked = self._commands.run("rollback-check", ours)
+        checked = self._on_nodes("rollback-check", ours)
         result: Json = {
             "nodes": ours,
             "obstacles": [
@@ -82,8 +86,12 @@ class Rollback:
         self._hand_over()
         ready = self._wait_for_upstream()
         unfinished = dict.fromkeys(sorted(self._nodes - ready), "its aws-node pod is not ready")
-        self._tell(f"removing our files and rules from {len(ready)} nodes")
-        for node, done in self._commands.run("uninstall", sorted(ready)).items():
+        self._tell(
+            f"removing our files and rules from {len(ready)} nodes"
+            if self._commands
+            else "there is no canary, so no node is cleaned. If one ran, install it and repeat this"
+        )
+        for node, done in self._on_nodes("uninstall", sorted(ready)).items():
             if isinstance(done, str):
                 unfinished[node] = done
             elif done["kept"]:
@@ -93,6 +101,9 @@ class Rollback:
             result["last_step"] = self._helm_command()
             self._delete_our_objects()
         return result | {"rolled_back": True, "unfinished": unfinished}
+
+    def _on_nodes(self, command: str, nodes: Sequence[str]) -> dict[str, Json | str]:
+        return self._commands.run(command, nodes) if self._commands else {}
 
     def _daemons(self) -> list[Json]:
         """The pods of both DaemonSets that have a node."""
@@ -171,13 +182,14 @@ class Rollback:
         if not (release := marks.get("meta.helm.sh/release-name")):
             return None
         if self._canary or "helm.sh/resource-policy" in marks:
-            return f"helm uninstall {release} -n {self._namespace}"
+            return self._target.command("helm", "uninstall", release)
         # This release made the DaemonSet, so `helm uninstall` would delete it.
-        return f"kubectl -n {self._namespace} delete secret -l owner=helm,name={release}"
+        return self._target.command(
+            "kubectl", "delete", "secret", "-l", f"owner=helm,name={release}"
+        )
 
     def _delete_our_objects(self) -> None:
-        admin, space = self._admin, f"namespaces/{self._namespace}"
-        account = self._theirs["spec"].get("serviceAccountName", "default")
+        admin, space, account = self._admin, f"namespaces/{self._namespace}", self._account
         shared = (
             f"/api/v1/{space}/serviceaccounts/{account}",
             f"/api/v1/{space}/configmaps/amazon-vpc-cni",
@@ -194,7 +206,7 @@ class Rollback:
             f"{_RBAC}/{space}/roles",
             f"/api/v1/{space}/serviceaccounts",
         ]
-        if self._has_rights_without_us(account):
+        if self._has_rights_without_us():
             kinds += [f"{_RBAC}/clusterrolebindings", f"{_RBAC}/clusterroles"]
         else:
             self._tell(f"keeping the ClusterRole routed-eni, since {account} has no other")
@@ -204,8 +216,8 @@ class Rollback:
         admin.delete(f"/apis/monitoring.coreos.com/v1/{space}/podmonitors/{CANARY}")
         admin.delete(daemonsets.path(self._namespace, CANARY))
 
-    def _has_rights_without_us(self, account: str) -> bool:
-        subject = {"kind": "ServiceAccount", "name": account, "namespace": self._namespace}
+    def _has_rights_without_us(self) -> bool:
+        subject = {"kind": "ServiceAccount", "name": self._account, "namespace": self._namespace}
         return any(
             each.items() >= subject.items()
             for binding in self._admin.items(f"{_RBAC}/clusterrolebindings")

@@ -124,6 +124,7 @@ def test_with_ec2_and_metadata_down_at_start_it_serves_what_it_had_confirmed(lau
     node.start()
     assert node.reachable("far", far)
     assert node.reachable("new", node.add("new")["new"])
+    assert node.get(61678, "/readyz")[0] == 200, "an outage must not block a rollout"
 
 
 def test_a_terminated_instance_leaves_no_eni(launch):

@@ -30,6 +30,7 @@ def test_an_m5_large_takes_27_pods_tells_the_28th_why_not_and_keeps_nothing_of_t
     for part in ("node is full", "27 of 27", "3 ENIs with 9", "ENABLE_PREFIX_DELEGATION", "29"):
         assert part in refusal.text
     assert "node is full" in node.cni("STATUS", {"cniVersion": "1.1.0"}).text
+    assert node.get(61678, "/readyz")[0] == 200, "a full node must not block a rollout"
     node.delete(*pods)
     eventually(lambda: node.pod_state() == [])
 

@@ -92,6 +92,16 @@ def test_helm_uninstall_leaves_the_rights_of_pods_that_still_run(machine, tmp_pa
     assert machine.kubectl("auth", "can-i", "patch", "nodes", "--subresource=status", daemon)
 
 
+def test_a_canary_cannot_replace_the_release_that_serves_the_cluster(machine, tmp_path):
+    upstream.install(machine, "helm", tmp_path / "chart")
+    canary = ("upgrade", "--install", "--skip-crds", "--set=canary=true")
+    with pytest.raises(AssertionError, match="aws-vpc-cni holds the DaemonSet aws-node"):
+        machine.helm(*canary, upstream.RELEASE, CHART)
+    for _ in range(2):
+        machine.helm(*canary, "routed-eni", CHART)
+    assert machine.daemonset()
+
+
 def test_the_chart_refuses_to_put_a_second_daemon_on_the_nodes(machine, tmp_path):
     upstream.install(machine, "kubectl", tmp_path)
     with pytest.raises(AssertionError, match="aws-node already serves these nodes"):

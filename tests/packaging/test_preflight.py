@@ -71,8 +71,9 @@ def assert_one_for_each(findings, *patterns):
 
 def test_a_usual_eks_cluster_qualifies_and_is_told_what_its_warm_target_costs(machine, add):
     install(machine, "eks", env={"CLUSTER_NAME": "my prod", "VPC_ID": "vpc-1"})
+    labels = {"node.kubernetes.io/instance-type": "m5.4xlarge"}
     for name in ("a", "b"):
-        add_node(add, name, labels={"node.kubernetes.io/instance-type": "m5.4xlarge"})
+        add_node(add, name, f"i-0{name}", labels | {"topology.kubernetes.io/region": "eu-west-1"})
     add_node(add, "fargate", labels={"eks.amazonaws.com/compute-type": "fargate"}, architecture="x")
     for n in range(10):
         add_pod(add, f"web-{n}", "a")
@@ -103,7 +104,11 @@ def test_a_usual_eks_cluster_qualifies_and_is_told_what_its_warm_target_costs(ma
     assert "2 nodes keep 77 idle addresses with it, and would keep 14 without it" in text
     assert "skipped iam" in text
     assert "aws eks delete-addon --cluster-name 'my prod' --addon-name vpc-cni --preserve" in text
-    assert done.stdout.splitlines()[-2] == "  ipamctl rollback --context 'read only' --yes"
+    assert "--preserve --region eu-west-1" in text
+    assert done.stdout.splitlines()[-1] == (
+        "  ipamctl rollback --context 'read only' --yes && "
+        "helm --kube-context 'read only' -n kube-system uninstall routed-eni --ignore-not-found"
+    )
 
     wrong = machine.ipamctl("preflight", "--context=prod", KUBECONFIG=files)
     assert (wrong.returncode, "name one of 'lab', 'read only'" in wrong.stderr) == (1, True)

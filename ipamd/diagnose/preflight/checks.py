@@ -52,7 +52,7 @@ def run(target: Target, region: str, instance_role: bool, role: str) -> dict[str
         "ready": not any(each["level"] == "blocker" for each in findings),
         "checks": outcomes,
         "findings": sorted(findings, key=lambda each: each["level"]),
-        "commands": commands.of(found, target),
+        "commands": commands.of(found, target, aws.region),
     }
 
 

@@ -12,6 +12,7 @@ from ipamd.diagnose.preflight.finding import Results, blocker, warning
 from ipamd.diagnose.preflight.installation import Installation
 from ipamd.errors import Problem, some
 from ipamd.kube import daemonsets
+from ipamd.kube.errors import ApiError
 from ipamd.model import CLUSTER_TAG
 
 _FILTER_VALUES = 200  # the most that EC2 takes in one call
@@ -31,10 +32,18 @@ class Cloud:
         self._found, self._region, self._instance_role = found, region, instance_role
 
     @cached_property
-    def account(self) -> Account:
-        labels = (node["metadata"].get("labels", {}) for node in self._found.nodes)
+    def region(self) -> str:
+        """The one that was given, or else that of the Nodes' label. Empty if there is neither."""
+        try:
+            labels = [node["metadata"].get("labels", {}) for node in self._found.nodes]
+        except ApiError:  # the check of nodes reports it
+            labels = []
         regions = filter(None, (each.get("topology.kubernetes.io/region") for each in labels))
-        return Account(self._region or next(regions, ""), self._instance_role)
+        return self._region or next(regions, "")
+
+    @cached_property
+    def account(self) -> Account:
+        return Account(self.region, self._instance_role)
 
     @property
     def machines(self) -> list[Machine]:

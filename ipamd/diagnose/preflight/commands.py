@@ -20,31 +20,35 @@ class Target(NamedTuple):
     context: str
     namespace: str
 
+    def command(self, program: str, *arguments: str) -> str:
+        """A shell command of kubectl, helm or ipamctl that acts on this cluster, and no other."""
+        context = "--kube-context" if program == "helm" else "--context"
+        options = {"--kubeconfig": self.kubeconfig, context: self.context}
+        if program != "ipamctl" or self.namespace != "kube-system":
+            options["-n"] = self.namespace
+        given = [word for pair in options.items() if pair[1] for word in pair]
+        return shlex.join([program, *arguments, *given])
 
-def of(found: Installation, target: Target) -> dict[str, list[str]]:
+
+def of(found: Installation, target: Target, region: str) -> dict[str, list[str]]:
     """By purpose, in the order in which they are run."""
-
-    def program(name: str, context_option: str = "--context") -> str:
-        options = {"--kubeconfig": target.kubeconfig, context_option: target.context}
-        if "ipamctl" not in name or target.namespace != "kube-system":
-            options["-n"] = target.namespace
-        return " ".join([name, *(f"{k} {shlex.quote(v)}" for k, v in options.items() if v)])
-
-    kubectl, helm = program("kubectl"), program("helm", "--kube-context")
+    kubectl, helm = target.command("kubectl"), target.command("helm")
     daemonset = found.daemonset
     name = daemonset["metadata"]["name"] if daemonset else "aws-node"
     install = f"{helm} upgrade --install {_CHART}"
     follow = f"{kubectl} rollout status daemonset/{name}"
-    prepare = [f"{program('ipamctl preflight')} --values >{_VALUES}"]
-    rollback = f"{program('ipamctl rollback')} --yes"
+    prepare = [f"{target.command('ipamctl', 'preflight')} --values >{_VALUES}"]
+    rollback = f"{target.command('ipamctl', 'rollback')} --yes"
     uninstall = f"{helm} uninstall routed-eni --ignore-not-found"
     if not daemonset or found.is_ours:
         back = rollback if daemonset else uninstall
         return {"prepare": prepare, "install": [install, follow], "back": [back]}
     if "eks" in managers.of_spec(found):
         known = found.settings.cluster_name
-        addon = f"--cluster-name {shlex.quote(known) if known else '$CLUSTER'} --addon-name vpc-cni"
-        prepare.append(f"aws eks delete-addon {addon} --preserve")
+        cluster = shlex.quote(known) if known else '"$CLUSTER"'
+        addon = f"aws eks delete-addon --cluster-name {cluster} --addon-name vpc-cni --preserve"
+        # The AWS CLI's default region may have another cluster of the same name.
+        prepare.append(f"{addon} --region {shlex.quote(region)}" if region else addon)
     patch = json.dumps(daemonsets.making_room_for_canary(daemonset), separators=(",", ":"))
     replacing = "--set takeOver=false --take-ownership --force-replace --server-side=false"
     return {
@@ -60,5 +64,7 @@ def of(found: Installation, target: Target) -> dict[str, list[str]]:
             f"{kubectl} wait job -l {_JOB} --for=condition=Complete --timeout=10m",
             follow,
         ],
-        "back": [rollback, uninstall],
+        "after_apply": [f"{kubectl} delete job,serviceaccount,role,rolebinding -l {_JOB}"],
+        # If the rollback stops, uninstalling a canary would leave its nodes without a daemon.
+        "back": [f"{rollback} && {uninstall}"],
     }

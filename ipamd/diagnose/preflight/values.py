@@ -46,7 +46,7 @@ _CONTROLLER_KEYS = {
 
 
 def of(found: Installation) -> dict[str, Any]:
-    """They hold no secret: a setting that comes from a Secret stays a reference to it."""
+    """A setting that comes from a Secret stays a reference to it."""
     if not (daemonset := found.daemonset):
         return {}
     pod, metadata = found.template["spec"], found.template["metadata"]

@@ -114,7 +114,7 @@ position, because $(NAME) can refer only to earlier entries.
 {{- if or $unseen $entry.valueFrom (include "routed-eni.isTrue" $entry) }}true{{ end }}
 {{- end }}
 
-{{/* Fails the install if the daemon could not start, or if NetworkPolicy would silently stop being enforced. */}}
+{{/* Fails the install if nodes would have no working daemon, or if NetworkPolicy would silently stop being enforced. */}}
 {{- define "routed-eni.check" -}}
 {{- $entries := (include "routed-eni.env" . | fromJson).byName }}
 {{- range $name := list "ENABLE_POD_ENI" "ENABLE_MULTI_NIC" }}
@@ -123,6 +123,14 @@ position, because $(NAME) can refer only to earlier entries.
   {{- end }}
 {{- end }}
 {{- $found := include "routed-eni.found" . | fromJson }}
+{{- /* A canary's release has no other DaemonSet, so Helm would delete one that the release had before. */}}
+{{- $marks := dig "metadata" "annotations" dict $found }}
+{{- if and .Values.canary .Release.IsUpgrade (eq (get $marks "meta.helm.sh/release-name") .Release.Name) }}
+  {{- /* A DaemonSet keeps the release's name after going back, also once that release has become a canary. */}}
+  {{- if not (lookup "apps/v1" "DaemonSet" .Release.Namespace "routed-eni-canary") }}
+    {{- fail (printf "the release %s holds the DaemonSet %s, and canary=true would remove that from the release. Install a canary as a new release, beside amazon-vpc-cni-k8s. If you have gone back, first run the command that `ipamctl rollback` printed" .Release.Name $found.metadata.name) }}
+  {{- end }}
+{{- end }}
 {{- range dig "spec" "template" "spec" "containers" list $found }}
   {{- $words := concat (.command | default list) (.args | default list) | join " " }}
   {{- $enforces := regexMatch "(?i)-enable-network-policy(=(true|t|1))?( |$)" $words }}

@@ -63,6 +63,8 @@ def test_each_fault_of_an_eni_config_is_named_and_none_needs_a_restart(join, adm
     eventually(lambda: "CustomResourceDefinition" in member.condition().get("message", ""))
     admin.define()
     reported("ENIConfig pods does not exist")
+    eventually(lambda: "ENIConfig pods does not exist" in member.node.get(61678, "/readyz")[1])
+    assert member.node.get(61678, "/readyz")[0] == 503
     admin.config("pods", "10.0.0.0/24")
     reported("ENIConfig pods", "'10.0.0.0/24' in spec.subnet")
     admin.config("pods", near, securitygroups=["sg-0a1b2c3d"])
@@ -78,3 +80,4 @@ def test_each_fault_of_an_eni_config_is_named_and_none_needs_a_restart(join, adm
     assert address in cidr
     assert member.node.reachable("web", address)
     eventually(lambda: member.condition()["status"] == "False")
+    eventually(lambda: member.node.get(61678, "/readyz")[0] == 200)
