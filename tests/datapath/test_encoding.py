@@ -6,6 +6,7 @@ from pyroute2.netlink import rtnl
 
 from ipamd.datapath.netlink import requests
 from ipamd.datapath.pods import naming
+from ipamd.errors import printable
 from ipamd.model import Allocation, Pod, Sandbox
 
 U32 = st.integers(0, 2**32 - 1)
@@ -69,4 +70,4 @@ def test_an_alias_fits_and_gives_its_sandbox_back(
     back = naming.from_alias(alias.rstrip("\0"), "v")
     assert (back.sandbox, back.addresses) == (allocation.sandbox, allocation.addresses)
     assert back.datapath == datapath
-    assert back.pod in (allocation.pod, None)
+    assert back.pod in (Pod(printable(namespace), printable(name)), None)
