@@ -100,9 +100,9 @@ def test_the_plugin_works_from_another_host_folder(cluster):
     try:
         cluster.wait_for_daemons()
         script = "echo {} | CNI_COMMAND=VERSION /opt/other/bin/aws-cni; ls /opt/other/net.d"
-        said = cluster.lab.run("node-1", ["sh", "-c", script]).stdout
-        assert "supportedVersions" in said
-        assert "10-aws.conflist" in said
+        done = cluster.lab.run("node-1", ["sh", "-c", script])
+        assert "supportedVersions" in done.stdout, done.stderr
+        assert "10-aws.conflist" in done.stdout
     finally:
         cluster.install(at_once)
         cluster.wait_for_daemons()
