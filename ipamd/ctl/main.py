@@ -9,18 +9,30 @@ from typing import Annotated
 import typer
 
 from ipamd import __version__
-from ipamd.ctl import cleanup, iam, max_pods, migration, node, plan, subnets, verify_ec2
+from ipamd.ctl import (
+    cleanup,
+    cluster,
+    iam,
+    max_pods,
+    migration,
+    node,
+    plan,
+    subnets,
+    verify_ec2,
+    whois,
+)
 from ipamd.errors import Problem
 
 app = typer.Typer(
-    help="Look at a node of routed-eni, plan a cluster's addresses, or try it out in a lab.",
+    help="Look at a node or a cluster of routed-eni, plan its addresses, or try it out in a lab.",
     epilog="Example: ipamctl status",
     no_args_is_help=True,
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for _module in (node, migration, max_pods, plan, subnets, iam, cleanup, verify_ec2):
+for _module in (node, whois, migration, max_pods, plan, subnets, iam, cleanup, verify_ec2):
     app.add_typer(_module.app)
+app.add_typer(cluster.app, name="cluster")
 if find_spec("ipamd.lab"):  # the image has no lab
     from ipamd.ctl import lab
 
@@ -42,12 +54,17 @@ def _options(
     pass
 
 
-def main() -> None:
+def main(program: str | None = None) -> None:
     gc.set_threshold(200_000)  # imports make many objects and no garbage, so collect rarely
     try:
-        app()
+        app(prog_name=program)
     except Problem as problem:
         print(f"ipamctl: {problem}", file=sys.stderr)
         sys.exit(1)
     except KeyboardInterrupt:
         sys.exit(128 + signal.SIGINT)
+
+
+def kubectl_plugin() -> None:
+    """kubectl runs the program `kubectl-routed_eni` for `kubectl routed-eni`."""
+    main("kubectl routed-eni")

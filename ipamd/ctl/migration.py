@@ -8,8 +8,9 @@ from typing import Annotated, Any
 
 import typer
 
-from ipamd.ctl import options
+from ipamd.ctl import options, where
 from ipamd.ctl.output import Format, Output, coloured, note, show, wrapped
+from ipamd.ctl.where import SYSTEM, Where
 from ipamd.errors import printable
 
 app = typer.Typer()
@@ -25,26 +26,10 @@ _PURPOSES = {
 }
 
 
-def _namespace(text: str) -> str:
-    if not re.fullmatch(r"[a-z0-9-]{1,63}", name := text.strip()):
-        raise typer.BadParameter(f"{text!r} is not a namespace's name")
-    return name
-
-
 def _role(text: str) -> str:
     if text and not re.fullmatch(r"arn:[\w-]+:iam::\d+:(role|user)/\S+", text.strip()):
         raise typer.BadParameter("write it like arn:aws:iam::123456789012:role/NAME")
     return text.strip()
-
-
-_Kubeconfig = Annotated[
-    str, typer.Option(metavar="FILE", help="By default KUBECONFIG, or ~/.kube/config.")
-]
-_Context = Annotated[str, typer.Option(metavar="NAME", help="By default the current one.")]
-_Namespace = Annotated[
-    str,
-    typer.Option("--namespace", "-n", metavar="NAME", parser=_namespace, help="Where aws-node is."),
-]
 
 
 @app.command(epilog="Example: ipamctl preflight --context prod")
@@ -52,9 +37,9 @@ def preflight(
     values: Annotated[
         bool, typer.Option("--values", help="Print only the chart values that keep this install.")
     ] = False,
-    kubeconfig: _Kubeconfig = "",
-    context: _Context = "",
-    namespace: _Namespace = "kube-system",
+    kubeconfig: where.Kubeconfig = "",
+    context: where.Context = "",
+    namespace: where.Namespace = SYSTEM,
     region: options.Region = "",
     instance_role: options.InstanceRole = False,
     role: Annotated[
@@ -86,9 +71,9 @@ def rollback(
     timeout: Annotated[
         int, typer.Option(metavar="SECONDS", min=1, help="How long to wait for the next node.")
     ] = 300,
-    kubeconfig: _Kubeconfig = "",
-    context: _Context = "",
-    namespace: _Namespace = "kube-system",
+    kubeconfig: where.Kubeconfig = "",
+    context: where.Context = "",
+    namespace: where.Namespace = SYSTEM,
     output: Output = Format.TEXT,
 ) -> None:
     """Give the nodes back to amazon-vpc-cni-k8s, and remove all that routed-eni put there.
@@ -106,15 +91,26 @@ def rollback(
 
 
 @app.command("rollback-check", epilog="Example: ipamctl rollback-check")
-def rollback_check(output: Output = Format.TEXT) -> None:
+def rollback_check(
+    node: where.NodeName = None,
+    kubeconfig: where.Kubeconfig = "",
+    context: where.Context = "",
+    namespace: where.Namespace = SYSTEM,
+    output: Output = Format.TEXT,
+) -> None:
     """On a node, list what amazon-vpc-cni-k8s could not take over. Exits 1 if there is any."""
-    from ipamd.diagnose.node_snapshot import NodeSnapshot
-    from ipamd.diagnose.portability import obstacles
 
-    found = list(obstacles(NodeSnapshot.of_this_node()))
-    lines = [line for each in found for line in _obstacle_lines(each, "")]
-    show(output, {"obstacles": found}, lines or ["amazon-vpc-cni-k8s can take over every pod."])
-    raise typer.Exit(1 if found else 0)
+    def here() -> dict[str, Any]:
+        from ipamd.diagnose.node_snapshot import NodeSnapshot
+        from ipamd.diagnose.portability import obstacles
+
+        return {"obstacles": list(obstacles(NodeSnapshot.of_this_node()))}
+
+    place = Where(node, kubeconfig, context, namespace)
+    found = place.answer(here, "rollback-check", needs_daemon=False)
+    lines = [line for each in found["obstacles"] for line in _obstacle_lines(each, "")]
+    show(output, found, lines or ["amazon-vpc-cni-k8s can take over every pod."])
+    raise typer.Exit(1 if found["obstacles"] else 0)
 
 
 def _preflight_lines(result: dict[str, Any]) -> Iterator[str]:

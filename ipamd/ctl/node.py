@@ -1,14 +1,19 @@
-"""The commands that run on a node. `status`, `enis` and `pods` show the daemon's own report."""
+"""The commands for one node: this machine, or the one that --node names.
+
+Commands import the node's libraries only when they run here. A laptop may not be able to load them.
+"""
 
 from collections.abc import Iterator
+from functools import partial
 from ipaddress import ip_interface
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
-from ipamd.ctl import doctor, status, trace
+from ipamd.ctl import doctor, status, trace, where
 from ipamd.ctl.output import Format, Output, show, table, wrapped
+from ipamd.ctl.where import SYSTEM, Where, flags
 from ipamd.diagnose import daemon
 from ipamd.errors import printable
 
@@ -18,35 +23,56 @@ app = typer.Typer()
 @app.command("status", epilog="Example: ipamctl status --watch")
 def show_status(
     watch: Annotated[bool, typer.Option("--watch", "-w", help="Show each change.")] = False,
+    node: where.NodeName = None,
+    kubeconfig: where.Kubeconfig = "",
+    context: where.Context = "",
+    namespace: where.Namespace = SYSTEM,
     output: Output = Format.TEXT,
 ) -> None:
     """Show the ENIs and their slots, the room left, waiting pods and the last EC2 error."""
+    read = partial(Where(node, kubeconfig, context, namespace).answer, daemon.report, "status")
     if watch:
-        status.watch(output)
+        status.watch(read, output)
     else:
-        report = daemon.report()
+        report = read()
         show(output, report, status.lines(report))
 
 
 @app.command(epilog="Example: ipamctl enis -o json")
-def enis(output: Output = Format.TEXT) -> None:
+def enis(
+    node: where.NodeName = None,
+    kubeconfig: where.Kubeconfig = "",
+    context: where.Context = "",
+    namespace: where.Namespace = SYSTEM,
+    output: Output = Format.TEXT,
+) -> None:
     """List the ENIs that are attached to the node."""
-    found = daemon.report()["enis"]
+    found = Where(node, kubeconfig, context, namespace).answer(daemon.report, "status")["enis"]
     keys = ("id", "device", "address", "state", "used", "warm", "cooling")
     heading = ("ENI", *map(str.upper, keys[1:]))
     show(output, found, table(heading, *(tuple(eni[key] for key in keys) for eni in found)))
 
 
 @app.command(epilog="Example: ipamctl pods -o json")
-def pods(output: Output = Format.TEXT) -> None:
+def pods(
+    node: where.NodeName = None,
+    kubeconfig: where.Kubeconfig = "",
+    context: where.Context = "",
+    namespace: where.Namespace = SYSTEM,
+    output: Output = Format.TEXT,
+) -> None:
     """List the pods that have an address from the node."""
-    found = daemon.report()["pods"]
+    found = Where(node, kubeconfig, context, namespace).answer(daemon.report, "status")["pods"]
     show(output, found, status.pod_lines(found))
 
 
 @app.command(epilog="Example: ipamctl free 10.0.3.7")
 def free(
     address: Annotated[str, typer.Argument(help="An address that `status` lists as unwired.")],
+    node: where.NodeName = None,
+    kubeconfig: where.Kubeconfig = "",
+    context: where.Context = "",
+    namespace: where.Namespace = SYSTEM,
     output: Output = Format.TEXT,
 ) -> None:
     """Free the address of a pod that has lost its veth. Do this only if the pod is gone."""
@@ -56,7 +82,8 @@ def free(
         raise typer.BadParameter(
             f"{address!r} is not an IP address", param_hint="ADDRESS"
         ) from None
-    freed = daemon.free(str(parsed))
+    place = Where(node, kubeconfig, context, namespace)
+    freed = place.answer(partial(daemon.free, str(parsed)), "free", str(parsed))
     show(output, freed, wrapped(f"Freed {' and '.join(freed['addresses'])} of {freed['pod']}."))
 
 
@@ -65,14 +92,23 @@ def run_doctor(
     fix: Annotated[
         bool, typer.Option("--fix", help="Repair what can be repaired on the node.")
     ] = False,
+    node: where.NodeName = None,
+    kubeconfig: where.Kubeconfig = "",
+    context: where.Context = "",
+    namespace: where.Namespace = SYSTEM,
     output: Output = Format.TEXT,
 ) -> None:
     """Check the node, even with the daemon down. Exits 1 on a finding."""
-    from ipamd.diagnose.doctor import checks
-    from ipamd.diagnose.node_snapshot import NodeSnapshot
 
-    outcomes = (checks.run_and_fix if fix else checks.run)(NodeSnapshot.of_this_node())
-    document = checks.document(outcomes)
+    def here() -> dict[str, Any]:
+        from ipamd.diagnose.doctor import checks
+        from ipamd.diagnose.node_snapshot import NodeSnapshot
+
+        run = checks.run_and_fix if fix else checks.run
+        return checks.document(run(NodeSnapshot.of_this_node()))
+
+    place = Where(node, kubeconfig, context, namespace)
+    document = place.answer(here, "doctor", *flags(fix=fix), needs_daemon=False)
     show(output, document, doctor.lines(document))
     raise typer.Exit(0 if document["healthy"] else 1)
 
@@ -87,13 +123,23 @@ def run_trace(
     port_option: Annotated[
         str | None, typer.Option("--port", "-p", help="The same as PORT.")
     ] = None,
+    node: where.NodeName = None,
+    kubeconfig: where.Kubeconfig = "",
+    context: where.Context = "",
+    namespace: where.Namespace = SYSTEM,
     output: Output = Format.TEXT,
 ) -> None:
     """Show the path of a pod's packet and its reply. Exits 1 if either is dropped."""
-    from ipamd.diagnose.node_snapshot import NodeSnapshot
-    from ipamd.diagnose.trace import trace_packet
+    port = port or port_option
 
-    found = trace_packet(NodeSnapshot.of_this_node(), pod, address, port or port_option)
+    def here() -> dict[str, Any]:
+        from ipamd.diagnose.node_snapshot import NodeSnapshot
+        from ipamd.diagnose.trace import trace_packet
+
+        return trace_packet(NodeSnapshot.of_this_node(), pod, address, port)
+
+    place = Where(node, kubeconfig, context, namespace)
+    found = place.answer(here, "trace", "--", pod, address, *filter(None, [port]))
     show(output, found, trace.lines(found))
     raise typer.Exit(1 if found["verdict"] == "dropped" else 0)
 
@@ -103,13 +149,23 @@ def bundle(
     path: Annotated[
         Path | None, typer.Argument(help="A new file, or a folder. By default, the current one.")
     ] = None,
+    node: where.NodeName = None,
+    kubeconfig: where.Kubeconfig = "",
+    context: where.Context = "",
+    namespace: where.Namespace = SYSTEM,
     output: Output = Format.TEXT,
 ) -> None:
     """Write one archive for a bug report, with no credentials or tokens in it."""
-    from ipamd.diagnose.bundle import write
-    from ipamd.diagnose.node_snapshot import NodeSnapshot
+    place = Where(node, kubeconfig, context, namespace)
+    if remote := place.node():
+        from ipamd.diagnose.cluster.bundle import fetch
 
-    written = write(NodeSnapshot.of_this_node(), path)
+        written = fetch(place.cluster, remote, path)
+    else:
+        from ipamd.diagnose.bundle import write
+        from ipamd.diagnose.node_snapshot import NodeSnapshot
+
+        written = write(NodeSnapshot.of_this_node(), path)
     show(output, written, [printable(written["path"])])
 
 
@@ -117,13 +173,23 @@ def bundle(
 def uninstall(
     force: Annotated[bool, typer.Option("--force", help="Cut off pods that still run.")] = False,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="List what would be removed.")] = False,
+    node: where.NodeName = None,
+    kubeconfig: where.Kubeconfig = "",
+    context: where.Context = "",
+    namespace: where.Namespace = SYSTEM,
     output: Output = Format.TEXT,
 ) -> None:
     """Remove the plugin, its rules and its state from the node. ENIs stay attached."""
-    from ipamd.diagnose.node_snapshot import NodeSnapshot
-    from ipamd.uninstall import remove_from_node
 
-    result = remove_from_node(NodeSnapshot.of_this_node(), force, dry_run)
+    def here() -> dict[str, Any]:
+        from ipamd.diagnose.node_snapshot import NodeSnapshot
+        from ipamd.uninstall import remove_from_node
+
+        return remove_from_node(NodeSnapshot.of_this_node(), force, dry_run)
+
+    place = Where(node, kubeconfig, context, namespace)
+    words = flags(force=force, dry_run=dry_run)
+    result = place.answer(here, "uninstall", *words, needs_daemon=False)
     show(output, result, _uninstall_lines(result))
 
 

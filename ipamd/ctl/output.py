@@ -51,8 +51,13 @@ def print_table(*rows: tuple[object, ...]) -> None:
     print("\n".join(table(*rows)))
 
 
-def wrapped(text: str, first: str = "", rest: str | None = None) -> list[str]:
-    """`first` and `rest` start the lines. IDs and addresses stay whole, so they can be copied."""
+def wrapped(
+    text: str, first: str = "", rest: str | None = None, most: int | None = None
+) -> list[str]:
+    """`first` and `rest` start the lines. IDs and addresses stay whole, so they can be copied.
+
+    Text beyond `most` lines is left out.
+    """
     return textwrap.wrap(
         printable(text),
         WIDTH,
@@ -60,7 +65,19 @@ def wrapped(text: str, first: str = "", rest: str | None = None) -> list[str]:
         subsequent_indent=" " * len(first) if rest is None else rest,
         break_long_words=False,
         break_on_hyphens=False,
+        max_lines=most,
     )
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number} {noun}{'s' * (number != 1)}"
+
+
+def age(seconds: float) -> str:
+    for unit, length in (("d", 86400), ("h", 3600), ("min", 60)):
+        if seconds >= 2 * length:
+            return f"{seconds // length:.0f} {unit}"
+    return f"{seconds:.0f} s"
 
 
 def coloured(text: str, colour: str) -> str:

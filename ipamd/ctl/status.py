@@ -3,11 +3,11 @@
 import json
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from itertools import groupby
 from typing import Any
 
-from ipamd.ctl.output import WIDTH, Format, coloured, table, wrapped
+from ipamd.ctl.output import WIDTH, Format, age, coloured, table, wrapped
 from ipamd.diagnose import daemon
 from ipamd.errors import Problem, some
 
@@ -20,7 +20,7 @@ _MARKS = {
 }
 _PODS_SHOWN = 5
 # These values change every second, so --watch does not count them as a change.
-_TIMERS = ("seconds", "seconds_ago", "seconds_left", "subnet_free_seconds_ago")
+_TIMERS = ("seconds", "seconds_ago", "seconds_left", "subnet_free_seconds_ago", "free_seconds_ago")
 
 
 def _pod_name(pod: dict[str, Any]) -> str:
@@ -45,13 +45,13 @@ def pod_lines(found: list[dict[str, Any]]) -> Iterator[str]:
             yield "  without a veth; see `ipamctl doctor`"
 
 
-def watch(output: Format) -> None:
+def watch(read: Callable[[], daemon.Report], output: Format) -> None:
     """Redraws a terminal. To a pipe, prints each changed status as text or as one line of JSON."""
     shown = None
     redraw = output is Format.TEXT and sys.stdout.isatty()
     while True:
         try:
-            report = daemon.report()
+            report = read()
             text = json.dumps(report) if output is Format.JSON else "\n".join(lines(report))
         except Problem as problem:  # keep watching while the daemon restarts
             report = {"error": str(problem)}
@@ -87,16 +87,17 @@ def lines(report: daemon.Report) -> Iterator[str]:
         f"sized {'by ' * (pool['sizing'] != 'by demand')}{pool['sizing']}",
         "Pool     ",
     )
-    room = max(pool["capacity"] - pool["used"], 0)
+    room = daemon.room_of(report)
     yield from wrapped(
         f"room for {room} more pod{'s' * (room != 1)}, of {pool['capacity']}; "
         f"{pool['enis']} of {pool['max_enis']} ENIs attached",
         "Node     ",
     )
-    subnet = f"{node['subnet_id']} ({node['subnet_cidr'] or 'IPv6 only'})"
-    if node["subnet_free"] is not None:
-        subnet += f": {node['subnet_free']} free, {_age(node['subnet_free_seconds_ago'])} ago"
-    yield from wrapped(subnet, "Subnet   ")
+    for subnet in daemon.subnets_of(report):
+        text = f"{subnet['id']} ({subnet['cidr'] or 'IPv6 only'})"
+        if subnet["free"] is not None:
+            text += f": {subnet['free']} free, {age(subnet['free_seconds_ago'])} ago"
+        yield from wrapped(text, "Subnet   ")
     waiting = [f"{w['pod']} ({w['seconds']:.0f} s)" for w in report["waiting"]]
     yield from wrapped(some(waiting, _PODS_SHOWN) or "no pod", "Waiting  ")
     for label, fault, pods in (
@@ -110,15 +111,8 @@ def lines(report: daemon.Report) -> Iterator[str]:
         text = f"{problem['cause']}; {problem['remedy']}"
         yield from (coloured(line, "red") for line in wrapped(text, "Host     "))
     error = report["last_ec2_error"]
-    text = error and f"{_age(error['seconds_ago'])} ago, {error['cause']}; {error['remedy']}"
+    text = error and f"{age(error['seconds_ago'])} ago, {error['cause']}; {error['remedy']}"
     yield from wrapped(text or "no error", "EC2      ")
-
-
-def _age(seconds: float) -> str:
-    for unit, length in (("d", 86400), ("h", 3600), ("min", 60)):
-        if seconds >= 2 * length:
-            return f"{seconds // length:.0f} {unit}"
-    return f"{seconds:.0f} s"
 
 
 def _slots(eni: dict[str, Any], pool: dict[str, Any]) -> Iterator[str]:

@@ -31,8 +31,20 @@ def report(socket: str = grpc.SOCKET_PATH, timeout: float = 5) -> Report:
             f"ipamd does not answer at {socket} ({error.strerror or error})",
             "`ipamctl doctor` checks the node without it"
             if FOLDER.is_dir()
-            else "run this on a node or in its aws-node pod, and read the daemon's log",
+            else "run this on a node or in its aws-node pod, or name a node with --node",
         ) from None
+
+
+def room_of(report: Report) -> int:
+    """How many more pods the node has addresses for. An older daemon does not report it."""
+    pool = report["pool"]
+    return int(pool.get("room", max(pool["capacity"] - pool["used"], 0)))
+
+
+def subnets_of(report: Report) -> list[dict[str, Any]]:
+    """The subnets that the node takes addresses from. An older daemon reports only its own."""
+    node, keys = report["node"], ("id", "cidr", "free", "free_seconds_ago")
+    return list(report.get("subnets") or [{key: node[f"subnet_{key}"] for key in keys}])
 
 
 def explain(source: str, destination: str, protocol: str, port: int) -> list[dict[str, Any]]:

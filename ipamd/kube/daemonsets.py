@@ -80,7 +80,7 @@ def making_room_for_canary(daemonset: Json) -> Json:
     """A patch after which the DaemonSet leaves the nodes that have the canary's label."""
     pod = without_canary(daemonset["spec"]["template"])["spec"]
     # A node needs to match only one term, so each term gets the condition.
-    terms = _terms(pod) or [{}]
+    terms = node_terms(pod) or [{}]
     for term in terms:
         term.setdefault("matchExpressions", []).append(_NOT_CANARY)
     affinity = {"nodeAffinity": {_REQUIRED: {"nodeSelectorTerms": terms}}}
@@ -91,7 +91,7 @@ def without_canary(template: Json) -> Json:
     """A copy of the template as it was before `making_room_for_canary`."""
     template = copy.deepcopy(template)
     pod = template["spec"]
-    terms = _terms(pod)
+    terms = node_terms(pod)
     for term in terms:
         if _NOT_CANARY in (expressions := term.get("matchExpressions", [])):
             expressions.remove(_NOT_CANARY)
@@ -106,6 +106,7 @@ def without_canary(template: Json) -> Json:
     return template
 
 
-def _terms(pod: Json) -> list[Json]:
+def node_terms(pod: Json) -> list[Json]:
+    """The terms of a pod spec's required node affinity."""
     required = pod.get("affinity", {}).get("nodeAffinity", {}).get(_REQUIRED, {})
     return list(required.get("nodeSelectorTerms", ()))

@@ -3,6 +3,7 @@
 import time
 from collections.abc import Callable, Sequence
 
+from ipamd.diagnose.cluster.temporary_pods import TemporaryPods
 from ipamd.diagnose.preflight.commands import Target
 from ipamd.errors import Problem, some
 from ipamd.kube import CANARY_LABEL, daemonsets, kubeconfig
@@ -10,7 +11,6 @@ from ipamd.kube.admin import Admin, Json
 from ipamd.kube.daemonsets import CANARY, FORMER_STRATEGY, PART_OF
 from ipamd.kube.errors import ApiError
 from ipamd.kube.node import CONDITION, TAINT
-from ipamd.rollback.node_commands import NodeCommands
 
 _NODES = "/api/v1/nodes"
 _RBAC = "/apis/rbac.authorization.k8s.io/v1"
@@ -46,7 +46,9 @@ class Rollback:
         self._daemonset, self._theirs = found, theirs[0]
         self._path = daemonsets.path(namespace, found["metadata"]["name"])
         self._account = self._theirs["spec"].get("serviceAccountName", "default")
-        self._commands = NodeCommands(admin, namespace, ours[0], seconds) if ours else None
+        self._commands = (
+            TemporaryPods(admin, namespace, ours[0], seconds, "rollback") if ours else None
+        )
         served = {pod["spec"]["nodeName"] for pod in self._daemons()}
         if unknown := sorted(set(chosen) - served):
             raise Problem(
@@ -103,7 +105,7 @@ class Rollback:
         return result | {"rolled_back": True, "unfinished": unfinished}
 
     def _on_nodes(self, command: str, nodes: Sequence[str]) -> dict[str, Json | str]:
-        return self._commands.run(command, nodes) if self._commands else {}
+        return self._commands.run([command], nodes) if self._commands else {}
 
     def _daemons(self) -> list[Json]:
         """The pods of both DaemonSets that have a node."""

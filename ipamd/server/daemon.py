@@ -17,6 +17,7 @@ from typing import TypeVar
 
 from ipamd import __version__, metrics
 from ipamd.agent import startup
+from ipamd.agent.addresses.history import History
 from ipamd.agent.agent import Agent, assemble
 from ipamd.agent.supervisor import Job, Supervisor, despite_shortages
 from ipamd.agent.wakeup import AFTER_REPLY
@@ -26,7 +27,7 @@ from ipamd.install.repair import FileRepair
 from ipamd.server import exposition, memory
 from ipamd.server.rpc import Rpc
 from ipamd.server.web import Web
-from ipamd.store import files
+from ipamd.store import files, history
 
 log = logging.getLogger(__name__)
 
@@ -36,6 +37,7 @@ _T = TypeVar("_T")
 _THREADS = 24
 _OPEN_FILES = 16384
 _LOCK_SECONDS = 3.0
+_HISTORY_SECONDS = 1.0
 
 
 def run(settings: Settings, given: dict[str, str]) -> None:
@@ -106,6 +108,8 @@ async def _serve(settings: Settings, given: dict[str, str]) -> None:
     metrics.NODE_START_SECONDS.labels("true").observe(time.monotonic() - began)
     rpc, supervisor = Rpc(agent), Supervisor()
     agent.start_tasks(supervisor)
+    recorder = History(agent.state, history.folder())
+    supervisor.start({"history": recorder.run})
     try:
         await patiently(rpc.start)
         web.start(agent, lambda: rpc.why_not_ready)
@@ -122,6 +126,8 @@ async def _serve(settings: Settings, given: dict[str, str]) -> None:
         await agent.stop()
         if agent.cluster:
             await agent.cluster.stop()
+        with contextlib.suppress(TimeoutError):
+            await asyncio.wait_for(recorder.write(), _HISTORY_SECONDS)
 
 
 def _save_settings(in_force: dict[str, str]) -> None:

@@ -1,1 +1,1 @@
-"""The state that survives a restart: the database, and the checkpoint of amazon-vpc-cni-k8s."""
+"""The state that survives a restart: the database, the checkpoint and the address history."""

@@ -91,7 +91,11 @@ class Sandboxes:
     def free(self, allocation: Allocation, reason: str, why: str) -> None:
         self._release(allocation)
         metrics.DELS.labels(reason).inc()
-        log.info("freed %s of %s: %s", allocation.address, allocation, why)
+        addresses = ",".join(map(str, allocation.vpc_addresses))
+        fields = {"command": "DEL", "pod": str(allocation), "address": addresses, "reason": reason}
+        log.info(
+            "freed %s of %s: %s", allocation.address, allocation, why, extra={"fields": fields}
+        )
 
     def collect_garbage(self, network: str, valid: Collection[Sandbox]) -> None:
         """Frees every sandbox that it can, and then raises KernelError if some failed."""

@@ -8,20 +8,22 @@ from ipamd.kube import daemonsets
 from ipamd.kube.admin import Admin, Json
 
 _AT_ONCE = 50
-_LABEL = "app.kubernetes.io/name", "routed-eni-rollback"
 # What ipamctl needs to know on a node where the daemon has saved no settings.
 _SETTINGS = ("HOST_CNI_", "AWS_EC2_METADATA_SERVICE_", "AWS_VPC_K8S_CNI_VETHPREFIX")
 _WILL_NOT_START = ("ImagePullBackOff", "ErrImageNeverPull", "InvalidImageName")
 
 
-class NodeCommands:
-    def __init__(self, admin: Admin, namespace: str, template: Json, seconds: float) -> None:
+class TemporaryPods:
+    def __init__(
+        self, admin: Admin, namespace: str, template: Json, seconds: float, purpose: str
+    ) -> None:
+        self._name = f"routed-eni-{purpose}"
         self._admin = admin
         self._pods = f"/api/v1/namespaces/{namespace}/pods"
         self._template = template
         self._seconds = seconds
 
-    def run(self, command: str, nodes: Sequence[str]) -> dict[str, Json | str]:
+    def run(self, words: Sequence[str], nodes: Sequence[str]) -> dict[str, Json | str]:
         """For each node, the command's JSON document, or why there is none."""
         results: dict[str, Json | str] = {}
         waiting = list(nodes)
@@ -29,7 +31,7 @@ class NodeCommands:
         try:
             while waiting or deadlines:
                 while waiting and len(deadlines) < _AT_ONCE:
-                    made = self._admin.create(self._pods, self._pod(command, waiting.pop()))
+                    made = self._admin.create(self._pods, self._pod(words, waiting.pop()))
                     deadlines[made["metadata"]["name"]] = time.monotonic() + self._seconds
                 time.sleep(0.5)
                 for name, deadline in list(deadlines.items()):
@@ -60,19 +62,22 @@ class NodeCommands:
             return f"its pod did not run ({why})"
         return None
 
-    def _pod(self, command: str, node: str) -> Json:
+    def _pod(self, words: Sequence[str], node: str) -> Json:
         spec, daemon = self._template["spec"], daemonsets.daemon(self._template)
         volumes = [each for each in spec["volumes"] if "hostPath" in each or "emptyDir" in each]
         names = {each["name"] for each in volumes}
         container = {
             "name": "ipamctl",
-            "command": ["ipamctl", command, "--output=json"],
+            "command": ["ipamctl", words[0], "--output=json", *words[1:]],
             "env": [each for each in daemon.get("env", ()) if each["name"].startswith(_SETTINGS)],
             "volumeMounts": [each for each in daemon["volumeMounts"] if each["name"] in names],
             **{key: daemon[key] for key in ("image", "imagePullPolicy", "securityContext")},
         }
         return {
-            "metadata": {"generateName": f"{_LABEL[1]}-", "labels": dict([_LABEL])},
+            "metadata": {
+                "generateName": f"{self._name}-",
+                "labels": {"app.kubernetes.io/name": self._name},
+            },
             # It has no priority class: on a full node, the kubelet would evict a user's pod for it.
             "spec": {
                 "nodeName": node,

@@ -1,0 +1,1 @@
+"""Commands for a whole cluster. They run ipamctl in aws-node pods, and join the answers."""
