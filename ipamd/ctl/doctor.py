@@ -8,7 +8,13 @@ from typing import Any
 from ipamd.ctl.output import coloured, wrapped
 from ipamd.errors import some
 
-_COLOURS = {"ok": "green", "fixed": "cyan", "skipped": "yellow", "failed": "red"}
+_COLOURS = {
+    "ok": "green",
+    "fixed": "cyan",
+    "skipped": "yellow",
+    "unknown": "yellow",
+    "failed": "red",
+}
 _PODS_SHOWN = 5
 
 
@@ -36,6 +42,8 @@ def lines(result: dict[str, Any]) -> Iterator[str]:
     yield ""
     fixable = sum(finding["fixable"] for finding in findings)
     yield _count(len(findings)).capitalize() + (f", {fixable} for --fix." if fixable else ".")
+    if unknown := [check["name"] for check in result["checks"] if check["state"] == "unknown"]:
+        yield f"Not judged: {', '.join(unknown)}."
 
 
 def _count(findings: int) -> str:

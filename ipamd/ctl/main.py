@@ -18,6 +18,7 @@ from ipamd.ctl import (
     node,
     plan,
     subnets,
+    trace,
     verify_ec2,
     whois,
 )
@@ -30,7 +31,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for _module in (node, whois, migration, max_pods, plan, subnets, iam, cleanup, verify_ec2):
+for _module in (node, trace, whois, migration, max_pods, plan, subnets, iam, cleanup, verify_ec2):
     app.add_typer(_module.app)
 app.add_typer(cluster.app, name="cluster")
 if find_spec("ipamd.lab"):  # the image has no lab

@@ -11,7 +11,7 @@ from typing import Annotated, Any
 
 import typer
 
-from ipamd.ctl import doctor, status, trace, where
+from ipamd.ctl import doctor, status, where
 from ipamd.ctl.output import Format, Output, show, table, wrapped
 from ipamd.ctl.where import SYSTEM, Where, flags
 from ipamd.diagnose import daemon
@@ -111,37 +111,6 @@ def run_doctor(
     document = place.answer(here, "doctor", *flags(fix=fix), needs_daemon=False)
     show(output, document, doctor.lines(document))
     raise typer.Exit(0 if document["healthy"] else 1)
-
-
-@app.command("trace", epilog="Example: ipamctl trace default/web 10.0.3.7 5432")
-def run_trace(
-    pod: Annotated[str, typer.Argument(help="NAME, NAMESPACE/NAME or the pod's address.")],
-    address: Annotated[str, typer.Argument(help="An IPv4 or IPv6 address, or a pod here.")],
-    port: Annotated[
-        str | None, typer.Argument(help="Such as 80 or 53/udp, to check NetworkPolicy too.")
-    ] = None,
-    port_option: Annotated[
-        str | None, typer.Option("--port", "-p", help="The same as PORT.")
-    ] = None,
-    node: where.NodeName = None,
-    kubeconfig: where.Kubeconfig = "",
-    context: where.Context = "",
-    namespace: where.Namespace = SYSTEM,
-    output: Output = Format.TEXT,
-) -> None:
-    """Show the path of a pod's packet and its reply. Exits 1 if either is dropped."""
-    port = port or port_option
-
-    def here() -> dict[str, Any]:
-        from ipamd.diagnose.node_snapshot import NodeSnapshot
-        from ipamd.diagnose.trace import trace_packet
-
-        return trace_packet(NodeSnapshot.of_this_node(), pod, address, port)
-
-    place = Where(node, kubeconfig, context, namespace)
-    found = place.answer(here, "trace", "--", pod, address, *filter(None, [port]))
-    show(output, found, trace.lines(found))
-    raise typer.Exit(1 if found["verdict"] == "dropped" else 0)
 
 
 @app.command(epilog="Example: ipamctl bundle /tmp/node.tar.gz")

@@ -1,28 +1,92 @@
-"""The text of `ipamctl trace`."""
+"""`ipamctl trace`, and its text."""
 
 from collections.abc import Iterator
-from typing import Any
+from typing import Annotated, Any
 
-from ipamd.ctl.output import coloured, wrapped
+import typer
+
+from ipamd.ctl import where
+from ipamd.ctl.output import Format, Output, coloured, show, wrapped
+from ipamd.ctl.where import SYSTEM, Where
 from ipamd.diagnose import daemon
+from ipamd.errors import some
 
-_UNDECIDED_SHOWN = 3
+app = typer.Typer()
+
+_SHOWN = 3  # of rules, endpoints and other nodes
+_COLOURS = {"passes": "green", "unknown": "yellow", "dropped": "red"}
+_PROBE_RESULTS = {
+    "connected": "was answered",
+    "refused": "was refused",
+    "unreachable": "got the error that the host is unreachable",
+    "no answer": "got no answer",
+}
 
 
-def lines(found: dict[str, Any]) -> Iterator[str]:
+@app.command(epilog="Example: ipamctl trace default/web 10.0.3.7 5432")
+def trace(
+    pod: Annotated[
+        str, typer.Argument(help="The sender: NAME, NAMESPACE/NAME, an address, or 'outside'.")
+    ],
+    address: Annotated[str, typer.Argument(help="An IPv4 or IPv6 address, or a pod.")],
+    port: Annotated[
+        str | None, typer.Argument(help="Such as 80 or 53/udp. Without it, every port.")
+    ] = None,
+    port_option: Annotated[
+        str | None, typer.Option("--port", "-p", help="The same as PORT.")
+    ] = None,
+    live: Annotated[
+        bool, typer.Option("--live", help="Also send a real probe, by default to port 80.")
+    ] = False,
+    node: where.NodeName = None,
+    kubeconfig: where.Kubeconfig = "",
+    context: where.Context = "",
+    namespace: where.Namespace = SYSTEM,
+    output: Output = Format.TEXT,
+) -> None:
+    """Show the path of a packet and its reply. Exits 1 if it is dropped, or if that is unknown.
+
+    On a node it examines that node. Elsewhere it finds the pod's node, and those after it.
+    """
+    place, port = Where(node, kubeconfig, context, namespace), port or port_option
+    if place.is_here:
+        from ipamd.diagnose.node_snapshot import NodeSnapshot
+        from ipamd.diagnose.trace import on_node
+
+        found = on_node.trace(NodeSnapshot.of_this_node(), pod, address, port, live)
+    else:
+        from ipamd.diagnose.cluster.trace import across
+
+        found = across(place.cluster, place.node() if node else None, pod, address, port, live)
+    show(output, found, [*_on_nodes(found), "", *_conclusion(found)])
+    raise typer.Exit(0 if found["verdict"] == "passes" else 1)
+
+
+def _on_nodes(found: dict[str, Any]) -> Iterator[str]:
+    yield from _on_one_node(found)
+    onward = {id(path["next"]): path["next"] for path in found["paths"] if "next" in path}
+    for far in sorted(onward.values(), key=lambda each: each["verdict"] == "passes")[:1]:
+        yield from ("", *_on_nodes(far))
+
+
+def _on_one_node(found: dict[str, Any]) -> Iterator[str]:
     pool = f", of pool {found['pool']}" if found["pool"] else ""
-    yield from wrapped(
-        f"{found['pod']} ({found['address']}{pool}) to {found['destination']} "
-        f"({found['destination_is']})",
-        rest="  ",
-    )
+    sender = f"{found['pod']} ({found['address']}{pool})" if found["pod"] else found["address"]
+    node = f"On {found['node']}: " if "node" in found else ""
+    shown = found["paths"][0]
+    is_translated = shown["destination"] != found["destination"]
+    where = "" if is_translated else f" ({found['destination_is']})"
+    yield from wrapped(f"{node}{sender} to {found['destination']}{where}", rest="  ")
     if found["by_ipvlan"]:
-        yield "It leaves by ipvlan: the pod's routes apply, not the host's."
+        yield "It goes by ipvlan: the pod's routes apply, not the host's."
     for title, leg in (("Out", found["out"]), ("Back", found["back"])):
         if leg is None:
             continue
         yield ""
         rows = {"from": _link(leg["arrives_on"], leg["arrives_on_eni"])}
+        if title == "Out" and is_translated:
+            port = f" port {shown['port']}" if shown["port"] else ""
+            rows["DNAT"] = f"{shown['destination']}{port} ({shown['destination_is']})"
         if leg["mark"]:
             rows["mark"] = f"{leg['mark']:#x}"
         if leg["table"]:
@@ -35,38 +99,52 @@ def lines(found: dict[str, Any]) -> Iterator[str]:
         for number, (name, text) in enumerate(rows.items()):
             yield from wrapped(text, f"{'' if number else title:<6}{name:<8}")
     yield from _policy_lines(found)
-    yield ""
-    if found["reason"]:
-        label = f"{found['verdict'].capitalize()}: "
-        first, *rest = wrapped(found["reason"], label)
-        yield coloured(label, "red") + first.removeprefix(label)
-        yield from rest
-    else:
-        yield f"{coloured('Passes', 'green')} both ways. Security groups and ACLs are not checked."
-        if found["destination_is"] == "outside the VPC" and found["source"] == found["address"]:
-            yield "Without SNAT, it needs a NAT gateway, a peering or a transit gateway from here."
-    if undecided := found["undecided"]:
-        yield f"Skipped {len(undecided)} iptables rule(s) that trace cannot evaluate, such as:"
-        for rule in undecided[:_UNDECIDED_SHOWN]:
-            yield from wrapped(rule, "  ", "    ")
-
-
-def _policy_lines(trace: dict[str, Any]) -> Iterator[str]:
-    if trace["policy"]:
+    if allowed := shown["security_groups"]:
         yield ""
-        yield f"NetworkPolicy, for {trace['port']}"
-        for ruling in trace["policy"]:
+        yield from (line for each in allowed for line in wrapped(f"{each[0].upper()}{each[1:]}."))
+    endpoints = {path["destination"]: path["verdict"] for path in reversed(found["paths"])}
+    if len(endpoints) > 1 and found["port"]:
+        verdicts = [f"{address} {verdict}" for address, verdict in endpoints.items()]
+        verdicts.sort(key=lambda each: each.endswith("passes"))
+        yield from ("", *wrapped(some(verdicts, 2 * _SHOWN), "Endpoints  "))
+
+
+def _policy_lines(found: dict[str, Any]) -> Iterator[str]:
+    if found["policy"]:
+        yield ""
+        yield f"NetworkPolicy, for {found['port']}"
+        for ruling in found["policy"]:
             yield from wrapped(daemon.sentence(ruling), "  ", "    ")
-    elif trace["policy_enforced"]:
-        yield ""
-        yield (
-            "NetworkPolicy applies to the translated destination: trace to that address."
-            if trace["port"]
-            else "NetworkPolicy is not checked without a port."
-        )
-    elif trace["port"]:
+    elif found["port"] and not found["policy_enforced"]:
         yield ""
         yield "routed-eni enforces no NetworkPolicy here: IPAMD_NETWORK_POLICY is off."
+
+
+def _conclusion(found: dict[str, Any]) -> Iterator[str]:
+    verdict, live = found["verdict"], found["live"]
+    if live:
+        yield f"The probe to port {found['port']} {_PROBE_RESULTS[live['result']]}."
+    word = coloured(verdict.capitalize(), _COLOURS[verdict])
+    if verdict == "passes":
+        yield f"{word} both ways{', as far as it was examined' * bool(found['not_examined'])}."
+        if live and live["result"] == "refused":
+            yield "Nothing listens on that port."
+        if found["destination_is"] == "outside the VPC" and all(
+            (path["source"], path["destination"]) == (found["address"], found["destination"])
+            for path in found["paths"]
+        ):
+            yield "Without SNAT, it needs a NAT gateway, a peering or a transit gateway from here."
+    else:
+        first, *rest = wrapped(found["reason"], f"{verdict.capitalize()}: ")
+        yield from (word + first[len(verdict) :], *rest)
+    if verdict != "dropped" and found["not_examined"]:
+        error = f" ({found['groups_error']})" if found["groups_error"] else ""
+        left_out = (each + error * (each == "security groups") for each in found["not_examined"])
+        yield from wrapped("; ".join(left_out) + ".", "Not examined: ")
+    if verdict == "unknown" and (undecided := found["undecided"]):
+        yield f"{len(undecided)} rule(s) may match or not, such as:"
+        for rule in undecided[:_SHOWN]:
+            yield from wrapped(rule, "  ", "    ")
 
 
 def _link(name: str | None, eni: str | None) -> str:

@@ -6,6 +6,12 @@ from ipaddress import IPv4Address, IPv6Address, ip_address
 
 from ipamd.errors import Problem
 
+# These addresses are reserved for documentation, so no host has a special route or rule for them.
+OUTSIDE: dict[int, IPv4Address | IPv6Address] = {
+    4: IPv4Address("198.51.100.1"),
+    6: IPv6Address("2001:db8:ffff:ffff::1"),
+}
+
 _LAST_PORT = 65535
 # 80, 53/udp or udp:53. The protocol may come before the number or after it, but not both.
 _PORT = re.compile(r"(?:(TCP|UDP|SCTP)[/:])?([0-9]{1,5})(?(1)|(?:/(TCP|UDP|SCTP))?)")

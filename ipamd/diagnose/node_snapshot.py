@@ -22,7 +22,7 @@ from ipamd.config import STATE_FOLDER, Settings
 from ipamd.datapath import conntrack
 from ipamd.datapath.namespace import MOUNTED, PodNamespace
 from ipamd.datapath.nat import declared as nat
-from ipamd.datapath.nat import evaluation, nft_table
+from ipamd.datapath.nat import listing, nft_table
 from ipamd.datapath.nat.backend import Backend
 from ipamd.datapath.nat.rules import Change, Rules
 from ipamd.datapath.netlink import kernel
@@ -239,13 +239,13 @@ class NodeSnapshot:
         backend, wanted = self.nat_backend, self.nat_rules
         return [*backend.compare(wanted), *backend.compare_elsewhere(wanted)]
 
-    def _rulesets(self, family: int) -> list[evaluation.Ruleset]:
+    def _rulesets(self, family: int) -> list[listing.Ruleset]:
         """The nftables and iptables rules, in the order in which they mark a packet."""
-        rulesets = evaluation.read(family)
+        rulesets = listing.read(family)
         if self.nat_backend.name == "nftables":
             wanted = self.nat_rules.get(family, {})
             found = nft_table.in_kernel(self.nat_backend.netlink, family, wanted)
-            rulesets.insert(0, evaluation.of_table(nft_table.place(family), family, found))
+            rulesets.insert(0, listing.of_table(nft_table.place(family), family, found))
         return rulesets
 
     def _as_adopted(self, eni: Eni) -> Eni:

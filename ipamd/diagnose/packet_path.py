@@ -1,214 +1,224 @@
-"""Works out the path of a connection's first packet from a pod, and of the reply. Sends nothing."""
+"""Works out the paths of a connection's first packet, of the reply, and of the packets after them.
 
+It sends nothing. There are several paths if a Service has several endpoints, or if a rule cannot be
+evaluated.
+"""
+
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from ipaddress import ip_address
+from socket import IPPROTO_TCP, IPPROTO_UDP
 
-from ipamd.datapath.nat import declared as nat
-from ipamd.datapath.nat import evaluation
-from ipamd.datapath.nat.evaluation import Packet, Verdict
-from ipamd.datapath.nat.rules import Chain
+from ipamd.datapath.firewall.packet import Flow, Packet, RuleName
 from ipamd.datapath.netlink import kernel, lookup
 from ipamd.datapath.netlink.kernel import Link
-from ipamd.datapath.netlink.lookup import Routed, Unroutable
+from ipamd.datapath.netlink.lookup import Unroutable
 from ipamd.datapath.pods import ipvlan
 from ipamd.datapath.routing.declared import WiredPod
 from ipamd.diagnose.node_snapshot import NodeSnapshot, Unknown
+from ipamd.diagnose.packet_legs import Leg, Legs
 from ipamd.errors import printable
 from ipamd.model import Address, Eni
 
-_BEFORE_ROUTING = (Chain("raw", "PREROUTING"), nat.MANGLE_PREROUTING, nat.PREROUTING)
-_AFTER_ROUTING = (nat.FORWARD, nat.MANGLE_POSTROUTING, nat.POSTROUTING)
-_INPUT = Chain("filter", "INPUT")
-
-
-@dataclass(frozen=True)
-class Leg:
-    """One packet's pass through the node, in one direction."""
-
-    arrives_on: Link | None  # None for a packet of the host's own
-    mark: int = 0
-    way: Routed | None = None
-    leaves_by: Link | None = None  # None for a packet to the host itself
-    dropped: str | None = None
-    verdict: Verdict | None = None  # of the rule that drops or translates it
-    undecided: tuple[str, ...] = ()  # rules that cannot be evaluated, such as those on a port
-    connmark: int = 0  # after the pass
+# It stands for whichever port the client's kernel chooses.
+_CLIENT_PORT = 45678
 
 
 @dataclass(frozen=True)
 class PacketPath:
     out: Leg
-    eni: Eni | None = None
-    source: Address | None = None  # as the destination sees it
+    eni: Eni | None = None  # by which it leaves the node
     back: Leg | None = None
     dropped: str | None = None
+    unknown: str | None = None
+    rule: RuleName | None = None  # the one that stops it
+    assumed: tuple[RuleName, ...] = ()  # rules that cannot be evaluated, and are taken to match
     by_ipvlan: bool = False  # the pod's routes send the packet out, not the host's
 
-
-def follow(node: NodeSnapshot, pod: WiredPod, address: Address, destination: Address) -> PacketPath:
-    """`address` is the pod's address in the destination's family."""
-    if path := _by_ipvlan(node, pod, address, destination):
-        return path
-    veth = node.kernel.links[pod.ifindex]
-    out = _route(node, address, destination, veth, "NEW")
-    if out.dropped or not out.way:  # no route: DNAT has changed the destination
-        return PacketPath(out, dropped=out.dropped)
-    link = out.leaves_by
-    eni = next((eni for eni in node.attached_enis if link and eni.mac == link.mac), None)
-    source = _source(node, out, address.version) or address
-    if eni and (dropped := _dropped_by_vpc(node, eni, source, destination)):
-        return PacketPath(out, eni, source, dropped=dropped)
-    later = _route(node, address, destination, veth, "ESTABLISHED", out.connmark)
-    if eni and source != address and later.leaves_by and later.leaves_by != link:
-        dropped = f"the VPC drops the packets after the first: they leave by {later.leaves_by.name}"
-        return PacketPath(out, eni, source, dropped=dropped)
-    # conntrack has undone SNAT by the time that the reply is routed.
-    by_ipvlan = eni and pod.uplink_of(source)  # ipvlan takes the reply before the host sees it
-    back = _route(node, destination, address, veth if by_ipvlan else link, "ESTABLISHED")
-    dropped = back.dropped
-    if not dropped and back.leaves_by != veth:
-        receiver = back.leaves_by.name if back.leaves_by else "the host itself"
-        dropped = f"{_deciding_rule(back)} sends it to {receiver}, not to the pod's {veth.name}"
-    return PacketPath(out, eni, source, back, dropped and f"the reply is lost: {dropped}")
+    @property
+    def flow(self) -> Flow:
+        """As the destination sees it."""
+        return self.out.packet.translated
 
 
-def _by_ipvlan(
-    node: NodeSnapshot, pod: WiredPod, address: Address, destination: Address
-) -> PacketPath | None:
-    """None if the pod's routes send the packet to the host."""
-    if not (uplink := pod.uplink_of(address)):
-        return None
-    eni, parent = uplink.eni, uplink.parent
-    namespace = node.namespace_of(pod)
-    if namespace is None:
-        cause = "its namespace, whose routes choose between ipvlan and the host, cannot be found"
-        raise Unknown(
-            f"{printable(pod.allocation)}: {cause}", "run this where /var/run/netns has it"
-        )
-    with namespace:
-        inside = kernel.snapshot(namespace.netlink)
-        link = ipvlan.links_of(inside.links.values(), pod.allocation).get(uplink.addresses[0])
-        way = lookup.route_get(namespace.netlink, inside, address, destination)
-        if isinstance(way, Unroutable):
-            return PacketPath(Leg(link), dropped=f"the pod drops it: {way.reason}", by_ipvlan=True)
-        if link is None or way.ifindex != link.ifindex:
-            return None
-        way_back = lookup.route_get(namespace.netlink, inside, destination, address, link.ifindex)
-    path = PacketPath(Leg(link, way=way, leaves_by=parent), eni, address, by_ipvlan=True)
-    if not parent.up:
-        return replace(path, dropped=f"link {parent.name} is down")
-    # A packet to another pod of this node comes back from the VPC, or ipvlan delivers it directly.
-    on_this_node = {*node.pod_addresses, *(e.address for e in node.attached_enis)}
-    if destination not in on_this_node:
-        path = replace(path, dropped=_dropped_by_vpc(node, eni, address, destination))
-    elif (owner := node.eni_of(destination)) and not _uses_ipvlan(node, destination):
-        entrance = node.kernel.link_with_mac(owner.mac)
-        path = replace(path, dropped=_route(node, address, destination, entrance, "NEW").dropped)
-        if not path.dropped:
-            target = (
-                p.ifindex for p in node.declared.pods if destination in p.allocation.addresses
+class Paths:
+    def __init__(self, node: NodeSnapshot) -> None:
+        self._node = node
+        self.legs = Legs(node)
+        self._pods = {a: pod for pod in node.declared.pods for a in pod.allocation.addresses}
+        self._veths = {pod.ifindex: pod for pod in node.declared.pods}
+
+    def pod_with(self, address: Address) -> WiredPod | None:
+        return self._pods.get(address)
+
+    def follow(
+        self, source: Address, destination: Address, service: tuple[int, int] | None
+    ) -> list[PacketPath]:
+        """`service` is the protocol and the port. Without it, any port of TCP or UDP is meant."""
+        return [
+            path
+            for protocol, port in (
+                [service] if service else [(IPPROTO_TCP, None), (IPPROTO_UDP, None)]
             )
-            sender = node.kernel.links.get(next(target, 0))
-            back = _route(node, destination, address, sender, "ESTABLISHED")
-            lost = back.dropped and f"the reply is lost: {back.dropped}"
-            return replace(path, back=back, dropped=lost)
-    if path.dropped:
+            for path in self._of(protocol, Flow(source, _CLIENT_PORT, destination, port))
+        ]
+
+    def _of(self, protocol: int, flow: Flow) -> Iterator[PacketPath]:
+        node, first = self._node, Packet.opening(protocol, flow, None)
+        if pod := self.pod_with(flow.source):
+            yield from self._by_ipvlan(pod, first) or self._from(self._veth_of(pod), first)
+        elif any(each.address == flow.source for each in node.kernel.addresses):
+            yield from self._from(None, first)
+        else:
+            yield from self._from_the_vpc(first)
+
+    def _from_the_vpc(self, first: Packet) -> Iterator[PacketPath]:
+        node, destination = self._node, first.header.destination
+        eni, pod = node.eni_of(destination), self.pod_with(destination)
+        link = node.kernel.link_with_mac(eni.mac) if eni else None
+        if link is None:
+            lacks = f"{eni.id} has no link" if eni else f"no ENI of this node holds {destination}"
+            yield PacketPath(Leg(first, None), dropped=lacks)
+        elif pod and pod.uplink_of(destination):  # ipvlan takes it before the host sees it
+            dropped = None if link.up else f"link {link.name} is down"
+            yield PacketPath(Leg(first, link), dropped=dropped, by_ipvlan=True)
+        else:
+            yield from self._from(link, first)
+
+    def _from(self, link: Link | None, first: Packet) -> Iterator[PacketPath]:
+        for out in self.legs.of(replace(first, arrives_on=link)):
+            out = self._checked(out)
+            path = PacketPath(out, self._eni_of(out.leaves_by), assumed=out.packet.assumed)
+            if out.is_stopped:
+                yield _stopped(path, out, "")
+                continue
+            for back in self.legs.of(out.packet.following(self._way_in(path), is_reply=True)):
+                back = self._checked_reply(back, link)
+                answered = replace(path, back=back, assumed=back.packet.assumed)
+                if back.is_stopped:
+                    yield _stopped(answered, back, "the reply is lost: ")
+                    continue
+                for later in self.legs.of(back.packet.following(link, is_reply=False)):
+                    yield self._with_later(answered, self._checked(later))
+
+    def _with_later(self, path: PacketPath, later: Leg) -> PacketPath:
+        path = replace(path, assumed=later.packet.assumed)
+        if later.is_stopped:
+            return _stopped(path, later, "the packets after the first are lost: ")
         return path
-    if isinstance(way_back, Unroutable):
-        return replace(path, dropped=f"the reply is lost: the pod drops it: {way_back.reason}")
-    return replace(path, back=Leg(parent, way=way_back, leaves_by=link))
 
+    def _way_in(self, path: PacketPath) -> Link | None:
+        """The link on which the reply comes. An ipvlan pod hands its replies to the host."""
+        pod = self.pod_with(path.flow.source)
+        if path.eni and pod and pod.uplink_of(path.flow.source):
+            return self._veth_of(pod)
+        return path.out.leaves_by
 
-def _uses_ipvlan(node: NodeSnapshot, address: Address) -> bool:
-    return any(pod.uplink_of(address) for pod in node.declared.pods)
+    def _checked(self, leg: Leg) -> Leg:
+        """Adds what happens to a packet on the link by which it leaves."""
+        link, flow = leg.leaves_by, leg.packet.header
+        if leg.is_stopped:
+            return leg
+        pod = self.pod_with(flow.destination)
+        if eni := self._eni_of(link):
+            dropped = self._dropped_by_vpc(eni, leg.packet)
+            return replace(
+                leg, dropped=dropped, unknown=None if dropped else _odd_next_hop(eni, leg)
+            )
+        if link and link.ifindex not in self._veths:
+            why = f"it leaves by {link.name}, which is neither an ENI's link nor a pod's veth"
+            return replace(leg, unknown=why)
+        if link == (self._veth_of(pod) if pod else None):
+            return leg
+        receiver = link.name if link else "the host itself"
+        meant = f"the pod's {pod.allocation.veth}" if pod else str(flow.destination)
+        return replace(leg, dropped=f"{_deciding_rule(leg)} sends it to {receiver}, not to {meant}")
 
+    def _checked_reply(self, back: Leg, came_by: Link | None) -> Leg:
+        if not back.is_stopped and self._eni_of(came_by) and not back.leaves_by:
+            return replace(back, dropped=f"{_deciding_rule(back)} sends it to the host itself")
+        return self._checked(back)
 
-def _route(
-    node: NodeSnapshot,
-    source: Address,
-    destination: Address,
-    link: Link | None,
-    state: str,
-    connmark: int = 0,
-) -> Leg:
-    if link and not link.up:
-        return Leg(link, dropped=f"link {link.name} is down")
-    to_host = destination.is_loopback or destination in (a.address for a in node.kernel.addresses)
-    arrives_on = link.name if link else ""
-    packet = Packet(source, destination, arrives_on, to_host, state, connmark=connmark)
-    for chain in _BEFORE_ROUTING if link else ():
-        if chain.table != "nat" or state == "NEW":
-            packet, verdict = evaluation.follow(node.rulesets(source.version), chain, packet)
-            if verdict:
-                return _ended(Leg(link, packet.mark), packet, verdict)
-
-    ifindex = link.ifindex if link else 0
-    way = lookup.route_get(node.netlink, node.kernel, source, destination, ifindex, packet.mark)
-    if isinstance(way, Unroutable):
-        at = f" on {link.name}" if link else ""
-        by = f" (see `ip rule` at priority {way.rule.priority})" if way.rule else ""
-        return Leg(link, packet.mark, dropped=f"the kernel drops it{at}: {way.reason}{by}")
-    onward = None if way.local else node.kernel.links.get(way.ifindex)
-    leg = Leg(link, packet.mark, way, onward)
-    if link is None:
-        return leg
-
-    packet = replace(packet, leaves_by=onward.name if onward else "")
-    for chain in _AFTER_ROUTING if onward else [_INPUT]:
-        if chain.table != "nat" or state == "NEW":
-            packet, verdict = evaluation.follow(node.rulesets(source.version), chain, packet)
-            if verdict:
-                return _ended(leg, packet, verdict)
-    return replace(leg, undecided=packet.undecided, connmark=packet.connmark)
-
-
-def _ended(leg: Leg, packet: Packet, verdict: Verdict) -> Leg:
-    dropped = f"{verdict} drops it" if verdict.target in ("DROP", "REJECT") else None
-    return replace(
-        leg, dropped=dropped, verdict=verdict, undecided=packet.undecided, connmark=packet.connmark
-    )
-
-
-def _source(node: NodeSnapshot, leg: Leg, family: int) -> Address | None:
-    """The source address after SNAT or masquerading, or None if it is unchanged."""
-    if leg.verdict is None or leg.leaves_by is None:
-        return None
-    if to := leg.verdict.to:
-        # Ports follow an IPv4 address after a colon, and an IPv6 one after a bracket.
-        first = to.lstrip("[").partition(":" if family == 4 else "]")[0].partition("-")[0]
-        return ip_address(first) if first else None
-    own = (
-        address
-        for ifindex, address, _ in node.kernel.addresses
-        if ifindex == leg.leaves_by.ifindex and address.version == family
-        if not address.is_link_local
-    )
-    instance = node.instance
-    return min(own, key=int, default=instance.address if family == 4 else instance.address6)
-
-
-def _dropped_by_vpc(
-    node: NodeSnapshot, eni: Eni, source: Address, destination: Address
-) -> str | None:
-    owner = node.eni_of(source)
-    if owner != eni:
-        whose = f"{owner.id} holds" if owner else "no ENI of this node holds"
-        return f"the VPC drops it: it leaves by {eni.id}, and {whose} its source {source}"
-    target = node.eni_of(destination)
-    if target in node.declared.enis:
-        if pod := node.pod_addresses.get(destination):
-            return f"it leaves by {eni.id}, although {pod} is on this node"
-        return f"this node holds {destination}, and no pod has it"
-    if not (
-        node.settings.external_snat
-        or source.version == 6
-        or source == node.instance.address
-        or any(destination in cidr for cidr in node.declared.excluded_from_snat)
-    ):
+    def _dropped_by_vpc(self, eni: Eni, packet: Packet) -> str | None:
+        node, source, destination = self._node, packet.header.source, packet.header.destination
+        if (owner := node.eni_of(source)) != eni:
+            whose = f"{owner.id} holds" if owner else "no ENI of this node holds"
+            return f"the VPC drops it: it leaves by {eni.id}, and {whose} its source {source}"
+        if node.eni_of(destination) in node.declared.enis:
+            if pod := node.pod_addresses.get(destination):
+                return f"it leaves by {eni.id}, although {pod} is on this node"
+            return f"this node holds {destination}, and no pod has it"
+        if (
+            packet.is_reply
+            or node.settings.external_snat
+            or source.version == 6
+            or source == node.instance.address
+            or any(destination in cidr for cidr in node.declared.excluded_from_snat)
+        ):
+            return None
         return (
             f"it leaves the VPC from {source}, without SNAT to the node's address, "
             "and an internet gateway drops it"
         )
+
+    def _by_ipvlan(self, pod: WiredPod, first: Packet) -> list[PacketPath]:
+        """Empty if the pod's routes send the packet to the host."""
+        node, address, destination = self._node, first.header.source, first.header.destination
+        if not (uplink := pod.uplink_of(address)):
+            return []
+        eni, parent = uplink.eni, uplink.parent
+        if (namespace := node.namespace_of(pod)) is None:
+            cause = (
+                "its namespace, whose routes choose between ipvlan and the host, cannot be found"
+            )
+            raise Unknown(
+                f"{printable(pod.allocation)}: {cause}", "run this where /var/run/netns has it"
+            )
+        with namespace:
+            inside = kernel.snapshot(namespace.netlink)
+            link = ipvlan.links_of(inside.links.values(), pod.allocation).get(uplink.addresses[0])
+            way = lookup.route_get(namespace.netlink, inside, address, destination)
+            if isinstance(way, Unroutable):
+                dropped = f"the pod drops it: {way.reason}"
+                return [PacketPath(Leg(first, link), dropped=dropped, by_ipvlan=True)]
+            if link is None or way.ifindex != link.ifindex:
+                return []
+            back = lookup.route_get(namespace.netlink, inside, destination, address, link.ifindex)
+        path = PacketPath(Leg(first, link, way=way, leaves_by=parent), eni, by_ipvlan=True)
+        if not parent.up:
+            return [replace(path, dropped=f"link {parent.name} is down")]
+        # A packet to another pod of this node comes back from the VPC, or ipvlan delivers it.
+        target = self.pod_with(destination)
+        if not (target or any(each.address == destination for each in node.attached_enis)):
+            if by_vpc := self._dropped_by_vpc(eni, first):
+                return [replace(path, dropped=by_vpc)]
+        elif (owner := node.eni_of(destination)) and not (target and target.uplink_of(destination)):
+            onward = self._from(node.kernel.link_with_mac(owner.mac), first)
+            return [replace(each, out=path.out, eni=eni, by_ipvlan=True) for each in onward]
+        if isinstance(back, Unroutable):
+            return [replace(path, dropped=f"the reply is lost: the pod drops it: {back.reason}")]
+        return [replace(path, back=Leg(first, parent, way=back, leaves_by=link))]
+
+    def _veth_of(self, pod: WiredPod) -> Link:
+        return self._node.kernel.links[pod.ifindex]
+
+    def _eni_of(self, link: Link | None) -> Eni | None:
+        return next((e for e in self._node.attached_enis if link and e.mac == link.mac), None)
+
+
+def _stopped(path: PacketPath, leg: Leg, preface: str) -> PacketPath:
+    dropped = leg.dropped and preface + leg.dropped
+    return replace(path, dropped=dropped, unknown=leg.unknown, rule=leg.rule)
+
+
+def _odd_next_hop(eni: Eni, leg: Leg) -> str | None:
+    """The VPC answers ARP only for its router, and for the addresses that are in use."""
+    destination, cidr = leg.packet.header.destination, eni.subnet.cidr
+    if not (leg.way and cidr) or destination.version == 6:
+        return None
+    if leg.way.gateway is None and destination not in cidr and not destination.is_link_local:
+        return f"its route has no gateway, although {destination} is not in the subnet of {eni.id}"
+    if leg.way.gateway not in (None, eni.subnet.gateway):
+        return f"its route's gateway {leg.way.gateway} is not the subnet's router"
     return None
 
 

@@ -1,12 +1,19 @@
 """What trace says, against what real packets do."""
 
+import json
+import random
 import socket
+from collections import Counter
+from functools import partial
 
 import pytest
 
 from ipamd.lab.client import INTERNET_ADDRESS
-from tests.ctl.on_node import as_json, fits, ipamctl, populated
+from tests import seeds
+from tests.ctl.on_node import as_json, besides_daemon, check, doctor, fits, ipamctl, populated
+from tests.diagnose import damage
 from tests.nodes import LabNode
+from tests.vpc import permission
 
 BURST = 200
 
@@ -127,8 +134,85 @@ def test_a_packet_that_is_lost_is_said_to_be(place, make, undo, reason):
 def test_a_rule_that_needs_a_port_is_named_and_not_guessed_at(place):
     rule = "PREROUTING -d 172.20.0.10/32 -p udp -m udp --dport 53 -j DNAT --to-destination 10.0.0.2"
     place.node.sh(f"iptables -t nat -A {rule}")
-    _, found = as_json(place.node, "trace", place.on[0], "172.20.0.10")
-    assert found["undecided"] == [f"-A {rule}"]
+    status, found = as_json(place.node, "trace", place.on[0], "172.20.0.10")
+    assert (status, found["verdict"], found["undecided"]) == (1, "unknown", [f"-A {rule}"])
+    _, found = as_json(place.node, "trace", place.on[0], "172.20.0.10", "53/tcp")
+    assert (found["verdict"], "not on 53/TCP" in found["reason"]) == ("dropped", True)
+
+
+def test_a_firewall_in_a_table_of_its_own_is_named_by_doctor_trace_and_the_kernel(place):
+    node, pod, other = place.node, place.on[1], place.on[2]
+    chain = "add table inet host; add chain inet host fw { type filter hook forward priority 10; }"
+    named = "rule 'tcp dport != 22 reject' (nftables table inet host, chain fw, handle 2)"
+    node.sh(f"nft '{chain}; add rule inet host fw tcp dport != 22 reject'")
+    try:
+        assert any(named in finding["cause"] for finding in doctor(node)["findings"])
+        done = ipamctl(node, "trace", pod, other, "--live")
+        assert (done.returncode, fits(done.stdout)) == (1, True)
+        assert f"Dropped: {named} dropped the probe" in " ".join(done.stdout.split())
+        assert as_json(node, "trace", pod, other)[1]["verdict"] == "unknown"
+        node.sh("nft 'flush chain inet host fw; add rule inet host fw limit rate over 9/day drop'")
+        assert check(doctor(node), "paths")["state"] == "unknown"
+    finally:
+        node.sh("nft delete table inet host")
+    assert "routed-eni-trace" not in node.sh("nft list tables")
+
+
+def test_security_groups_are_examined_if_the_credentials_allow_it(place, neighbour, vpc):
+    lab, node, pod, closed = place.node.lab, place.node, place.on[1], vpc.group()
+    rules = [permission(["10.0.0.0/16"], "tcp", (80, 90))]
+    lab.ec2("AuthorizeSecurityGroupIngress", GroupId=closed, IpPermissions=rules)
+    before = [each["GroupId"] for each in node.enis()[1]["Groups"]]
+    modify = partial(lab.ec2, "ModifyNetworkInterfaceAttribute", NetworkInterfaceId=place.enis[1])
+    inward = "trace", neighbour.address, pod
+    modify(Groups=[closed])
+    try:
+        for port, verdict, seconds in ((85, "passes", 10), (91, "dropped", 0.3)):
+            assert as_json(node, *inward, port)[1]["verdict"] == verdict
+            target = f"{node.name}/{pod}", place.addresses[pod]
+            seen = lab.connect(neighbour.name, *target, port=port, timeout=seconds)
+            assert bool(seen) == (verdict == "passes")
+        lab.ec2("RevokeSecurityGroupIngress", GroupId=closed, IpPermissions=rules)
+        assert any(each["check"] == "groups" for each in doctor(node)["findings"])
+        node.fault("deny", action="DescribeSecurityGroups")
+        assert "security groups" in as_json(node, *inward, 91)[1]["not_examined"]
+    finally:
+        lab.clear_faults()
+        modify(Groups=before)
+
+
+def test_a_configuration_ahead_of_ours_that_calls_a_missing_plugin_is_found(place):
+    folder = place.node.path("/etc/cni/net.d")
+    copy = json.loads((folder / "10-aws.conflist").read_text())
+    copy["plugins"].append({"type": "cilium-cni"})
+    (folder / "05-cilium.conflist").write_text(json.dumps(copy))
+    try:
+        [finding] = besides_daemon(doctor(place.node))
+    finally:
+        (folder / "05-cilium.conflist").unlink()
+    assert "calls /opt/cni/bin/cilium-cni, which is missing" in finding["cause"]
+
+
+@pytest.mark.timeout(seeds.scaled(300))
+def test_after_random_damage_the_verdict_agrees_with_a_real_connection(place):
+    chance, verdicts = random.Random(seeds.SEED), Counter()
+    with damage.site(place) as site:
+        for number in range(seeds.scaled(45)):
+            flow = chance.choice(site.flows)
+            with site.damaged(chance, flow) as script:
+                found = site.trace(flow, live=False)
+                verdict = found["verdict"]
+                verdicts[verdict] += 1
+                if verdict == "unknown":
+                    continue
+                connects = site.connects(flow, 20 if verdict == "passes" else 0.2)
+                assert connects == (verdict == "passes"), (script, flow, found["reason"])
+                # A probe that no rule of nftables drops has to wait for its timeout.
+                is_quick = verdict == "passes" or "nft" in found["reason"]
+                if flow.client != "peer" and is_quick and number % 2:
+                    live = site.trace(flow, live=True)
+                    assert live["verdict"] == verdict, (script, flow, live["reason"])
+    assert min(verdicts["passes"], verdicts["dropped"]) > verdicts["unknown"], verdicts
 
 
 @pytest.mark.parametrize(

@@ -30,7 +30,10 @@ def cluster(running_cluster):
     for node, log in logs.items():
         print(f"--- {node}\n{log}")
     assert not any("Traceback" in log or "forbidden" in log for log in logs.values())
-    assert not [call for call in lab.call_log() if "UnauthorizedOperation" in call.values()]
+    refused = {
+        call["action"] for call in lab.call_log() if call["error"] == "UnauthorizedOperation"
+    }
+    assert refused <= {"DescribeSecurityGroups"}  # doctor and trace try it, and do without
 
 
 @pytest.fixture

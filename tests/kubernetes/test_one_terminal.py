@@ -3,12 +3,14 @@
 import json
 import tarfile
 import time
+from functools import partial
 
 import pytest
 
 from ipamd.lab.kubernetes import programs
-from ipamd.lab.spec import CONTROL_PLANE
+from ipamd.lab.spec import CONTROL_PLANE, PEER_ADDRESS
 from tests.kubernetes.workloads import ON_THE_CLUSTER
+from tests.nodes import eventually
 
 pytestmark = ON_THE_CLUSTER
 
@@ -101,3 +103,38 @@ def test_the_account_commands_work_there_too(cluster):
     [subnet] = as_json(cluster, "subnets", "--cluster", "lab")
     assert subnet["size"] == 4091
     assert run(cluster, "cleanup", "--cluster", "lab").returncode == 0
+
+
+def test_trace_follows_a_service_to_the_other_node_beside_each_kube_proxy(cluster, space):
+    space.deploy("web", 2)
+    client, server = sorted(space.ready("web", 2), key=lambda pod: pod.node)
+    (service, node_port), lab = space.expose(server), cluster.lab
+    to_service = "trace", client.name, service, 80
+    from_outside = "trace", PEER_ADDRESS, lab.nodes[client.node].address, node_port
+
+    def firewall(script):
+        lab.run(server.node, ["nft", script]).check_returncode()
+
+    try:
+        for mode in ("nftables", "iptables"):
+            cluster.set_proxy(None)
+            cluster.set_proxy(mode)
+            for words, way in (
+                ((*to_service, "--live"), (client, service)),
+                (from_outside, ("peer", *from_outside[2:])),
+            ):
+                reply = eventually(partial(space.ask, *way), 120)
+                [path] = as_json(cluster, *words)["paths"]
+                assert (path["source"], path["destination"]) == (reply.source, server.address)
+                assert path["next"]["node"] == server.node
+                assert "security groups" not in path["not_examined"]
+        firewall(
+            "add table ip host; add chain ip host fw { type filter hook forward priority 5; }; "
+            f"add rule ip host fw ip saddr {client.address} reject"
+        )
+        said = " ".join(run(cluster, *to_service).stdout.split())
+        assert f"Dropped: on {server.node}, the rule with handle 2 (nftables table ip host" in said
+        assert space.ask(client, service) is None
+    finally:
+        firewall("add table ip host; delete table ip host")
+        cluster.set_proxy("iptables")

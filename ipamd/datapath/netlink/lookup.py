@@ -1,20 +1,27 @@
 """Asks the kernel how it would route a packet, like `ip route get`. No packet is sent."""
 
 import errno
+import struct
 from collections.abc import Iterator
+from socket import IPPROTO_TCP, IPPROTO_UDP
 from typing import NamedTuple
 
-from pyroute2.netlink import NLM_F_REQUEST, rtnl
-from pyroute2.netlink.rtnl.rtmsg import rtmsg
+from pyroute2.netlink import rtnl
 
 from ipamd.datapath import sysctl
 from ipamd.datapath.family import AF, FORWARDING, Ip
 from ipamd.datapath.netlink.kernel import Route, Rule, Snapshot
-from ipamd.datapath.netlink.sockets import Netlink
+from ipamd.datapath.netlink.nftcode import encode, word
+from ipamd.datapath.netlink.sockets import Netlink, attributes, request
 from ipamd.errors import KernelError
 
 # Without this flag, the kernel always reports the main table, even if another table matched.
 _RTM_F_LOOKUP_TABLE = 0x1000
+# From linux/rtnetlink.h and fib_rules.h. pyroute2 does not know the protocol and the ports.
+_RTMSG = struct.Struct("=BBB5xI")  # the family, the lengths of both addresses, and the flags
+_RTA_DST, _RTA_SRC, _RTA_IIF, _RTA_MARK = 1, 2, 3, 16
+_RTA_PROTOCOL_AND_PORTS = 27, 28, 29
+_FRA_PROTOCOL_AND_PORTS = {22, 23, 24}
 _REFUSALS = {
     errno.ENODEV: "the link has just been deleted",
     errno.ENETUNREACH: "no route leads there",
@@ -45,23 +52,28 @@ def route_get(
     destination: Ip,
     arrives_on: int = 0,
     mark: int = 0,
+    ports: tuple[int, int, int] | None = None,
 ) -> Routed | Unroutable:
-    """`arrives_on` is the index of the input link, or 0 for a packet that the host sends."""
-    query = rtmsg()
+    """`arrives_on` is the index of the input link, or 0 for a packet that the host sends.
+
+    `ports` is the protocol, the source port and the destination port. A rule can select by those.
+    """
     family, bits = destination.version, destination.max_prefixlen
-    query.update(family=AF[family], dst_len=bits, src_len=bits, flags=_RTM_F_LOOKUP_TABLE)
-    query["attrs"] = [
-        ("RTA_SRC", str(source)),
-        ("RTA_DST", str(destination)),
-        ("RTA_IIF", arrives_on),
-        ("RTA_MARK", mark),
-    ]
-    query["header"].update(type=rtnl.RTM_GETROUTE, flags=NLM_F_REQUEST)
-    query.encode()
+    body = _RTMSG.pack(AF[family], bits, bits, _RTM_F_LOOKUP_TABLE) + encode(
+        (_RTA_SRC, source.packed),
+        (_RTA_DST, destination.packed),
+        (_RTA_IIF, word(arrives_on)),
+        (_RTA_MARK, word(mark)),
+    )
+    if ports and ports[0] in (IPPROTO_TCP, IPPROTO_UDP):  # the kernel refuses SCTP here
+        values = bytes([ports[0]]), ports[1].to_bytes(2), ports[2].to_bytes(2)
+        body += encode(*zip(_RTA_PROTOCOL_AND_PORTS, values, strict=True))
     # The kernel reports only the table, so assume the first matching rule that uses that table.
     rules = list(_matching_rules(found, source, destination, mark))
     try:
-        answer = netlink.get(f"look up the route to {destination}", bytes(query.data))
+        answer = netlink.get(
+            f"look up the route to {destination}", request(rtnl.RTM_GETROUTE, body)
+        )
     except KernelError as error:
         if error.errno not in _REFUSALS:
             raise
@@ -78,15 +90,22 @@ def route_get(
     return Routed(rule, route.table, route.ifindex, route.gateway, local)
 
 
+def any_rule_selects_by_port(netlink: Netlink, family: int) -> bool:
+    """Or by protocol."""
+    rules = netlink.search(rtnl.RTM_GETRULE, bytes([AF[family]]) + bytes(11), bool)
+    return any(_FRA_PROTOCOL_AND_PORTS & attributes(rule, 12).keys() for rule in rules)
+
+
 def _matching_rules(found: Snapshot, source: Ip, destination: Ip, mark: int) -> Iterator[Rule]:
     """The rules that match the packet, in order, without those that a goto skips."""
-    rules = [rule for rule in found.rules_in_order() if rule.family == source.version]
+    fitting = [r for r in found.rules if destination in r.destination and source in r.source]
     resume_at = 0
-    for rule in rules:
-        fits = source in rule.source and destination in rule.destination
-        if rule.priority < resume_at or not fits or (rule.mark and not rule.mark.is_on(mark)):
+    for rule in sorted(fitting, key=lambda rule: (rule.priority, str(rule))):
+        if rule.priority < resume_at or (rule.mark and not rule.mark.is_on(mark)):
             continue
         if rule.goto is None:
             yield rule
-        elif rule.plain and any(other.priority == rule.goto for other in rules):
+        elif rule.plain and any(
+            (other.family, other.priority) == (rule.family, rule.goto) for other in found.rules
+        ):
             resume_at = rule.goto

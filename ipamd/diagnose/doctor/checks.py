@@ -10,6 +10,7 @@ from ipamd.diagnose import daemon
 from ipamd.diagnose.doctor import (
     cloud,
     firewall,
+    groups,
     kube_proxy,
     kubelet,
     links,
@@ -20,7 +21,7 @@ from ipamd.diagnose.doctor import (
     routing,
     state,
 )
-from ipamd.diagnose.doctor.finding import START, Finding, Results
+from ipamd.diagnose.doctor.finding import START, Finding, Results, Unjudged
 from ipamd.diagnose.node_snapshot import NodeSnapshot, Unknown
 from ipamd.errors import Problem
 
@@ -43,6 +44,7 @@ CHECKS: dict[str, Callable[[NodeSnapshot], Results]] = {
     "ec2": cloud.check_ec2,
     "metadata": cloud.check_metadata,
     "iam": cloud.check_permissions,
+    "groups": groups.check,
     "subnet": cloud.check_subnet,
     "max-pods": kubelet.check,
 }
@@ -68,7 +70,9 @@ class Outcome:
     def state(self) -> str:
         if self.findings:
             return "failed"
-        return "skipped" if self.skipped else "fixed" if self.fixed else "ok"
+        if self.skipped or self.fixed:
+            return "skipped" if self.skipped else "fixed"
+        return "unknown" if any(isinstance(note, Unjudged) for note in self.notes) else "ok"
 
 
 def run(node: NodeSnapshot) -> dict[str, Outcome]:

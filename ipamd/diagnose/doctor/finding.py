@@ -28,4 +28,8 @@ class Finding:
     pods: tuple[str, ...] = field(default=(), compare=False)
 
 
+class Unjudged(str):
+    """A note on something that a check saw and cannot judge. The check is then not `ok`."""
+
+
 Results = Iterator[Finding | str]

@@ -1,13 +1,15 @@
 """Finds what other software has put on our links or on the host, and the daemon leaves alone."""
 
+from collections.abc import Iterator
 from functools import partial
 
 from ipamd.datapath.family import VPC_GATEWAY6
 from ipamd.datapath.netlink import kernel, queues
 from ipamd.datapath.netlink.kernel import LOCAL_TABLE, Link
-from ipamd.diagnose.doctor.finding import FIX, Finding, Results
+from ipamd.diagnose.doctor.finding import FIX, Finding, Results, Unjudged
 from ipamd.diagnose.doctor.routing import pods_on
 from ipamd.diagnose.node_snapshot import NodeSnapshot
+from ipamd.errors import some
 from ipamd.model import Address
 
 _FOR_FILTERS = ("ingress", "clsact")
@@ -48,7 +50,27 @@ def check(node: NodeSnapshot) -> Results:
         if not any(rule.family == family and rule.table == LOCAL_TABLE for rule in found.rules):
             cause = f"no IPv{family} rule looks up the local table, so the node gets no packets"
             yield Finding("the node", cause, f"run `ip -{family} rule add priority 0 lookup local`")
-    yield "no qdisc or neighbour entry is in the way; BPF programs were not examined"
+    if programs := [found.links[index].name for index in sorted(ours) if _has_bpf(node, index)]:
+        yield Unjudged(f"BPF programs on {some(programs)} cannot be examined")
+    yield "no qdisc or neighbour entry is in the way"
+
+
+def what_may_drop(node: NodeSnapshot, link: Link) -> Iterator[str]:
+    """For `trace`: what is on one link, and could drop a packet."""
+    for qdisc in queues.qdiscs(node.netlink):
+        if qdisc.ifindex == link.ifindex and (drops := _drops(node, qdisc, link)):
+            yield drops
+    if _has_bpf(node, link.ifindex):
+        yield f"a BPF program on {link.name} cannot be examined"
+    if link.master:
+        yield f"{link.name} is a port of a bridge, a bond or a VRF"
+    for entry in kernel.permanent_neighbours(node.netlink, [link.ifindex]):
+        yield f"{link.name} has a permanent {entry}, whose MAC may be wrong"
+
+
+def _has_bpf(node: NodeSnapshot, ifindex: int) -> bool:
+    has_filter = "bpf" in queues.filter_kinds(node.netlink, ifindex)
+    return has_filter or queues.has_xdp_program(node.netlink, ifindex)
 
 
 def _drops(node: NodeSnapshot, qdisc: queues.Qdisc, link: Link) -> str | None:

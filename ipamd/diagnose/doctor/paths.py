@@ -1,20 +1,27 @@
-"""Traces a packet from each pod, to find other programs' rules and routes that block it."""
+"""Traces packets from and to each pod, to find other programs' rules and routes that block them."""
 
 from collections.abc import Iterator
-from ipaddress import IPv4Address, IPv6Address
+from socket import IPPROTO_TCP, IPPROTO_UDP
+from typing import NamedTuple
 
 from ipamd.datapath.routing.declared import WiredPod
-from ipamd.diagnose import packet_path
+from ipamd.diagnose.arguments import OUTSIDE
 from ipamd.diagnose.doctor import routing
-from ipamd.diagnose.doctor.finding import Finding, Results
+from ipamd.diagnose.doctor.finding import Finding, Results, Unjudged
 from ipamd.diagnose.node_snapshot import NodeSnapshot, Unknown
+from ipamd.diagnose.packet_path import PacketPath, Paths
 from ipamd.model import Address
 
-# These addresses are reserved for documentation, so no host has a special route or rule for them.
-_OUTSIDE = IPv4Address("198.51.100.1")
-_OUTSIDE6 = IPv6Address("2001:db8:ffff:ffff::1")
 # A drop in one of these chains comes from a NetworkPolicy, and is no fault.
 _POLICY_CHAINS = ("cali-", "KUBE-")
+# If only some ports are blocked, that is a finding for the ports that nearly every pod needs.
+_NEEDED = {"443/tcp": (IPPROTO_TCP, 443), "53/udp": (IPPROTO_UDP, 53)}
+
+
+class _Probe(NamedTuple):
+    what: str
+    source: Address
+    destination: Address
 
 
 def check(node: NodeSnapshot) -> Results:
@@ -29,35 +36,64 @@ def check(node: NodeSnapshot) -> Results:
     primary = {eni.id for eni in node.declared.enis if eni.is_primary}
     if node.nat_changes or faulty & {"the node", *primary}:
         raise Unknown("the host is not as declared, or is changing", "repair that first")
-    for pod in pods:
-        for address, destination in _probes(node, pod):
-            try:
-                found = packet_path.follow(node, pod, address, destination)
-            except Unknown:
-                break  # the pods check reports a namespace that cannot be found
-            leg = found.back or found.out
-            by_policy = leg.verdict and leg.verdict.chain.name.startswith(_POLICY_CHAINS)
-            if not found.dropped or (leg.dropped and leg.verdict and (by_policy or leg.undecided)):
-                continue
+    paths, doubts = Paths(node), list[Unjudged]()
+    for pod, neighbour in zip(pods, pods[1:] + pods[:1], strict=True):
+        try:
+            results = [_judge(paths, pod, each) for each in _probes(node, pod, neighbour)]
+        except Unknown as unknown:
+            results = [Unjudged(unknown.cause)]
+        doubts += (each for each in results if isinstance(each, Unjudged))
+        if finding := next((each for each in results if isinstance(each, Finding)), None):
             link = node.refreshed().kernel.links.get(pod.ifindex)
-            if not (link and link.up):
-                break  # the pod was deleted meanwhile; a new one of that name could be too
-            where = "outside" if destination in (_OUTSIDE, _OUTSIDE6) else "in"
-            rule = found.out.way.rule if found.out.way and not found.back else None
-            yield Finding(
-                str(pod.allocation),
-                f"for a packet to a host {where} the VPC, {found.dropped}"
-                + (f"; {rule} chose its way" if rule and not found.out.dropped else ""),
-                "remove the rule or route at fault, which is not ours; "
-                f"`ipamctl trace {address} {destination}` shows the way",
-            )
-            break
-    yield f"traced {len(pods)} of {len(node.declared.pods)} pods to the VPC and beyond, and back"
+            if link and link.up:  # otherwise the pod was deleted meanwhile
+                yield finding
+    yield from doubts[:1]
+    yield (
+        f"traced {len(pods)} of {len(node.declared.pods)} pods to each other, to the VPC and "
+        "beyond, and from the VPC"
+    )
 
 
-def _probes(node: NodeSnapshot, pod: WiredPod) -> Iterator[tuple[Address, Address]]:
+def _probes(node: NodeSnapshot, pod: WiredPod, neighbour: WiredPod) -> Iterator[_Probe]:
     for address in pod.allocation.addresses:
+        outside = OUTSIDE[address.version]
+        # AWS reserves the address after the router's, so no pod has it.
+        in_vpc = node.instance.subnet.gateway + 1 if address.version == 4 else outside
         if address.version == 4:
-            # AWS reserves the address after the router's, so no pod has it.
-            yield address, node.instance.subnet.gateway + 1
-        yield address, _OUTSIDE if address.version == 4 else _OUTSIDE6
+            yield _Probe("to a host in the VPC", address, in_vpc)
+        yield _Probe("to a host outside the VPC", address, outside)
+        if address in pod.allocation.vpc_addresses:
+            yield _Probe("from another host", in_vpc, address)
+            for other in neighbour.allocation.vpc_addresses:
+                if other.version == address.version and other != address:
+                    yield _Probe("to another pod of the node", address, other)
+
+
+def _judge(paths: Paths, pod: WiredPod, probe: _Probe) -> Finding | Unjudged | None:
+    found = paths.follow(probe.source, probe.destination, None)
+    stopped = [path for path in found if path.dropped or path.unknown]
+    if not stopped:
+        return None
+    if _is_fault(found):
+        return _finding(pod, probe, found[0], "")
+    for name, service in _NEEDED.items():
+        if _is_fault(on_port := paths.follow(probe.source, probe.destination, service)):
+            return _finding(pod, probe, on_port[0], name)
+    why = stopped[0].dropped or stopped[0].unknown
+    return Unjudged(f"{pod.allocation}, for some packets {probe.what}: {why}")
+
+
+def _is_fault(found: list[PacketPath]) -> bool:
+    by_policy = any(path.rule and path.rule.chain.startswith(_POLICY_CHAINS) for path in found)
+    return all(path.dropped for path in found) and not by_policy
+
+
+def _finding(pod: WiredPod, probe: _Probe, path: PacketPath, port: str) -> Finding:
+    chose = path.out.way.rule if path.out.way and not (path.back or path.rule) else None
+    return Finding(
+        str(pod.allocation),
+        f"for a packet {probe.what}{port and f' on port {port}'}, {path.dropped}"
+        + (f"; {chose} chose its way" if chose else ""),
+        "remove the rule or route at fault, which is not ours; "
+        f"`ipamctl trace {probe.source} {probe.destination}{port and f' {port}'}` shows the way",
+    )

@@ -7,6 +7,7 @@ from pathlib import Path
 from ipamd import install
 from ipamd.diagnose.doctor.finding import FIX, START, Finding, Results
 from ipamd.diagnose.node_snapshot import NodeSnapshot, Unknown
+from ipamd.errors import some
 from ipamd.install import checksums, conflist, folders, layout, reference
 from ipamd.install.chain import Json
 from ipamd.install.conflist import configurations as configurations
@@ -52,16 +53,30 @@ def check(node: NodeSnapshot) -> Results:
             else:
                 remedy = f"restart what added that entry, or remove the entry from {ours}"
                 yield Finding("the node", cause, remedy)
-    yield from _other_configurations(ours)
+    yield from _other_configurations(ours, programs)
     yield f"{ours.name} calls {' and '.join(types)}" if types else f"no {ours.name} yet"
 
 
-def _other_configurations(ours: Path) -> Results:
+def _other_configurations(ours: Path, programs: Path) -> Results:
     """The runtime uses the first file in alphabetical order."""
     entries = conflist.read(ours).get("plugins", [])
     for other in (path for path in configurations(ours.parent) if path.name < ours.name):
         theirs = conflist.read(other).get("plugins", [])
         called = {entry["type"] for entry in theirs}
+        delegated = _first_delegate(theirs[0]) if called & _MULTUS else []
+        # The check of our own configuration names the plugins that both call.
+        needed = {str(e.get("type")) for e in (*theirs, *delegated)} - {e["type"] for e in entries}
+        if missing := [
+            programs / n for n in sorted(needed) if not reference.is_present(programs / n)
+        ]:
+            yield Finding(
+                "the node",
+                f"{other} sorts before {ours.name} and calls {some(missing)}, which is missing, so "
+                "no pod can start",
+                "if that plugin was uninstalled, move the file out of its folder; else install it",
+                grace=0,
+            )
+            continue
         if not called & {install.PLUGIN, *_MULTUS}:
             yield Finding(
                 "the node",
@@ -72,7 +87,7 @@ def _other_configurations(ours: Path) -> Results:
             )
             continue
         # Cilium and the thin form of Multus copy our entries, and may not follow a change.
-        copy = _first_delegate(theirs[0]) if called & _MULTUS else theirs
+        copy = delegated if called & _MULTUS else theirs
         if copy and (difference := _difference(entries, copy)):
             writer = "Multus" if called & _MULTUS else "Cilium" if "cilium-cni" in called else ""
             yield Finding(

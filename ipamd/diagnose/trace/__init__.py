@@ -1,0 +1,1 @@
+"""`ipamctl trace`: follows a connection through a node, and says whether it passes."""
