@@ -35,6 +35,15 @@ def report(agent: Agent, ready: bool) -> dict[str, Any]:
             if subnets.free is None
             else round(at - subnets.read_at),
         },
+        "subnets": [
+            {
+                "id": subnet.id,
+                "cidr": subnet.cidr and str(subnet.cidr),
+                "free": free,
+                "free_seconds_ago": None if free is None else round(at - subnets.read_at),
+            }
+            for subnet, free in subnets.in_use().items()
+        ],
         "pool": _totals(state, summary),
         "pools": [
             _pool(state, name) for name in sorted({NODE_POOL, *pools, *agent.warm_pool.wanted})
@@ -75,6 +84,7 @@ def _totals(state: NodeState, summary: Summary) -> dict[str, Any]:
         "cooling": cooling,
         "held": used + warm + cooling,
         "capacity": summary.capacity,
+        "room": summary.room,
         "enis": len(enis),
         "max_enis": targets.eni_limit(summary.limits) or len(enis),
         "slots_per_eni": summary.limits.slots,

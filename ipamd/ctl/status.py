@@ -89,7 +89,7 @@ def lines(report: daemon.Report) -> Iterator[str]:
     )
     room = daemon.room_of(report)
     yield from wrapped(
-        f"room for {room} more pod{'s' * (room != 1)}, of {pool['capacity']}; "
+        f"room for {room} more pod{'s' * (room != 1)}, of {pool['used'] + room}; "
         f"{pool['enis']} of {pool['max_enis']} ENIs attached",
         "Node     ",
     )

@@ -3,11 +3,13 @@
 import errno
 from collections.abc import Collection
 from contextlib import closing
+from typing import NamedTuple
 
 from pyroute2.netlink import NETLINK_NETFILTER
 from pyroute2.netlink.nfnetlink import NFNL_SUBSYS_CTNETLINK
 from pyroute2.netlink.nfnetlink.nfctsocket import IPCTNL_MSG_CT_DELETE, IPCTNL_MSG_CT_GET
 
+from ipamd.datapath import sysctl
 from ipamd.datapath.family import AF, Ip
 from ipamd.datapath.netlink.kernel import MAIN_TABLE, Snapshot
 from ipamd.datapath.netlink.sockets import Netlink, attributes, request
@@ -18,6 +20,21 @@ _GET = NFNL_SUBSYS_CTNETLINK << 8 | IPCTNL_MSG_CT_GET
 _DELETE = NFNL_SUBSYS_CTNETLINK << 8 | IPCTNL_MSG_CT_DELETE
 _CTA_PROTOINFO, _CTA_PROTOINFO_TCP, _CTA_PROTOINFO_TCP_STATE = 4, 1, 1
 _TCP_OPEN = (b"\3", b"\4", b"\5")  # ESTABLISHED, FIN_WAIT and CLOSE_WAIT
+
+
+class Fill(NamedTuple):
+    entries: int
+    limit: int
+
+    @property
+    def is_nearly_full(self) -> bool:
+        return self.entries > 0.9 * self.limit
+
+
+def fill() -> Fill | None:
+    """None if conntrack is not loaded, or has no limit."""
+    entries, limit = (sysctl.read(f"net/netfilter/nf_conntrack_{n}") for n in ("count", "max"))
+    return Fill(int(entries), int(limit)) if entries and limit and int(limit) else None
 
 
 def forget(addresses: Collection[Ip]) -> None:

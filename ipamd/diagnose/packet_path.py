@@ -54,13 +54,15 @@ class Paths:
         self, source: Address, destination: Address, service: tuple[int, int] | None
     ) -> list[PacketPath]:
         """`service` is the protocol and the port. Without it, any port of TCP or UDP is meant."""
-        return [
+        paths = [
             path
             for protocol, port in (
                 [service] if service else [(IPPROTO_TCP, None), (IPPROTO_UDP, None)]
             )
             for path in self._of(protocol, Flow(source, _CLIENT_PORT, destination, port))
         ]
+        # A rule that stops the first packet can stop later ones too. Name the first packet.
+        return sorted(paths, key=lambda path: path.back is not None)
 
     def _of(self, protocol: int, flow: Flow) -> Iterator[PacketPath]:
         node, first = self._node, Packet.opening(protocol, flow, None)

@@ -25,6 +25,7 @@ from ipamd.config import STATE_FOLDER, Settings
 from ipamd.errors import Problem, StoreError
 from ipamd.install.repair import FileRepair
 from ipamd.server import exposition, memory
+from ipamd.server.packet_limits import PacketLimits
 from ipamd.server.rpc import Rpc
 from ipamd.server.web import Web
 from ipamd.store import files, history
@@ -110,6 +111,9 @@ async def _serve(settings: Settings, given: dict[str, str]) -> None:
     agent.start_tasks(supervisor)
     recorder = History(agent.state, history.folder())
     supervisor.start({"history": recorder.run})
+    if not settings.no_metrics:
+        metrics.REGISTRY.register(limits := PacketLimits())
+        supervisor.start({"allowances": partial(limits.poll, agent.state)})
     try:
         await patiently(rpc.start)
         web.start(agent, lambda: rpc.why_not_ready)

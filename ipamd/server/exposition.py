@@ -3,7 +3,7 @@
 import re
 import time
 from collections.abc import Iterable
-from functools import cache
+from functools import cache, partial
 from typing import get_args
 
 from prometheus_client import generate_latest
@@ -42,6 +42,7 @@ class _Gauges(Collector):
             ("awscni_total_ip_addresses", "Addresses held for pods, used or not", held),
             ("awscni_assigned_ip_addresses", "Addresses that pods use", summary.assigned),
             ("awscni_total_ipv4_prefixes", "Prefixes held", sum(map(is_prefix, blocks))),
+            ("ipamd_room_pods", "More pods that the node's own pool has room for", summary.room),
             ("ipamd_warm_addresses", "Addresses ready for a pod", warm),
             ("ipamd_cooling_addresses", "Addresses in their cooldown", cooling),
             ("ipamd_stranded_pods", "Pods whose address no ENI holds", summary.stranded),
@@ -64,7 +65,7 @@ class _Gauges(Collector):
         yield _labelled("awscni_build_info", "Always 1", 1, version=__version__, goversion="")
         backend = self._agent.settings.nat_backend
         yield _labelled("awscni_connmark_backend", "1 for the back end in use", 1, backend=backend)
-        yield from self._subnet()
+        yield from self._subnets()
         yield from self._policy()
 
     def _policy(self) -> Iterable[Metric]:
@@ -86,18 +87,18 @@ class _Gauges(Collector):
             "ipamd_policy_current", "1 while the rules follow the cluster", policy.is_current
         )
 
-    def _subnet(self) -> Iterable[Metric]:
-        subnets, subnet = self._agent.subnets, self._agent.state.instance.subnet
-        if not (size := subnet.capacity):
-            return  # it is IPv6-only
-        yield _labelled("ipamd_subnet_addresses", "The subnet's size", size, subnet=subnet.id)
-        if subnets.free is None:
-            return  # a zero would say that the subnet is full
-        for name, text, value in (
-            ("ipamd_subnet_free_addresses", "Free addresses when last read", subnets.free),
-            ("ipamd_subnet_reading_age_seconds", "Time since then", now() - subnets.read_at),
-        ):
-            yield _labelled(name, text, value, subnet=subnet.id)
+    def _subnets(self) -> Iterable[Metric]:
+        subnets, family = self._agent.subnets, partial(GaugeMetricFamily, labels=["subnet"])
+        sizes = family("ipamd_subnet_addresses", "The subnet's size")
+        frees = family("ipamd_subnet_free_addresses", "Free addresses when last read")
+        ages = family("ipamd_subnet_reading_age_seconds", "Time since then")
+        for subnet, free in subnets.in_use().items():
+            if subnet.capacity:  # otherwise it is IPv6-only
+                sizes.add_metric([subnet.id], subnet.capacity)
+            if free is not None:  # a zero would say that the subnet is full
+                frees.add_metric([subnet.id], free)
+                ages.add_metric([subnet.id], now() - subnets.read_at)
+        return sizes, frees, ages
 
 
 def _labelled(name: str, text: str, value: float, **labels: str) -> Metric:

@@ -30,12 +30,12 @@ groups:
           runbook_url: docs/troubleshooting.md#a-pods-address-was-taken-away
 
       - alert: RoutedEniNodeFull
-        expr: awscni_assigned_ip_addresses >= awscni_ip_max > 0
+        expr: ipamd_room_pods == 0
         for: 15m
         labels:
           severity: info
         annotations:
-          summary: "Pods use every address that {{ $labels.instance }} can hold"
+          summary: "{{ $labels.instance }} has no address for another pod"
           runbook_url: docs/troubleshooting.md#a-node-is-full
 
       - alert: RoutedEniSubnetNearlyFull
@@ -110,3 +110,26 @@ groups:
         annotations:
           summary: "NetworkPolicy on {{ $labels.instance }} no longer follows the cluster"
           runbook_url: docs/troubleshooting.md#networkpolicy-is-stale
+
+      - alert: RoutedEniConntrackNearlyFull
+        expr: ipamd_conntrack_entries / ipamd_conntrack_limit > 0.9
+        for: 5m
+        labels:
+          severity: warning
+        annotations:
+          summary: "The conntrack table of {{ $labels.instance }} is over 90% full"
+          runbook_url: docs/troubleshooting.md#conntrack-is-nearly-full
+
+      # Short bursts over the bandwidth and packet allowances are common, and are mostly queued.
+      - alert: RoutedEniAllowanceExceeded
+        expr: |
+          sum by (instance, allowance) (
+            rate(ipamd_ena_allowance_exceeded_total{allowance=~"conntrack|linklocal"}[5m])
+          ) > 0
+          or sum by (instance, allowance) (rate(ipamd_ena_allowance_exceeded_total[5m])) > 100
+        for: 10m
+        labels:
+          severity: warning
+        annotations:
+          summary: "{{ $labels.instance }} keeps exceeding EC2's {{ $labels.allowance }} allowance"
+          runbook_url: docs/troubleshooting.md#an-ec2-allowance-is-exceeded

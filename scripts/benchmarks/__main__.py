@@ -7,7 +7,6 @@ from pathlib import Path
 
 from ipamd.ctl.output import print_json, print_table
 from ipamd.errors import Problem
-from scripts.benchmarks import charts
 from scripts.benchmarks.figures import Figure, Options
 
 NAMES = ("add", "burst", "idle", "repair", "busy", "policy", "datapath", "fleet", "chaos")
@@ -23,7 +22,7 @@ def main() -> int:
     parser.add_argument("--short", action="store_true", help="a small run, to try a benchmark out")
     parser.add_argument("--seed", type=int, default=1)
     parser.add_argument("-o", "--output", choices=("text", "json"), default="text")
-    parser.add_argument("--charts", type=Path, metavar="FOLDER", help="draw each as NAME.svg there")
+    parser.add_argument("--charts", type=Path, metavar="FOLDER", help="draw fleet.svg there")
     arguments = parser.parse_args()
     if arguments.charts and not arguments.charts.is_dir():
         parser.error(f"--charts takes a folder that exists, and {str(arguments.charts)!r} is none")
@@ -33,8 +32,12 @@ def main() -> int:
         print(f"Running {name}...", file=sys.stderr)
         module = importlib.import_module(f"{__package__}.{name}")
         results[name] = module.run(Options(arguments.seed, arguments.short))
-        if arguments.charts:
-            (arguments.charts / f"{name}.svg").write_text(charts.svg(results[name]))
+        if arguments.charts and name == "fleet":
+            from scripts.benchmarks import charts  # matplotlib takes long to load
+
+            charts.draw_fleet(results[name], arguments.charts / "fleet.svg")
+        elif arguments.charts:
+            print(f"{name} has no chart; only fleet has one", file=sys.stderr)
         if arguments.output == "text":
             rows = [(f.name, f.shown, f.target, _VERDICTS[f.met]) for f in results[name]]
             print_table((name.upper(), "FIGURE", "TARGET", ""), *rows)

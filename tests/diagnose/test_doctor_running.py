@@ -62,6 +62,7 @@ def test_a_configuration_that_sorts_first_is_named_unless_it_calls_ours(launch):
     for name, plugin in (("00-multus.conf", "multus"), ("05-a\033[2J.conf", "bridge")):
         node.path(f"/etc/cni/net.d/{name}").write_text(json.dumps({"type": plugin}))
     node.path("/etc/cni/net.d/99-loopback.conf").write_text('{"type": "loopback"}')
+    node.sh("cp /bin/true /opt/cni/bin/multus")
     done = ipamctl(node, "doctor", "--fix")
     assert (done.returncode, done.stdout.splitlines()[-1]) == (1, "1 finding.")
     assert r"05-a\x1b[2J.conf sorts before 10-aws.conflist" in done.stdout
@@ -153,7 +154,7 @@ def test_checks_that_cannot_be_made_are_skipped_with_the_reason(launch):
     found = doctor(node)
     assert (found["findings"], node.calls()) == ([], [])
     skipped = {c["name"]: c["notes"][0] for c in found["checks"] if c["state"] == "skipped"}
-    assert skipped.keys() == {"ec2", "iam", "subnet", "max-pods"}
+    assert skipped.keys() == {"ec2", "iam", "groups", "subnet", "max-pods"}
     assert "ENABLE_IMDS_ONLY_MODE" in skipped["iam"]
     assert "no kubelet" in skipped["max-pods"]
 

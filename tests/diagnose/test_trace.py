@@ -158,6 +158,24 @@ def test_a_firewall_in_a_table_of_its_own_is_named_by_doctor_trace_and_the_kerne
     assert "routed-eni-trace" not in node.sh("nft list tables")
 
 
+def test_a_service_with_one_failing_endpoint_never_passes_even_if_the_probe_connects(place):
+    node, good, bad = place.node, place.addresses[place.on[1]], place.addresses[place.on[2]]
+    node.sh(f"""nft 'table ip two {{
+        chain pre {{ type nat hook prerouting priority -100;
+            ip daddr 172.20.9.9 dnat to numgen inc mod 2 map {{ 0 : {good}, 1 : {bad} }}; }}
+        chain fw {{ type filter hook forward priority 10; ip daddr {bad} drop; }}
+    }}'""")
+    try:
+        with node.lab.socket(f"{node.name}/{place.on[1]}") as listener:
+            listener.bind(("", 80))
+            listener.listen()
+            status, found = as_json(node, "trace", place.on[0], "172.20.9.9", "--live")
+    finally:
+        node.sh("nft delete table ip two")
+    assert (status, found["verdict"], found["live"]["result"]) == (1, "unknown", "connected")
+    assert f"1 of 2 endpoints fail, such as {bad}" in found["reason"]
+
+
 def test_security_groups_are_examined_if_the_credentials_allow_it(place, neighbour, vpc):
     lab, node, pod, closed = place.node.lab, place.node, place.on[1], vpc.group()
     rules = [permission(["10.0.0.0/16"], "tcp", (80, 90))]

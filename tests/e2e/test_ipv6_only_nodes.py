@@ -32,6 +32,7 @@ def test_pods_have_ipv6_and_no_ipv4_through_restarts_and_repairs(launch):
     [prefix] = node.prefixes6()
     node.lab.fault("take-address", address=str(prefix))
     eventually(lambda: prefix in node.prefixes6(), 60)
+    eventually(lambda: str(prefix) in node.report()["enis"][0]["ipv6_prefixes"], 60)
 
     node.kill()
     node.fault("outage")

@@ -117,6 +117,7 @@ def test_doctor_names_outdated_copies_and_mends_a_power_cut_without_the_daemon(l
     cilium = copy | {"plugins": [*copy["plugins"], {"type": "cilium-cni"}]}
     node.path("/etc/cni/net.d/00-multus.conf").write_text(json.dumps(multus))
     node.path("/etc/cni/net.d/05-cilium.conflist").write_text(json.dumps(cilium))
+    node.sh("cp /bin/true /opt/cni/bin/multus; cp /bin/true /opt/cni/bin/cilium-cni")
     node.sh(f"mv {CONFLIST} {CONFLIST}.cilium_bak")
     node.restart(POD_MTU=1500)
     node.kill()

@@ -31,6 +31,11 @@ def reading(instance, subnet, free, age):
     }
 
 
+def exceeded(instance, allowance, values):
+    labels = f'{{instance="{instance}",eni="e",allowance="{allowance}"}}'
+    return {f"ipamd_ena_allowance_exceeded_total{labels}": values}
+
+
 # An hour of samples, a minute apart, and the labels of the one alert that fires at its end.
 CASES = {
     "RoutedEniDaemonDown": (
@@ -57,12 +62,25 @@ CASES = {
     ),
     "RoutedEniNodeFull": (
         {
-            'awscni_assigned_ip_addresses{instance="bad"}': steady(9),
-            'awscni_ip_max{instance="bad"}': steady(9),
-            'awscni_assigned_ip_addresses{instance="one-left"}': steady(8),
-            'awscni_ip_max{instance="one-left"}': steady(9),
+            'ipamd_room_pods{instance="bad"}': ZERO,
+            'ipamd_room_pods{instance="one-left"}': steady(1),
         },
         {"instance": "bad"},
+    ),
+    "RoutedEniConntrackNearlyFull": (
+        {
+            'ipamd_conntrack_entries{instance="bad"}': steady(910),
+            'ipamd_conntrack_limit{instance="bad"}': steady(1000),
+            'ipamd_conntrack_entries{instance="busy"}': steady(890),
+            'ipamd_conntrack_limit{instance="busy"}': steady(1000),
+        },
+        {"instance": "bad"},
+    ),
+    "RoutedEniAllowanceExceeded": (
+        exceeded("bad", "linklocal", RISING)
+        | exceeded("once", "conntrack", "0x50 900x9")
+        | exceeded("bursty", "bw_in", "0+600x60"),
+        {"instance": "bad", "allowance": "linklocal"},
     ),
     "RoutedEniSubnetNearlyFull": (
         reading("a", "filled", free=20, age=5)
@@ -135,7 +153,7 @@ def test_promtool_sees_each_alert_fire_for_the_bad_case_alone(tmp_path):
 
 
 def test_each_alert_links_to_a_section_that_names_it():
-    sections = re.split(r"^## ", (ROOT / "docs/troubleshooting.md").read_text(), flags=re.M)
+    sections = re.split(r"^###? ", (ROOT / "docs/troubleshooting.md").read_text(), flags=re.M)
     by_anchor = {
         re.sub(r"[^\w -]", "", text.partition("\n")[0].lower()).replace(" ", "-"): text
         for text in sections

@@ -1,6 +1,7 @@
 """The site on the lab's Kubernetes, with kube-proxy in iptables or nftables mode."""
 
 import json
+import os
 from ipaddress import ip_address
 
 from ipamd.lab.client import Lab, LabSpec
@@ -56,7 +57,11 @@ class OnKubernetes:
             self._on_nodes(FORGET_IPTABLES if backend == "nftables" else ":")
             self._start_proxy(proxy)
         self._on_nodes(RESTORE_HOST_PORTS)
-        return self.site.failures(self.site.rows(self.lab.nodes if external_snat else ()))
+        rows = list(self.site.rows(self.lab.nodes if external_snat else ()))
+        failures = self.site.failures(rows)
+        if os.environ.get("ROUTED_ENI_THOROUGH") and first == "proxy":
+            failures += self.site.wrong_traces(rows)
+        return failures
 
     def _start_proxy_then_daemons(self, proxy, env):
         self._cluster.helm("uninstall", RELEASE, "--ignore-not-found")

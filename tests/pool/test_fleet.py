@@ -3,6 +3,7 @@
 import asyncio
 import os
 import random
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -10,7 +11,8 @@ from pathlib import Path
 import pytest
 
 from ipamd import config
-from scripts.benchmarks import fleet
+from scripts.benchmarks import charts, fleet
+from scripts.benchmarks.figures import Figure
 from scripts.benchmarks.fleet import daemon
 from scripts.benchmarks.fleet.account import THROTTLED, Account, Range, Refusal
 from scripts.benchmarks.fleet.clock import VirtualLoop
@@ -31,6 +33,15 @@ def test_every_pod_starts_with_fewer_calls_and_idle_addresses_than_the_models_ne
     assert figures[f"{name}: idle addresses, ours"].met
     assert outcomes[OURS].calls.total() < outcomes[BY_ADDRESS].calls.total()
     assert outcomes[BY_ADDRESS].throttled.total() > 0
+
+
+def test_the_chart_shows_every_value_of_every_policy(tmp_path):
+    kinds = "p99 wait", "EC2 calls", "idle addresses"
+    names = [f"{s}: {kind}, {p}" for s in SCENARIOS for kind in kinds for p in POLICIES]
+    figures = [Figure(name, value, at_most=1) for value, name in enumerate(names, 700)]
+    charts.draw_fleet(figures, tmp_path / "fleet.svg")
+    shown = re.findall(r">(7\d\d)(?:\.0)?</text>", (tmp_path / "fleet.svg").read_text())
+    assert sorted(map(int, shown)) == [figure.value for figure in figures]
 
 
 def test_a_seed_gives_one_outcome_in_any_process():

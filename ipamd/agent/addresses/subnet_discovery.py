@@ -16,7 +16,7 @@ from ipamd.agent.wakeup import now
 from ipamd.aws.ec2 import Ec2
 from ipamd.config import Settings
 from ipamd.errors import Ec2Error, Problem
-from ipamd.model import NODE_POOL, PoolChoice, PoolSpec, SubnetInfo
+from ipamd.model import NODE_POOL, PoolChoice, PoolSpec, Subnet, SubnetInfo
 from ipamd.pool import subnets
 from ipamd.pool.backoff import pause
 from ipamd.pool.state import Unavailable
@@ -63,6 +63,16 @@ class SubnetDiscovery:
         """The free addresses of the node's own subnet, at `read_at`."""
         subnet = self._state.instance.subnet
         return self._free_in(subnet.id) if subnet.cidr else None
+
+    def in_use(self) -> dict[Subnet, int | None]:
+        """The node's own subnet and those of its pods, with their free addresses at `read_at`."""
+        state, enis = self._state, self._state.staying_enis()
+        pools = sorted({NODE_POOL, *(eni.pool for eni in enis), *self._warm_pool.wanted})
+        chosen = (subnet for spec in map(state.spec, pools) if spec for subnet in spec.subnets)
+        by_id: dict[str, Subnet] = {}
+        for subnet in (state.instance.subnet, *chosen, *(eni.subnet for eni in enis)):
+            by_id.setdefault(subnet.id, subnet)
+        return {each: self._free_in(each.id) if each.cidr else None for each in by_id.values()}
 
     def choose(self, name: str, choice: PoolChoice | Problem | None) -> None:
         """Declares a pool, says why it cannot be had, or forgets it."""

@@ -3,7 +3,7 @@
 from ipaddress import IPv4Address
 from typing import NamedTuple
 
-from ipamd.model import Allocation, Block, Eni, Limits, Pod
+from ipamd.model import NODE_POOL, Allocation, Block, Eni, Limits, Pod
 from ipamd.pool import shortage
 from ipamd.pool.eni_states import EniState
 from ipamd.pool.pool import Pool
@@ -33,6 +33,7 @@ class Summary(NamedTuple):
     enis: list[EniSummary]  # those that are attached
     limits: Limits
     capacity: int  # the most pods that the node's own pool could have
+    room: int  # how many more it could have now
     assigned: int  # addresses of pods, in both families
     stranded: int  # those of them that no ENI holds
 
@@ -44,10 +45,11 @@ class Summary(NamedTuple):
 def summarize(pool: Pool) -> Summary:
     enis = [_eni(pool, eni) for eni in pool.inventory.enis.values() if eni.attachment]
     enis.sort(key=lambda each: each.eni.device)
-    table = pool.table
-    return Summary(
-        enis, pool.limits, shortage.capacity(pool), len(table.holders), len(table.stranded)
-    )
+    table, capacity = pool.table, shortage.capacity(pool)
+    own = [each for each in enis if each.pool == NODE_POOL]
+    used = max(sum(each.used for each in own), sum(each.used6 for each in own))
+    room = max(capacity - used, 0) if NODE_POOL in pool.specs else 0
+    return Summary(enis, pool.limits, capacity, room, len(table.holders), len(table.stranded))
 
 
 def _eni(pool: Pool, eni: Eni) -> EniSummary:

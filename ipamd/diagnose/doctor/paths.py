@@ -36,25 +36,25 @@ def check(node: NodeSnapshot) -> Results:
     primary = {eni.id for eni in node.declared.enis if eni.is_primary}
     if node.nat_changes or faulty & {"the node", *primary}:
         raise Unknown("the host is not as declared, or is changing", "repair that first")
-    paths, doubts = Paths(node), list[Unjudged]()
-    for pod, neighbour in zip(pods, pods[1:] + pods[:1], strict=True):
-        try:
-            results = [_judge(paths, pod, each) for each in _probes(node, pod, neighbour)]
-        except Unknown as unknown:
-            results = [Unjudged(unknown.cause)]
-        doubts += (each for each in results if isinstance(each, Unjudged))
-        if finding := next((each for each in results if isinstance(each, Finding)), None):
-            link = node.refreshed().kernel.links.get(pod.ifindex)
-            if link and link.up:  # otherwise the pod was deleted meanwhile
-                yield finding
-    yield from doubts[:1]
+    paths = Paths(node)
+    results = [(pod, _judge_all(paths, pod, _beyond_the_node(node, pod))) for pod in pods]
+    # A pod that reaches nothing must not make its neighbour look faulty too.
+    sound = [pod for pod, result in results if not isinstance(result, Finding)]
+    for pod, neighbour in zip(sound, sound[1:] + sound[:1], strict=True):
+        results.append((pod, _judge_all(paths, pod, _to_neighbour(pod, neighbour))))
+    findings = [(pod, result) for pod, result in results if isinstance(result, Finding)]
+    links = node.refreshed().kernel.links if findings else {}
+    for pod, finding in findings:
+        if (link := links.get(pod.ifindex)) and link.up:  # otherwise it was deleted meanwhile
+            yield finding
+    yield from [result for _, result in results if isinstance(result, Unjudged)][:1]
     yield (
         f"traced {len(pods)} of {len(node.declared.pods)} pods to each other, to the VPC and "
         "beyond, and from the VPC"
     )
 
 
-def _probes(node: NodeSnapshot, pod: WiredPod, neighbour: WiredPod) -> Iterator[_Probe]:
+def _beyond_the_node(node: NodeSnapshot, pod: WiredPod) -> Iterator[_Probe]:
     for address in pod.allocation.addresses:
         outside = OUTSIDE[address.version]
         # AWS reserves the address after the router's, so no pod has it.
@@ -64,9 +64,27 @@ def _probes(node: NodeSnapshot, pod: WiredPod, neighbour: WiredPod) -> Iterator[
         yield _Probe("to a host outside the VPC", address, outside)
         if address in pod.allocation.vpc_addresses:
             yield _Probe("from another host", in_vpc, address)
-            for other in neighbour.allocation.vpc_addresses:
-                if other.version == address.version and other != address:
-                    yield _Probe("to another pod of the node", address, other)
+
+
+def _to_neighbour(pod: WiredPod, neighbour: WiredPod) -> Iterator[_Probe]:
+    for address in pod.allocation.vpc_addresses:
+        for other in neighbour.allocation.vpc_addresses:
+            if other.version == address.version and other != address:
+                yield _Probe("to another pod of the node", address, other)
+
+
+def _judge_all(paths: Paths, pod: WiredPod, probes: Iterator[_Probe]) -> Finding | Unjudged | None:
+    """The first finding, or else the first doubt."""
+    doubt = None
+    for probe in probes:
+        try:
+            result = _judge(paths, pod, probe)
+        except Unknown as unknown:
+            result = Unjudged(unknown.cause)
+        if isinstance(result, Finding):
+            return result
+        doubt = doubt or result
+    return doubt
 
 
 def _judge(paths: Paths, pod: WiredPod, probe: _Probe) -> Finding | Unjudged | None:

@@ -4,6 +4,7 @@ import os
 from functools import partial
 
 from ipamd.config import STATE_FOLDER
+from ipamd.diagnose.daemon import room_of
 from ipamd.diagnose.doctor.finding import EC2_GRACE, FIX, START, Finding, Results
 from ipamd.diagnose.node_snapshot import Damaged, NodeSnapshot, Unknown
 from ipamd.errors import Problem
@@ -33,8 +34,9 @@ def check_daemon(node: NodeSnapshot) -> Results:
     for waiter in report["waiting"]:
         if waiter["seconds"] > _LONG_WAIT_SECONDS and not pool["cooling"]:
             yield Finding(waiter["pod"], f"it is still waiting for an address{why}", remedy)
-    yield f"ipamd {report['version']} serves, with {pool['used']} of {pool['capacity']} in use"
-    if pool["used"] >= pool["capacity"]:
+    used, room = pool["used"], room_of(report)
+    yield f"ipamd {report['version']} serves, with {used} of {used + room} in use"
+    if not room:
         yield "the node is full, and refuses another pod"
 
 

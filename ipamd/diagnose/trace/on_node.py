@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from functools import cache
 from typing import Any
 
+from ipamd.datapath import conntrack
 from ipamd.datapath.netlink.kernel import LOCAL_TABLE, MAIN_TABLE
 from ipamd.diagnose import daemon
 from ipamd.diagnose.arguments import read_port
@@ -130,6 +131,8 @@ class _Tracer:
         used = {link for leg in legs for link in (leg.arrives_on, leg.leaves_by) if link}
         for link in sorted(used & set(self._node.kernel.links.values())):
             yield from map(doubt, self._on_link(link))
+        if (fill := conntrack.fill()) and fill.is_nearly_full:
+            yield doubt(f"conntrack has {fill.entries} of {fill.limit} entries, and may drop it")
         if table := self.paths.legs.firewall(self._source.version).filters_arp():
             yield doubt(f"the nftables table {table} filters ARP, which trace does not follow")
 

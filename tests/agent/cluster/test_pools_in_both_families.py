@@ -89,7 +89,8 @@ def test_a_namespaces_groups_govern_each_family(join, launch, admin, lab, subnet
         _, found = as_json(node, "trace", "pay", host_of(host, version))
         assert (found["pool"], found["eni"]) == ("pay", eni["NetworkInterfaceId"])
         assert (found["verdict"], found["source"]) == ("passes", str(address))
-    assert "UnauthorizedOperation" not in {call["error"] for call in node.calls()}
+    refused = {call["action"] for call in node.calls() if call["error"] == "UnauthorizedOperation"}
+    assert refused <= {"DescribeSecurityGroups"}  # trace tries it, and does without
 
 
 def test_an_idle_pool_gives_its_enis_back_and_a_pool_with_a_pod_keeps_its_own(join, admin, subnet):
