@@ -17,7 +17,7 @@ from ipamd.datapath.nat.rules import Change
 from ipamd.datapath.netlink import requests
 from ipamd.datapath.netlink.kernel import MAIN_TABLE, Route, Rule
 from ipamd.datapath.pods import ipvlan, naming
-from ipamd.datapath.policy import presence
+from ipamd.datapath.policy import eks_agent, presence
 from ipamd.datapath.routing import declared
 from ipamd.diagnose import daemon
 from ipamd.diagnose.doctor import plugin
@@ -26,6 +26,9 @@ from ipamd.errors import Problem, printable, some
 from ipamd.install import layout
 from ipamd.model import V4_EGRESS
 from ipamd.store import checkpoint, database
+
+# The time that aws-eks-nodeagent gets to attach its filters, before our policy rules go.
+_AGENT_SECONDS = 60.0
 
 
 class _Step(NamedTuple):
@@ -74,6 +77,11 @@ def remove_from_node(node: NodeSnapshot, force: bool, dry_run: bool) -> dict[str
         # A node that ran an earlier release may have the folder `botocore`.
         steps += _files(Path(spool.FOLDER), STATE_FOLDER / "botocore", *state)
         enis = [eni.id for eni in node.declared.enis if not eni.is_primary] if active else []
+        unfiltered = []
+        if replaced and node.settings.policy_dialect == "eks":
+            veths = eks_agent.wait_for_filters(0 if dry_run or force else _AGENT_SECONDS)
+            pods = {pod.allocation.veth: str(pod.allocation) for pod in node.sandboxes}
+            unfiltered = [pods.get(veth, veth) for veth in veths]
         if not dry_run:
             for step in steps:
                 step.remove()
@@ -88,6 +96,7 @@ def remove_from_node(node: NodeSnapshot, force: bool, dry_run: bool) -> dict[str
         "kept_for": list(map(str, other_networks)) if kept else [],
         "enis_left_attached": enis,
         "taken_over": replaced,
+        "unfiltered": unfiltered,
     }
 
 

@@ -2,7 +2,7 @@
 
 import json
 import re
-from ipaddress import IPv4Network, ip_network
+from ipaddress import IPv4Address, IPv4Network, IPv6Address, ip_address, ip_network
 from typing import Annotated, Any
 
 from pydantic import AfterValidator, BeforeValidator, Field
@@ -54,6 +54,10 @@ def _cidrs(value: Any) -> Any:
     networks = [ip_network(part, strict=False) for part in re.split(r"[\s,]+", value) if part]
     # One list may serve clusters of both families; IPv6 entries cannot match our traffic.
     return tuple(dict.fromkeys(network for network in networks if network.version == 4))
+
+
+def _addresses(value: Any) -> Any:
+    return tuple(ip_address(part) for part in re.split(r"[\s,]+", value) if part)
 
 
 def mark(value: Any) -> Any:
@@ -136,5 +140,6 @@ def _off(value: bool) -> bool:
 
 Lower = BeforeValidator(lambda value: str(value).lower())
 Cidrs = Annotated[tuple[IPv4Network, ...], BeforeValidator(_cidrs)]
+Addresses = Annotated[tuple[IPv4Address | IPv6Address, ...], BeforeValidator(_addresses)]
 Off = Annotated[bool, AfterValidator(_off)]
 CIDRS = "CIDRs separated by commas, such as 10.1.0.0/16,172.16.0.0/12"

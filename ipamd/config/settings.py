@@ -345,6 +345,36 @@ class Settings(BaseModel):
         "With IPAMD_NETWORK_POLICY: a pod is open until a policy selects it (standard), or closed "
         "until one allows its traffic (strict).",
     )
+    policy_dialect: Annotated[Literal["kubernetes", "eks"], kinds.Lower] = setting(
+        "IPAMD_POLICY_DIALECT",
+        "kubernetes",
+        "kubernetes or eks",
+        "[Whose verdicts](policy.md#the-two-dialects) a policy gets where the two differ.",
+    )
+    policy_audit: bool = switch(
+        "IPAMD_POLICY_AUDIT", False, "Log what policies would deny, and let it pass."
+    )
+    policy_log: Annotated[Literal["off", "denied", "all"], kinds.Lower] = setting(
+        "IPAMD_POLICY_LOG",
+        "denied",
+        "off, denied or all",
+        "Which connections go to the [flow log](policy-flows.md).",
+    )
+    policy_resolvers: kinds.Addresses = setting(
+        "IPAMD_POLICY_RESOLVERS",
+        (),
+        "IP addresses separated by commas, such as 169.254.20.10",
+        "Resolvers whose answers count for [domain names](policy-domains.md), beside the "
+        "Service `kube-dns`.",
+    )
+    policy_max_peers: int = setting(
+        "IPAMD_POLICY_MAX_PEERS",
+        160_000,
+        "a whole number from 10 to 10000000",
+        "The most pods, Services and Nodes that the daemon [holds for policies](policy.md#size).",
+        ge=10,
+        le=10_000_000,
+    )
     datapath: Annotated[Datapath, kinds.Lower] = setting(
         "IPAMD_DATAPATH", "veth", "veth or ipvlan", "How a new pod is [wired](datapaths.md)."
     )

@@ -12,6 +12,7 @@ from ipamd import __version__
 from ipamd.ctl import (
     cleanup,
     cluster,
+    flows,
     iam,
     max_pods,
     migration,
@@ -31,7 +32,8 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for _module in (node, trace, whois, migration, max_pods, plan, subnets, iam, cleanup, verify_ec2):
+_OF_A_NODE = (node, trace, flows, whois)
+for _module in (*_OF_A_NODE, migration, max_pods, plan, subnets, iam, cleanup, verify_ec2):
     app.add_typer(_module.app)
 app.add_typer(cluster.app, name="cluster")
 if find_spec("ipamd.lab"):  # the image has no lab

@@ -178,6 +178,11 @@ def _uninstall_lines(result: dict[str, Any]) -> Iterator[str]:
             "Another aws-cni has taken the node over, so its network configuration, "
             "checkpoint, pods and the rules that it uses stay."
         )
+    if unfiltered := result["unfiltered"]:
+        yield from wrapped(
+            f"aws-eks-nodeagent does not filter {', '.join(unfiltered)}. Without our rules, no "
+            "policy applies to these pods until it does, or until they are replaced."
+        )
     if enis := result["enis_left_attached"]:
         yield from wrapped(
             f"Still attached, with their addresses: {', '.join(enis)}. Those that ipamd made are "

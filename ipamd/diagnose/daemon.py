@@ -12,13 +12,12 @@ from pathlib import Path
 from typing import Any
 
 from cni import grpc
-from ipamd.errors import Problem, some
+from ipamd.errors import Problem
 
 Report = dict[str, Any]
 
 FOLDER = Path(grpc.SOCKET_PATH).parent
 SETTINGS = FOLDER / "settings.json"
-_POLICIES_NAMED = 5
 
 
 def report(socket: str = grpc.SOCKET_PATH, timeout: float = 5) -> Report:
@@ -47,9 +46,16 @@ def subnets_of(report: Report) -> list[dict[str, Any]]:
     return list(report.get("subnets") or [{key: node[f"subnet_{key}"] for key in keys}])
 
 
-def explain(source: str, destination: str, protocol: str, port: int) -> list[dict[str, Any]]:
-    """Asks how NetworkPolicy rules on a connection. Only the daemon knows the pods at both ends."""
+def explain(
+    source: str, destination: str, protocol: str, port: int, dialled: tuple[str, int] | None = None
+) -> list[dict[str, Any]]:
+    """Asks how policies rule on a connection. Only the daemon knows the pods at both ends.
+
+    `dialled` is the address and port of the Service that leads to the destination.
+    """
     question = {"source": source, "destination": destination, "protocol": protocol, "port": port}
+    if dialled:
+        question["dialled"] = dialled
     try:
         answer = _call(grpc.SOCKET_PATH, "Explain", grpc.encode(1, json.dumps(question).encode()))
     except OSError as error:
@@ -60,6 +66,20 @@ def explain(source: str, destination: str, protocol: str, port: int) -> list[dic
     if "cause" in answer:
         raise Problem(answer["cause"], answer["remedy"])
     return list(answer["rulings"])
+
+
+def flows(cursor: str = "") -> dict[str, Any]:
+    """The flows that the daemon has logged since the answer that had this cursor."""
+    try:
+        answer = _call(grpc.SOCKET_PATH, "Flows", grpc.encode(1, cursor.encode()))
+    except OSError as error:
+        raise Problem(
+            f"ipamd does not answer at {grpc.SOCKET_PATH} ({error.strerror or error})",
+            "run this as root, on the node or in its aws-node pod, while ipamd runs",
+        ) from None
+    if "cause" in answer:
+        raise Problem(answer["cause"], answer["remedy"])
+    return answer
 
 
 def free(address: str) -> dict[str, Any]:
@@ -79,15 +99,7 @@ def sentence(ruling: dict[str, Any]) -> str:
     """Puts one ruling from `explain` into words."""
     way = "egress from" if ruling["direction"] == "egress" else "ingress to"
     what = f"{way} {ruling['pod']}{'' if ruling['local'] else ' (on another node)'}"
-    policies = ruling["policies"]
-    names = some(policies, _POLICIES_NAMED)
-    if not ruling["isolated"]:
-        return f"{what} is open: no policy selects the pod"
-    if ruling["allowed"]:
-        return f"{what} is allowed by {names}"
-    if policies:
-        return f"{what} is denied: it is isolated by {names}, and no rule there allows this"
-    return f"{what} is denied: no policy allows it, and the mode is strict or the pod unknown"
+    return f"{what} {ruling['reason']}"
 
 
 def environment() -> dict[str, str]:

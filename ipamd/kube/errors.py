@@ -24,3 +24,11 @@ class Superseded(ApiError):
 
     def __init__(self) -> None:
         super().__init__("the credentials changed during a request", "it will be sent again")
+
+
+class TooMany(ApiError):
+    """The client gave a list up for its length. It waits `seconds` before the next one."""
+
+    def __init__(self, cause: str, remedy: str, seconds: float) -> None:
+        super().__init__(cause, remedy, 413)
+        self.seconds = seconds

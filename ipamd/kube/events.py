@@ -24,6 +24,7 @@ class Subject(NamedTuple):
     namespace: str
     name: str
     uid: str
+    apiVersion: str = "v1"  # named as in an Event
 
 
 @dataclass
@@ -107,7 +108,7 @@ class Recorder:
                     raise
         whole = update | {
             "metadata": {"name": series.name},
-            "involvedObject": {"apiVersion": "v1", **subject._asdict()},
+            "involvedObject": subject._asdict(),
             "type": "Warning",
             "reason": reason,
             "firstTimestamp": series.first,

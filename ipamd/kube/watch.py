@@ -1,6 +1,7 @@
 """A cache of the objects that match a selector, kept current by list and watch."""
 
 import asyncio
+import itertools
 import logging
 import random
 import re
@@ -12,10 +13,10 @@ from functools import partial
 from typing import Any, Generic, TypeVar
 
 from ipamd.errors import printable
-from ipamd.kube import listing, shapes
+from ipamd.kube import listing, shapes, streaming
 from ipamd.kube.backoff import Backoff
 from ipamd.kube.client import Client, Json, Resource, decode, refusal, unreadable
-from ipamd.kube.errors import ApiError
+from ipamd.kube.errors import ApiError, TooMany
 
 log = logging.getLogger(__name__)
 
@@ -25,6 +26,7 @@ Key = tuple[str, str]  # namespace and name
 _PAGE = 100
 _LARGE_PAGE = 250
 _GRACE_SECONDS = 30
+_AT_ONCE = 250  # objects of a list, between checks of its size and between turns of the event loop
 # A watch that lasts this long resets the backoff, even if it ends with an error.
 _STABLE_SECONDS = 5
 # Assume that a resumed watch gets its missed events, or a "too old" error, within this time.
@@ -43,8 +45,12 @@ class Watch(Generic[T]):
     Each watch request asks the server to end it after between `seconds` and twice that. The client
     has a timeout too, because a proxy can keep a connection open and forward nothing.
 
-    Set `paged` if there can be many objects. Each list is then up to date, and is read in pages.
-    Otherwise the server may answer from its cache, which is cheaper but can be stale and unpaged.
+    Set `paged` if there can be many objects. Each list is then up to date, and is streamed, or
+    else read in pages. Otherwise the server may answer from its cache, which is cheaper but can be
+    stale and unpaged.
+
+    `admit(count)` may raise TooMany. The cache then stays as it is until a later list is admitted.
+    If the resource is `optional` and the server lacks it, `run` returns.
 
     An object that cannot be read holds up no other. The cache gets `substitute(key, object, last
     value)` for it, and the objects are listed again, with a backoff, until it is readable.
@@ -62,6 +68,8 @@ class Watch(Generic[T]):
         labels: str = "",
         seconds: int = 240,
         paged: bool = False,
+        optional: bool = False,
+        admit: Callable[[int], None] = lambda _: None,
     ) -> None:
         self.objects: dict[Key, T] = {}
         self.synced = False  # a list has completed, but `objects` may be stale by now
@@ -80,6 +88,9 @@ class Watch(Generic[T]):
         self._selectors = {name: value for name, value in selectors.items() if value}
         self._seconds = seconds
         self._paged = paged
+        self._optional = optional
+        self._admit = admit
+        self._listed = 0  # objects of the list that is being read
         self._listeners: list[Callable[[T | None, T | None], None]] = []
         self._list_listeners: list[Callable[[], None]] = []
         self._update_listeners: list[Callable[[], None]] = []
@@ -87,6 +98,11 @@ class Watch(Generic[T]):
         self._version = "0"
         self._must_list = True
         self._backoff = Backoff()
+
+    @property
+    def size(self) -> int:
+        """How many objects it holds in memory."""
+        return max(len(self.objects), self._listed)
 
     def on_change(self, listener: Callable[[T | None, T | None], None]) -> None:
         """Calls `listener(old, new)` when a cached value changes. None means "not cached"."""
@@ -108,6 +124,10 @@ class Watch(Generic[T]):
                 await self._list_and_follow()
             except ApiError as error:
                 self._failed(error)
+                if error.status == 404 and self._optional:
+                    return
+            if isinstance(self.failure, TooMany):
+                await asyncio.sleep(self.failure.seconds * random.uniform(1, 2))
             await self._backoff.pause()
 
     async def _list_and_follow(self) -> None:
@@ -118,14 +138,14 @@ class Watch(Generic[T]):
                 if not await self._follow():
                     return
         finally:
-            self.live = False
+            self.live, self._listed = False, 0
 
     def _failed(self, error: ApiError) -> None:
         log.debug("the watch of %s ended: %s", self._resource, error.cause)
-        if error.status == 404:
+        self._must_list |= error.status == 404 or isinstance(error, TooMany)
+        if error.status == 404 and not self._optional:
             unknown = f"the API server has no {self._resource.path}"
             self._client.log_failure(unknown, ApiError(unknown, "install its definition", 404))
-            self._must_list = True
         # Our resource version is too old for the server, too new after a restore of etcd, or was
         # garbled on its way to us.
         if error.status == 410 or (self._version and _REFUSED_VERSION.search(error.cause)):
@@ -141,15 +161,7 @@ class Watch(Generic[T]):
             listener()
 
     async def _list(self) -> None:
-        size = _PAGE
-        if self._paged:
-            self._version, size = "", _LARGE_PAGE
-        # Any version except "" lets the server answer from its cache. However, a limit together
-        # with a version other than "0" makes it read the whole cluster's objects from etcd.
-        query: dict[str, object] = {"limit": size} if self._version in ("", "0") else {}
-        if self._version:
-            query |= {"resourceVersion": self._version, "resourceVersionMatch": "NotOlderThan"}
-        found: dict[Key, T | None] = {}
+        found: dict[Key, T] = {}
         faults: dict[Key, ApiError] = {}
         nameless = None
 
@@ -161,8 +173,49 @@ class Watch(Generic[T]):
                 nameless = self._report(f"one of the {self._resource}", fault)
                 return
             known, value = self.objects.get(key), self._read(key, item, faults)
-            found[key] = known if known == value else value  # reuse it, to save memory
+            if value is None:
+                left_out.update([key] if known else ())
+                return
+            found[key] = known if known is not None and known == value else value  # to save memory
+            self._listed = len(found)
+            if not self._listed % _AT_ONCE:
+                self._admit(self._listed)
 
+        left_out: set[Key] = set()  # cached objects that are listed, but no longer to be cached
+        version = None
+        if self._paged:
+            version = await streaming.read(self._client, self._resource, self._selectors, take)
+        if version is None:
+            for partial_result in (found, faults, left_out):
+                partial_result.clear()
+            nameless = None
+            version = await self._pages(take)
+        self._admit(len(found))
+        # A cached object that the list seems to lack may be the one without a name.
+        gone = left_out if nameless else [key for key in self.objects if key not in found]
+        self.unreadable, self.nameless = faults, nameless
+        changes = itertools.chain(((key, None) for key in gone), found.items())
+        for count, (key, value) in enumerate(changes, 1):
+            self._put(key, value)
+            if self._paged and not count % _AT_ONCE:
+                await asyncio.sleep(0)
+        self.synced, self.live, self.failure, self._listed = True, True, None, 0
+        log.debug("listed %d %s", len(found), self._resource)
+        for listener in self._list_listeners:
+            listener()
+        self._version, self._must_list = version, bool(faults or nameless)
+        self._notify()
+
+    async def _pages(self, take: Callable[[Json], None]) -> str:
+        """Returns the list's resource version."""
+        size = _PAGE
+        if self._paged:
+            self._version, size = "", _LARGE_PAGE
+        # Any version except "" lets the server answer from its cache. However, a limit together
+        # with a version other than "0" makes it read the whole cluster's objects from etcd.
+        query: dict[str, object] = {"limit": size} if self._version in ("", "0") else {}
+        if self._version:
+            query |= {"resourceVersion": self._version, "resourceVersionMatch": "NotOlderThan"}
         version, more = await self._page(query, take)
         while more:
             try:
@@ -172,17 +225,7 @@ class Watch(Generic[T]):
                     raise
                 self._failed(error)
                 await self._backoff.pause()
-        # A cached object that the list seems to lack may be the one without a name.
-        gone: dict[Key, T | None] = {} if nameless else dict.fromkeys(self.objects)
-        self.unreadable, self.nameless = faults, nameless
-        for key, value in (gone | found).items():
-            self._put(key, value)
-        self.synced, self.live, self.failure = True, True, None
-        log.debug("listed %d %s", len(found), self._resource)
-        for listener in self._list_listeners:
-            listener()
-        self._version, self._must_list = version, bool(faults or nameless)
-        self._notify()
+        return version
 
     async def _page(self, query: Json, take: Callable[[Json], None]) -> tuple[str, str]:
         """Returns the list's resource version, and the continue token if another page follows."""
@@ -252,7 +295,10 @@ class Watch(Generic[T]):
         if key is None:
             return
         self.unreadable.pop(key, None)
-        self._put(key, None if kind == "DELETED" else self._read(key, item, self.unreadable))
+        value = None if kind == "DELETED" else self._read(key, item, self.unreadable)
+        if value is not None and key not in self.objects:
+            self._admit(len(self.objects) + 1)
+        self._put(key, value)
         self._notify()
         if key in self.unreadable and not self._must_list:
             self._must_list = True

@@ -1,6 +1,6 @@
-"""Policies, pods and namespaces, reduced to the fields that decide a verdict.
+"""Policies, pods, Services and Nodes, reduced to the fields that decide a verdict.
 
-A node keeps one of these for every such object in the cluster, so addresses are packed bytes.
+A node may keep one of these for every pod in the cluster, so addresses are packed bytes.
 """
 
 from collections.abc import Mapping, Sequence
@@ -8,10 +8,15 @@ from dataclasses import dataclass, field
 from ipaddress import IPv4Network, IPv6Network
 from typing import Literal, NamedTuple
 
+from ipamd.policy import kinds
+
 Action = Literal["accept", "deny", "pass"]
 Direction = Literal["ingress", "egress"]
 Labels = Mapping[str, str]
+Network = IPv4Network | IPv6Network
+OwnerKind = Literal["pods", "services", "nodes"]
 Packed = bytes
+TierName = Literal["admin", "network-policy", "baseline", "default"]
 
 DIRECTIONS: tuple[Direction, ...] = ("egress", "ingress")
 PROTOCOLS = {"TCP": 6, "UDP": 17, "SCTP": 132}
@@ -57,8 +62,8 @@ class Peer(NamedTuple):
 
 
 class Block(NamedTuple):
-    cidr: IPv4Network | IPv6Network
-    exceptions: tuple[IPv4Network | IPv6Network, ...]
+    cidr: Network
+    exceptions: tuple[Network, ...] = ()
 
 
 class Port(NamedTuple):
@@ -76,6 +81,13 @@ class PolicyRule(NamedTuple):
     blocks: tuple[Block, ...]
     ports: tuple[Port, ...] | None  # None for every port of every protocol
     action: Action = "accept"
+    name: str = ""
+    nodes: tuple[Peer, ...] = ()  # a Node's namespace is ""
+    domains: tuple[str, ...] = ()  # in lower case, without a final dot
+    # The dialect sets the rest. "Dialled" is the destination before a Service translates it.
+    dialled_blocks: tuple[Block, ...] = ()
+    host_network: bool = False  # `peers` also select host-network pods
+    services: bool = False  # `peers` also select Services, by their selectors
 
 
 @dataclass(frozen=True, slots=True, weakref_slot=True)
@@ -88,12 +100,22 @@ class Policy:
     # None if the policy does not cover that direction.
     ingress: tuple[PolicyRule, ...] | None = field(hash=False)
     egress: tuple[PolicyRule, ...] | None = field(hash=False)
+    kind: kinds.Kind = field(default=kinds.NETWORK_POLICY, hash=False)
+    uid: str = field(default="", hash=False)
+    faults: tuple[str, ...] = field(default=(), hash=False)  # what cannot be enforced as written
+    # For the kinds that have no namespace:
+    namespaces: Selector = field(default=(), hash=False)
+    tier: TierName = field(default="network-policy", hash=False)
+    priority: int = field(default=0, hash=False)
 
     def rules(self, direction: Direction) -> tuple[PolicyRule, ...] | None:
         return self.ingress if direction == "ingress" else self.egress
 
     def __str__(self) -> str:
-        return f"{self.namespace}/{self.name}"
+        if self.kind == kinds.NETWORK_POLICY:
+            return f"{self.namespace}/{self.name}"
+        group = f".{self.kind.group}" if self.kind == kinds.EKS_CLUSTER else ""
+        return "/".join(filter(None, (self.kind.name + group, self.namespace, self.name)))
 
 
 class Tier(NamedTuple):
@@ -105,6 +127,7 @@ class Tier(NamedTuple):
 
     policies: Sequence[Policy]
     default: Literal["deny", "pass"]  # if no rule matches
+    name: TierName = "network-policy"
 
 
 class Workload(NamedTuple):
@@ -126,6 +149,34 @@ class Workload(NamedTuple):
     def numbers(self, port: Port) -> list[int]:
         """The numbers of a named port in this pod."""
         return [p.first for p in self.ports if (p.name, p.protocol) == (port.name, port.protocol)]
+
+
+class OfferedPort(NamedTuple):
+    protocol: int
+    number: int
+    target: int | str  # a Service's targetPort, or the name of a container's port
+
+    def fits(self, port: Port) -> bool:
+        if port.protocol != self.protocol:
+            return False
+        if isinstance(self.target, str):
+            return port.name == self.target or port == Port(self.protocol)
+        return not port.name and port.first <= self.target <= port.last
+
+
+class AddressOwner(NamedTuple):
+    """A host-network pod, a Service or a Node. Several of them can have the same address."""
+
+    kind: OwnerKind
+    namespace: str
+    name: str
+    labels: Labels  # for a Service, its selector
+    addresses: tuple[Packed, ...]
+    ports: tuple[OfferedPort, ...] = ()
+    is_resolver: bool = False  # the cluster's DNS Service
+
+    def is_selected(self, peers: Sequence[Peer], namespace: Namespace) -> bool:
+        return any(peer.covers(namespace) and selects(peer.pods, self.labels) for peer in peers)
 
 
 def family_of(address: Packed) -> int:

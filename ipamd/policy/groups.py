@@ -1,23 +1,37 @@
-"""Computes the members of nftables sets: pods by selector, named ports, and CIDRs."""
+"""Computes the members of nftables sets: pods, Services, Nodes, named ports and CIDRs."""
 
-import hashlib
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Literal
 
-from ipamd.policy.api import Block, Direction, Namespace, Packed, Peer, Port, Selector, selects
+from ipamd.policy.api import (
+    AddressOwner,
+    Block,
+    Direction,
+    Namespace,
+    OwnerKind,
+    Packed,
+    Peer,
+    Port,
+    Selector,
+    family_of,
+    selects,
+)
 from ipamd.policy.index import Endpoint
-from ipamd.policy.ruleset import PEER, Field, port_key, sets
-
-
-def content_name(prefix: str, content: object) -> str:
-    """The hash is long enough that nobody can write a policy whose name collides with another."""
-    return f"{prefix}-{hashlib.sha256(repr(content).encode()).hexdigest()[:32]}"
+from ipamd.policy.ruleset import (
+    PEER,
+    Field,
+    Set,
+    SetKind,
+    content_name,
+    port_key,
+    protocol_key,
+    sets,
+)
 
 
 class Group:
     """One nftables set for each address family."""
 
-    def __init__(self, name: str, *key: Field, kind: Literal["keys", "ranges"] = "keys") -> None:
+    def __init__(self, name: str, *key: Field, kind: SetKind = "keys") -> None:
         self.name = name
         self.sets = sets(name, *key, kind=kind)
 
@@ -81,6 +95,61 @@ class Blocks(Group):
         size = 4 if family == 4 else 16
         pieces = (p for b in self._blocks if b.cidr.version == family for p in _pieces(b))
         return [(a.to_bytes(size, "big"), z.to_bytes(size, "big")) for a, z in _merged(pieces)]
+
+
+class Domain(Group):
+    """Pairs of a pod and an address that DNS gave it. The compiler leaves these sets empty.
+
+    Each pattern has sets of its own, so that they outlast the edits of a policy.
+    """
+
+    def __init__(self, pattern: str) -> None:
+        super().__init__(content_name("domain", pattern), "source", "destination", kind="expiring")
+        self.pattern = pattern
+
+
+class OwnerGroup(Group):
+    """Its members come from host-network pods, Services or Nodes."""
+
+    def __init__(self, name: str, kind: OwnerKind, peers: tuple[Peer, ...], *key: Field) -> None:
+        super().__init__(name, *key)
+        self._kind = kind
+        self._peers = peers
+
+    def members(self, owner: AddressOwner, namespace: Namespace) -> list[tuple[Set, bytes]]:
+        if owner.kind != self._kind or not owner.is_selected(self._peers, namespace):
+            return []
+        endings = self._endings(owner)
+        return [(self.sets[family_of(a)], a + end) for a in owner.addresses for end in endings]
+
+    def _endings(self, owner: AddressOwner) -> list[bytes]:
+        """What follows an address in a key."""
+        return [b""]
+
+
+class OwnerAddresses(OwnerGroup):
+    def __init__(self, direction: Direction, kind: OwnerKind, peers: tuple[Peer, ...]) -> None:
+        super().__init__(
+            content_name("hosts", (direction, kind, peers)), kind, peers, PEER[direction]
+        )
+
+
+class OwnerPorts(OwnerGroup):
+    """The ports that lead to one of `ports`. None stands for all ports."""
+
+    def __init__(
+        self, kind: OwnerKind, peers: tuple[Peer, ...], ports: tuple[Port, ...] | None
+    ) -> None:
+        name = content_name(kind, (peers, ports, "ports"))
+        super().__init__(name, kind, peers, "destination", "protocol", "port")
+        self._ports = ports
+
+    def _endings(self, owner: AddressOwner) -> list[bytes]:
+        return [
+            protocol_key(offered.protocol) + port_key(offered.number)
+            for offered in owner.ports
+            if self._ports is None or any(map(offered.fits, self._ports))
+        ]
 
 
 def can_be_peer(endpoint: Endpoint, direction: Direction) -> bool:

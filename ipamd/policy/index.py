@@ -4,15 +4,25 @@ Addresses on this node come from its sandboxes. Other addresses come from pod st
 out of date: a pod that has gone and the new owner may both report the same address.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from ipamd.model import Pod, Sandbox
-from ipamd.policy.api import Direction, Labels, Namespace, Packed, Policy, Tier, Workload
-from ipamd.policy.network_policy import NetworkPolicies
+from ipamd.policy.api import (
+    AddressOwner,
+    Direction,
+    Labels,
+    Namespace,
+    OwnerKind,
+    Packed,
+    Policy,
+    Tier,
+    Workload,
+)
+from ipamd.policy.dialects import Dialect
+from ipamd.policy.tiers import Policies
 
-# Returns None if nothing in its tier applies to the pod.
-TierSource = Callable[[Workload, Namespace, Direction], Tier | None]
+OwnerKey = tuple[OwnerKind, str]  # with the name
 
 _NO_POD = Pod("", "")
 
@@ -33,34 +43,58 @@ class Endpoint(NamedTuple):
 
 
 class ClusterIndex:
-    def __init__(self, strict: bool = False) -> None:
+    def __init__(self, strict: bool = False, dialect: Dialect = Dialect()) -> None:  # noqa: B008
         self.endpoints: dict[Packed, Endpoint] = {}
         self.by_namespace: dict[str, set[Packed]] = {}
-        # For the compiler's next run: the previous endpoint of each changed address, and the
-        # namespaces whose policies changed.
+        self.owners: dict[str, dict[OwnerKey, AddressOwner]] = {}  # by namespace
+        # For the compiler's next run: the previous endpoint of each changed address, the previous
+        # state of each changed owner, and the namespaces whose policies changed.
         self.before: dict[Packed, Endpoint | None] = {}
+        self.owners_before: dict[tuple[str, OwnerKey], tuple[AddressOwner | None, Namespace]] = {}
         self.namespaces_to_compile: set[str] = set()
-        self._network_policies = NetworkPolicies()
-        # In the order of their tiers. When a source changes, add to `namespaces_to_compile`.
-        self.sources: list[TierSource] = [self._network_policies.tier]
-        self._strict = strict
-        self._namespaces: dict[str, Namespace] = {}
+        self.policies = Policies(strict, dialect)
+        self.namespaces: dict[str, Namespace] = {}
         self._claims: dict[Packed, tuple[Workload, ...]] = {}
         self._local_pods: dict[Pod, Workload] = {}
         self._sandboxes: dict[Sandbox, tuple[LocalSandbox, Workload]] = {}
         self._sandbox_at: dict[Packed, Sandbox] = {}
 
+    @property
+    def has_changed(self) -> bool:
+        return bool(self.before or self.owners_before or self.namespaces_to_compile)
+
     def put_policy(self, old: Policy | None, new: Policy | None) -> None:
-        self._network_policies.put(old, new)
-        self.namespaces_to_compile.update(policy.namespace for policy in (old, new) if policy)
+        self.policies.put(old, new)
+        for policy in filter(None, (old, new)):
+            if policy.kind.namespaced:
+                self.namespaces_to_compile.add(policy.namespace)
+            else:
+                self._compile_all()
+
+    def put_dialect(self, dialect: Dialect) -> None:
+        if dialect != self.policies.dialect:
+            self.policies.translate_to(dialect)
+            self._compile_all()
 
     def put_namespace(self, name: str, labels: Labels | None) -> None:
+        for key in self.owners.get(name, ()):
+            self._remember_owner(name, key)
         if labels is None:
-            self._namespaces.pop(name, None)
+            self.namespaces.pop(name, None)
         else:
-            self._namespaces[name] = Namespace(name, labels)
+            self.namespaces[name] = Namespace(name, labels)
         for address in list(self.by_namespace.get(name, ())):
             self._refresh(address)
+
+    def put_owner(self, old: AddressOwner | None, new: AddressOwner | None) -> None:
+        if old:
+            self._remember_owner(old.namespace, (old.kind, old.name))
+            del self.owners[old.namespace][old.kind, old.name]
+            if not self.owners[old.namespace]:
+                del self.owners[old.namespace]
+        if new:
+            self._remember_owner(new.namespace, (new.kind, new.name))
+            self.owners.setdefault(new.namespace, {})[new.kind, new.name] = new
 
     def put_pod(self, old: Workload | None, new: Workload | None) -> None:
         if old and old.local:
@@ -100,8 +134,26 @@ class ClusterIndex:
             return found
         return None
 
-    def knows_namespace(self, name: str) -> bool:
-        return name in self._namespaces
+    def running_pods(self) -> list[Workload]:
+        """Those that have a sandbox on this node."""
+        return [pod for _, pod in self._sandboxes.values()]
+
+    def scheduled_pods(self) -> list[Workload]:
+        """Those that the API server has for this node."""
+        return list(self._local_pods.values())
+
+    def pod_behind(self, veth: str) -> Pod | None:
+        return next(
+            (local.pod for local, _ in self._sandboxes.values() if veth in local.veths), None
+        )
+
+    def addresses_of_pod_at(self, address: Packed) -> list[Packed]:
+        """Of all interfaces of a local pod."""
+        if (own := self._sandbox_at.get(address)) is None:
+            return []
+        return [
+            at for at, each in self._sandbox_at.items() if each.container_id == own.container_id
+        ]
 
     def local_addresses_in(self, namespaces: set[str]) -> Iterator[Packed]:
         for local, pod in self._sandboxes.values() if namespaces else ():
@@ -109,9 +161,14 @@ class ClusterIndex:
                 yield from local.addresses
 
     def tiers(self, endpoint: Endpoint, direction: Direction) -> list[Tier]:
-        """The pod's tiers, in order. In strict mode, a last one denies all that reaches it."""
-        found = (source(endpoint.pod, endpoint.namespace, direction) for source in self.sources)
-        return [*filter(None, found), *([Tier((), "deny")] if self._strict else [])]
+        return self.policies.tiers(endpoint.pod, endpoint.namespace, direction)
+
+    def _compile_all(self) -> None:
+        self.namespaces_to_compile.update(pod.namespace for pod in self.running_pods())
+
+    def _remember_owner(self, namespace: str, key: OwnerKey) -> None:
+        owner = self.owners.get(namespace, {}).get(key)
+        self.owners_before.setdefault((namespace, key), (owner, self.namespace(namespace)))
 
     def _pod_of(self, local: LocalSandbox) -> Workload:
         name = local.pod or _NO_POD
@@ -151,7 +208,7 @@ class ClusterIndex:
         return None
 
     def namespace(self, name: str) -> Namespace:
-        return self._namespaces.get(name) or Namespace(name, None)
+        return self.namespaces.get(name) or Namespace(name, None)
 
 
 def _is_sandbox_of(local: LocalSandbox, known: Workload, pod: Workload) -> bool:

@@ -98,6 +98,10 @@ class Rollback:
                 unfinished[node] = done
             elif done["kept"]:
                 result["kept"][node] = done["kept"]
+            if isinstance(done, dict) and (pods := done.get("unfiltered")):
+                self._tell(
+                    f"on {node}, aws-eks-nodeagent does not filter {some(pods)}; replace them"
+                )
             self._clear_node(node)
         if not (self._chosen or unfinished):
             result["last_step"] = self._helm_command()

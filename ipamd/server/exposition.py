@@ -20,6 +20,14 @@ from ipamd.pool.steps import Step, label
 
 # prometheus-client adds _total to every counter's name. Of amazon-vpc-cni-k8s's, only one has it.
 _TOTAL = re.compile(rb"^((?:# HELP |# TYPE )?awscni_(?!connmark_)\w+)_total\b", re.MULTILINE)
+# Name, help, label, the start of the kernel's counters' names, and whether it counts bytes.
+_POLICY_COUNTERS = (
+    ("ipamd_policy_drops", "Packets that NetworkPolicy dropped", "reason", "", False),
+    ("ipamd_policy_audited", "Packets that only the audit let pass", "reason", "audited-", False),
+    # These are aws-eks-nodeagent's.
+    ("network_policy_drop_count", "Packets that policies dropped", "direction", "", False),
+    ("network_policy_drop_bytes", "Bytes that policies dropped", "direction", "", True),
+)
 
 
 class _Gauges(Collector):
@@ -71,12 +79,16 @@ class _Gauges(Collector):
     def _policy(self) -> Iterable[Metric]:
         if not (policy := self._agent.policy):
             return
-        drops = CounterMetricFamily(
-            "ipamd_policy_drops", "Packets that NetworkPolicy dropped", labels=["reason"]
-        )
-        for reason, packets in policy.drops().items():
-            drops.add_metric([reason], packets)
-        yield drops
+        counted = policy.counters()
+        for name, text, key, prefix, in_bytes in _POLICY_COUNTERS:
+            family = CounterMetricFamily(name, text, labels=[key])
+            for reason in ("ingress", "egress", *["forged"] * (key == "reason")):
+                if count := counted.get(prefix + reason):
+                    family.add_metric([reason], count.size if in_bytes else count.packets)
+            yield family
+        peers, learnt = policy.sizes()
+        yield GaugeMetricFamily("ipamd_policy_peers", "Pods, Services and Nodes held", peers)
+        yield GaugeMetricFamily("ipamd_policy_dns_addresses", "Addresses learnt from DNS", learnt)
         isolated = GaugeMetricFamily(
             "ipamd_policy_isolated_pods", "Pods that are isolated", labels=["direction"]
         )

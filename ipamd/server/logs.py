@@ -21,6 +21,8 @@ def _time(record: logging.LogRecord) -> str:
 
 class _Text(logging.Formatter):
     def format(self, record: logging.LogRecord) -> str:
+        if getattr(record, "always_json", False):
+            return _Json().format(record)
         message = record.getMessage()
         if not message.isprintable():  # text from outside must not forge a line or drive a terminal
             message = message.encode("unicode_escape").decode()

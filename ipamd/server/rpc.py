@@ -117,10 +117,24 @@ class Rpc(ipamd_pb2_grpc.IpamdServicer):
         policy = self._agent.policy
         try:
             question = json.loads(request.json)
-            answer = policy.explain(**question) if policy else {"rulings": []}
+            answer = await policy.explain(**question) if policy else {"rulings": []}
         except (ValueError, TypeError, KeyError) as error:
             await context.abort(grpc.StatusCode.INVALID_ARGUMENT, f"not a connection: {error!r}")
         return ipamd_pb2.ExplainReply(json=json.dumps(answer).encode())
+
+    async def Flows(self, request: ipamd_pb2.FlowsRequest, context: Any) -> ipamd_pb2.FlowsReply:
+        policy = self._agent.policy
+        answer: object
+        if policy and policy.flows:
+            flows, cursor = await policy.flows.since(request.cursor)
+            answer = {"flows": flows, "cursor": cursor, "logged": self._agent.settings.policy_log}
+        elif not policy:
+            answer = as_json(Problem("IPAMD_NETWORK_POLICY is off", "turn it on to see flows"))
+        elif self._agent.settings.policy_log == "off":
+            answer = as_json(Problem("IPAMD_POLICY_LOG is off", "set it to denied or all"))
+        else:
+            answer = as_json(Problem("this node has no flow log", "ipamd's log says why"))
+        return ipamd_pb2.FlowsReply(json=json.dumps(answer).encode())
 
     async def Free(self, request: ipamd_pb2.FreeRequest, context: Any) -> ipamd_pb2.FreeReply:
         try:

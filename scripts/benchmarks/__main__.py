@@ -9,7 +9,18 @@ from ipamd.ctl.output import print_json, print_table
 from ipamd.errors import Problem
 from scripts.benchmarks.figures import Figure, Options
 
-NAMES = ("add", "burst", "idle", "repair", "busy", "policy", "datapath", "fleet", "chaos")
+NAMES = (
+    "add",
+    "burst",
+    "idle",
+    "repair",
+    "busy",
+    "policy",
+    "policy_scale",
+    "datapath",
+    "fleet",
+    "chaos",
+)
 _VERDICTS = {None: "", True: "met", False: "MISSED"}
 
 

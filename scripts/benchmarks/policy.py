@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from ipamd.lab.client import PEER_ADDRESS, Lab, LabSpec
+from ipamd.policy.kinds import CLUSTER
 from scripts.benchmarks import nodes, policy_cluster, policy_traffic
 from scripts.benchmarks.figures import Figure, Options, median, percentile, progress
 from scripts.benchmarks.policy_cluster import PODS_PER_NAMESPACE, TEAMS, PodId, relabel
@@ -22,6 +23,7 @@ from scripts.benchmarks.policy_traffic import End, Probe
 _apiserver = importlib.import_module("tests.kube.apiserver")
 _member = importlib.import_module("tests.kube.member")
 _nodes = importlib.import_module("tests.nodes")
+_tenancy = importlib.import_module("tests.kube.tenancy")
 
 _ON = {"IPAMD_NETWORK_POLICY": "true"}
 # The server admits the front pods of team 1. The client is one, on the host in the peered VPC.
@@ -59,6 +61,10 @@ def run(options: Options) -> list[Figure]:
         off = _Node(lab, api, {}, [pod._replace(number=pod.number + 50) for pod in pods])
         progress(f"making {namespaces * PODS_PER_NAMESPACE} pods and their policies")
         _populate(api, namespaces, {p: node.member.name for node in (on, off) for p in node.pods})
+        space = _tenancy.Tenancy(on.member)
+        space.define(CLUSTER)
+        for name, spec in policy_cluster.cluster_policies():
+            space.write(CLUSTER, name, **spec)
         progress(f"starting {local} pods on each of two nodes")
         for node in (on, off):
             stack.callback(node.member.relay.close)

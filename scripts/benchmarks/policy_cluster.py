@@ -93,6 +93,30 @@ def pod(pod_id: PodId, node: str, address: IPv4Address | None) -> Iterator[Reque
         yield Request("PATCH", f"{pod_id.path}/status", {"status": status})
 
 
+def cluster_policies() -> Iterator[tuple[str, Json]]:
+    """Names and specs. Each selects every pod, and none decides the benchmark's own traffic."""
+    everyone: Json = {"namespaces": {}}
+
+    def on(port: int) -> Json:
+        return {"protocols": [{"tcp": {"destinationPort": {"number": port}}}]}
+
+    for priority, tier in enumerate(["Admin"] * 4 + ["Baseline"] * 2):
+        team = {"namespaces": {"matchLabels": {"team": f"team-{priority}"}}}
+        data = {"pods": {"podSelector": {"matchLabels": {"tier": "data"}}}}
+        ingress = [
+            {"action": "Deny", "from": [data]} | on(22),
+            {"action": "Accept", "from": [team]} | on(9100),
+            {"action": "Pass", "from": [team]} | on(TCP_PORT),
+        ]
+        egress = [
+            {"action": "Deny", "to": [{"networks": [f"192.0.2.{priority}/32"]}]},
+            {"action": "Accept", "to": [{"domainNames": [f"*.s{priority}.example"]}]} | on(443),
+            {"action": "Accept", "to": [{"nodes": {}}]} | on(10250),
+        ]
+        spec = {"tier": tier, "priority": priority, "subject": everyone}
+        yield f"{tier.lower()}-{priority}", spec | {"ingress": ingress, "egress": egress}
+
+
 def send_all(api: Any, sequences: Iterable[Iterable[Request]]) -> None:
     """Each sequence in its own order, and several at once."""
 

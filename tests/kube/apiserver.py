@@ -122,9 +122,8 @@ class ApiServer:
     def grant(self, name, rights):
         """To the user and the service account of that name. `rights` holds verbs by resource."""
         metadata = {"metadata": {"name": name}}
-        groups = ["", "crd.k8s.amazonaws.com", "networking.k8s.io"]
         rules = [
-            {"apiGroups": groups, "resources": [resource], "verbs": verbs}
+            {"apiGroups": ["*"], "resources": [resource], "verbs": verbs}
             for resource, verbs in rights.items()
         ]
         binding = {

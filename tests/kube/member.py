@@ -3,6 +3,7 @@
 import json
 import secrets
 
+from ipamd.policy import kinds
 from tests.kube.apiserver import PORT
 from tests.kube.relay import Relay
 from tests.nodes import eventually
@@ -15,8 +16,10 @@ def rights(settings):
     pools = "IPAMD_NAMESPACE_POOLS" in settings
     configs = pools or "AWS_VPC_K8S_CNI_CUSTOM_NETWORK_CFG" in settings
     policy = "IPAMD_NETWORK_POLICY" in settings
+    watched = ["services", "servicecidrs", "customresourcedefinitions"]
+    watched += [kind.plural for kind in (kinds.NETWORK_POLICY, *kinds.CUSTOM)]
     return {
-        **({"networkpolicies": ["list", "watch"]} if policy else {}),
+        **{plural: ["list", "watch"] for plural in watched if policy},
         **({"namespaces": ["list", "watch"]} if pools or policy else {}),
         **({"eniconfigs": ["list", "watch"]} if configs else {}),
         "pods": ["list", "watch"] + ["patch"] * ("ANNOTATE_POD_IP" in settings),

@@ -10,11 +10,14 @@ import pytest
 from ipamd import config, metrics
 from ipamd.agent.cluster.policy import Enforcer
 from ipamd.datapath.netlink.nft_monitor import TableMonitor
-from ipamd.kube import eniconfigs, listing, node, pods, policies, version
+from ipamd.kube import eniconfigs, listing, node, peers, pods, policies, version
 from ipamd.kube.errors import ApiError
+from ipamd.kube.events import Recorder
 from ipamd.model import Pod, Sandbox
+from ipamd.policy import kinds
 from ipamd.policy.compiler import Compiler
 from ipamd.policy.index import ClusterIndex, LocalSandbox
+from ipamd.policy.needs import Scope
 from tests.kube.in_process import fail_once, listed, running, until
 from tests.policy.table import Table
 
@@ -34,6 +37,25 @@ POLICY = {
         "policyTypes": ["Ingress"],
         "ingress": [{"from": PEERS, "ports": [{"protocol": "TCP", "port": 80, "endPort": 81}]}],
     },
+}
+CLUSTER_POLICY = {
+    "metadata": {"name": "a", "uid": "u"},
+    "spec": {
+        "tier": "Admin",
+        "priority": 1,
+        "subject": {"pods": {"podSelector": {"matchLabels": {"app": "a"}}}},
+        "egress": [
+            {
+                "action": "Accept",
+                "to": [{"networks": ["10.1.0.0/16"]}, {"domainNames": ["a.org"]}, {"nodes": {}}],
+                "protocols": [{"tcp": {"destinationPort": {"range": {"start": 1, "end": 2}}}}],
+            }
+        ],
+    },
+}
+SERVICE = {
+    "metadata": METADATA,
+    "spec": {"clusterIPs": ["172.20.0.9"], "ports": [{"port": 80, "targetPort": "web"}]},
 }
 POD = {
     "metadata": METADATA,
@@ -102,8 +124,10 @@ def errors():
     ("make", "sample"),
     [
         (policies.watch, POLICY),
-        (lambda client: policies.watch_pods(client, "n", annotated=True), POD),
-        (policies.watch_namespaces, CONFIG),
+        (lambda client: policies.watch(client, kinds.CLUSTER), CLUSTER_POLICY),
+        (lambda client: peers.watch_local_pods(client, "n"), POD),
+        (lambda client: peers.watch_scope(client, Scope("services"), peers.service, bool), SERVICE),
+        (peers.watch_namespaces, CONFIG),
         (lambda client: pods.watch(client, "n"), POD),
         (lambda client: node.watch(client, "n"), NODE),
         (eniconfigs.watch, CONFIG),
@@ -134,7 +158,7 @@ def enforced(policy, pod):
 
 
 def test_an_unreadable_policy_allows_nothing_to_the_pods_that_it_might_select(cluster):
-    [pod] = read(cluster, policies.watch_pods(cluster.client(), "n", False), POD).objects.values()
+    [pod] = read(cluster, peers.watch_local_pods(cluster.client(), "n"), POD).objects.values()
     watch = read(cluster, policies.watch(cluster.client()), POLICY, *each_spoilt(POLICY))
     friend = ip_address("10.1.0.1"), ADDRESS, "TCP", 80
     tables = {key: enforced(policy, pod) for key, policy in watch.objects.items()}
@@ -161,7 +185,8 @@ def test_no_pod_starts_while_a_policy_has_no_readable_name(cluster):
 
     async def scenario():
         settings = config.load({"IPAMD_NETWORK_POLICY": "true"})
-        enforcer = Enforcer(settings, cluster.client(), TableMonitor())
+        client = cluster.client()
+        enforcer = Enforcer(settings, client, TableMonitor(), Recorder(client, "n"))
         watches = [
             asyncio.create_task(job()) for n, job in enforcer.tasks().items() if "watch" in n
         ]

@@ -11,6 +11,7 @@ from ipamd import config, install
 from ipamd.kube import OLDEST
 from ipamd.lab.kubernetes import programs
 from ipamd.lab.kubernetes.cluster import CHART
+from ipamd.policy import kinds
 
 
 def helm_template(*options, values=""):
@@ -81,9 +82,12 @@ def test_one_value_turns_network_policy_on_and_grants_what_it_needs(value):
     rendered = render("--set", f"{value}=true")
     assert {"name": "IPAMD_NETWORK_POLICY", "value": "true"} in container(rendered)["env"]
     assert {"name": "ANNOTATE_POD_IP", "value": "true"} in container(rendered)["env"]
-    watching = {
-        f"{verb} {kind}" for verb in ("list", "watch") for kind in ("namespaces", "networkpolicies")
-    }
+    plurals = ["namespaces", "services", "servicecidrs", "customresourcedefinitions"]
+    plurals += [kind.plural for kind in (kinds.NETWORK_POLICY, *kinds.CUSTOM)]
+    watching = {f"{verb} {kind}" for verb in ("list", "watch") for kind in plurals}
+    [names] = filter(None, (rule.get("resourceNames") for rule in rendered["ClusterRole"]["rules"]))
+    assert names == [f"{kind.plural}.{kind.group}" for kind in kinds.CUSTOM]
+    assert "IPAMD_POLICY_DIALECT" not in str(container(rendered)["env"])
     assert rights(rendered) - rights(render()) == watching | {"patch pods"}
     unannotated = render("--set", f"{value}=true", "--set", "env.ANNOTATE_POD_IP=false")
     assert rights(unannotated) - rights(render()) == watching

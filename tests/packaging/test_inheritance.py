@@ -127,3 +127,21 @@ def test_network_policy_ends_only_when_the_values_say_so(over):
     assert over(agent("true"), dropNetworkPolicy=True)
     assert over(agent("true"), networkPolicy=True)
     assert over(agent("false"))
+
+
+@pytest.mark.parametrize("inherits", [True, False])
+def test_replacing_the_policy_agent_chooses_its_dialect_and_its_log_for_good(over, inherits):
+    def chosen(found, **values):
+        rendered = over(found, networkPolicy=True, inheritEnv=inherits, **values)
+        env = {each["name"]: each.get("value") for each in container(rendered)["env"]}
+        return env.get("IPAMD_POLICY_DIALECT"), env.get("IPAMD_POLICY_LOG")
+
+    def agent(*flags):
+        return old(others=[{"name": "aws-eks-nodeagent", "args": list(flags)}])
+
+    logging = "--enable-network-policy=true", "--enable-policy-event-logs=true"
+    assert chosen(agent("--enable-network-policy=false")) == (None, None)
+    assert chosen(agent(*logging, "--log-level=info")) == ("eks", "denied")
+    ours = over(agent(*logging), networkPolicy=True, inheritEnv=inherits)["DaemonSet"]
+    assert chosen(ours) == ("eks", "all")
+    assert chosen(ours, env={"IPAMD_POLICY_DIALECT": "kubernetes"}) == ("kubernetes", "all")

@@ -142,11 +142,11 @@ def test_each_blocker_is_named_with_its_remedy_and_no_secret_is_shown(machine, a
         kubeletVersion="v1.25.1",
     )
     add_pod(add, "db", "old", **{"vpc.amazonaws.com/pod-eni": "[]"})
-    group, plural = "networking.k8s.aws", "clusternetworkpolicies"
-    names = {"kind": "ClusterNetworkPolicy", "plural": plural}
-    add(
-        DEFINITIONS, f"{plural}.{group}", spec=DEFINITION["spec"] | {"group": group, "names": names}
-    )
+    group, plural = "policy.networking.k8s.io", "adminnetworkpolicies"
+    names = {"kind": "AdminNetworkPolicy", "plural": plural}
+    approval = {"annotations": {"api-approved.kubernetes.io": "unapproved, for a test"}}
+    spec = DEFINITION["spec"] | {"group": group, "names": names}
+    add(DEFINITIONS, f"{plural}.{group}", approval, spec=spec)
     eventually(lambda: machine.api.ask("GET", f"/apis/{group}/v1alpha1/{plural}")[0] == 200)
     add(
         f"/apis/{group}/v1alpha1/{plural}",
@@ -165,11 +165,14 @@ def test_each_blocker_is_named_with_its_remedy_and_no_secret_is_shown(machine, a
         "kubelets are older than 1.26: old",
         "Docker .* old .*containerd",
         "branch ENIs: default/db",
-        "ClusterNetworkPolicy, and the cluster has deny",
     )
     warnings = " ".join(found(result, "warning"))
     for words in ("mean ENABLE_PREFIX_DELEGATION", "kops manages", "OnDelete", "old (4.14.1)"):
         assert words in warnings
+    assert (
+        "AdminNetworkPolicy of policy.networking.k8s.io, and routed-eni will enforce deny"
+        in warnings
+    )
     assert "hunter2" not in json.dumps(result) + machine.values()
 
 
@@ -187,6 +190,7 @@ def test_the_values_keep_the_pod_as_it_is(machine, add, admin):
     sources = [{"configMapRef": {"name": "cni", "optional": True}}]
     theirs = upstream.daemonset("helm", env, envFrom=sources, enforces_policy=True)
     pod = theirs["spec"]["template"]["spec"]
+    pod["containers"][1]["args"].append("--enable-policy-event-logs=true")
     pod["volumes"][0]["hostPath"]["path"] = "/data/cni"
     pod["volumes"] += [
         {"name": "c", "configMap": {"name": "aws-node"}},
@@ -209,6 +213,7 @@ def test_the_values_keep_the_pod_as_it_is(machine, add, admin):
     assert {name: settings[name] for name in env} == env
     assert list(settings).index("Z") < list(settings).index("A")
     assert settings["IPAMD_NETWORK_POLICY"] == "true"
+    assert (settings["IPAMD_POLICY_DIALECT"], settings["IPAMD_POLICY_LOG"]) == ("eks", "all")
     assert settings["HOST_CNI_BIN_PATH"] == "/host/data/cni"
     assert json.loads(settings["IPAMD_CHAINED_PLUGINS"]) == [{"type": "sbr"}]
     assert {"name": "t", "mountPath": "/token"} in ours["volumeMounts"]

@@ -207,7 +207,14 @@ def test_a_network_configuration_becomes_settings(encode):
     [({}, True), ({"nodeAgent": {"enabled": False}}, False), ({"dropNetworkPolicy": True}, False)],
 )
 def test_policies_are_enforced_where_their_agent_would(values, enforces):
-    assert settings(with_values(enableNetworkPolicy="true", **values)).network_policy == enforces
+    found = settings(with_values(enableNetworkPolicy="true", **values))
+    assert (found.network_policy, found.policy_dialect == "eks") == (enforces, enforces)
+
+
+@pytest.mark.parametrize(("level", "logged"), [("debug", "all"), ("info", "denied")])
+def test_their_agents_log_flag_chooses_the_flows_that_are_logged(level, logged):
+    agent = {"enablePolicyEventLogs": "true", "logLevel": level}
+    assert settings(with_values(enableNetworkPolicy="true", nodeAgent=agent)).policy_log == logged
 
 
 def test_each_subnet_gets_an_eniconfig():

@@ -8,6 +8,7 @@ from ipaddress import ip_address, ip_network
 
 from ipamd.model import Pod, Sandbox
 from ipamd.policy import reading
+from ipamd.policy.dialects import Dialect
 from ipamd.policy.index import ClusterIndex, LocalSandbox
 
 NODE = "here"
@@ -18,8 +19,8 @@ OUTSIDE = [("10.0.2.0", "2001:db8:2::"), ("223.255.255.255", "3fff:ffff::ffff")]
 PORTS = (80, 81, 82, 443, 65535)
 PROTOCOLS = ("TCP", "UDP", "SCTP")
 
-_NAMESPACES = ("x", "y", "z")
-_CIDRS = [
+NAMESPACES = ("x", "y", "z")
+CIDRS = [
     *("0.0.0.0/0", "10.0.0.0/16", "10.0.0.0/23", "10.0.0.0/24", "10.0.1.0/24", "10.0.0.2/31"),
     *("10.0.1.1/32", "10.0.2.0/32", "128.0.0.0/1", "::/0", "2001:db8::/32", "2001:db8::/47"),
     *("2001:db8:1::/48", "2001:db8::2/127", "2001:db8:1::3/128"),
@@ -27,14 +28,18 @@ _CIDRS = [
 
 
 class RandomCluster:
-    def __init__(self, random):
+    """It has NetworkPolicies only, in the default dialect."""
+
+    def __init__(self, random, dialect=Dialect()):  # noqa: B008
         self._random = random
         self._serial = 0
         self._reduced = {}
         self.strict = random.random() < 0.15
-        self.index = ClusterIndex(self.strict)
+        self.eks, self.service_ranges = dialect.eks, dialect.service_ranges
+        self.index = ClusterIndex(self.strict, dialect)
         self.namespaces, self.pods, self.policies = {}, {}, {}
-        for name in _NAMESPACES:
+        self.cluster_policies, self.services, self.nodes = {}, {}, {}
+        for name in NAMESPACES:
             self._label_namespace(name)
         for slot in range(len(SLOTS)):
             self._replace_pod(slot)
@@ -46,7 +51,7 @@ class RandomCluster:
         slot = random.randrange(len(SLOTS))
         for step in random.choices(
             [
-                lambda: self._label_namespace(random.choice(_NAMESPACES)),
+                lambda: self._label_namespace(random.choice(NAMESPACES)),
                 lambda: self._replace_pod(slot),
                 lambda: self._label_pod(slot),
                 lambda: self._remove_pod(slot),
@@ -79,7 +84,7 @@ class RandomCluster:
         random, local = self._random, slot in LOCAL_SLOTS
         self._remove_pod(slot)
         self._serial += 1
-        namespace, uid = random.choice(_NAMESPACES[: 2 if local else 3]), f"u{self._serial}"
+        namespace, uid = random.choice(NAMESPACES[: 2 if local else 3]), f"u{self._serial}"
         ports = [
             {"name": name, "containerPort": random.choice(PORTS[:3]), "protocol": protocol}
             for name in random.sample(["web", "dns"], random.randint(0, 2))
@@ -111,15 +116,17 @@ class RandomCluster:
             if slot in LOCAL_SLOTS and self._random.random() < 0.5:
                 shown["status"] = {"phase": "Pending"}  # the kubelet has yet to report it
             self._tell(self.index.put_pod, slot, reading.workload(shown, NODE))
+            self._tell(self.index.put_owner, ("host", slot), reading.host_network_pod(shown))
 
     def _remove_pod(self, slot):
         if self.pods.pop(slot, None):
             self._tell(self.index.put_pod, slot, None)
+            self._tell(self.index.put_owner, ("host", slot), None)
             self.index.put_sandbox(Sandbox(str(slot), "eth0"), None)
 
     def _write_policy(self):
         random = self._random
-        key = random.choice(_NAMESPACES[:2]), random.choice("abcd")
+        key = random.choice(NAMESPACES[:2]), random.choice("abcd")
         spec = {"podSelector": self._selector() if random.random() < 0.6 else {}}
         for direction, side in (("ingress", "from"), ("egress", "to")):
             if random.random() < 0.7:
@@ -162,13 +169,13 @@ class RandomCluster:
             rule["ports"] = [self._port() for _ in range(random.randint(0, 3))]
         return rule
 
-    def _peer(self):
+    def _peer(self, cidrs=CIDRS):
         random = self._random
         kinds = random.choice(["pod", "namespace", "pod namespace", ""]).split()
         if kinds:
             return {f"{kind}Selector": self._selector() for kind in kinds}
-        cidr = ip_network(random.choice(_CIDRS))
-        others = [each for each in map(ip_network, _CIDRS) if each.version == cidr.version]
+        cidr = ip_network(random.choice(cidrs))
+        others = [each for each in map(ip_network, cidrs) if each.version == cidr.version]
         inside = [str(each) for each in others if each != cidr and each.subnet_of(cidr)]
         holes = random.sample(inside, random.randint(0, min(3, len(inside))))
         return {"ipBlock": {"cidr": str(cidr), "except": holes}}

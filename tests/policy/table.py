@@ -38,34 +38,42 @@ class Table:
             del self.sets[each]
             assert all(rule.within != each for rule in self._rules())
 
-    def passes(self, source, destination, protocol, port):
+    def passes(self, source, destination, protocol, port, dialled=None):
+        """Of a packet that conntrack knows. `dialled` is its destination and port before DNAT."""
         family = ip_address(source).version
-        packet = {
-            "source": ip_address(source).packed,
-            "destination": ip_address(destination).packed,
-            "port": port.to_bytes(2, "big") + bytes(2),
-        }
+        views = {"translated": (destination, port), "dialled": dialled or (destination, port)}
 
-        def holds(which):
-            key, elements = b"".join(packet[field] for field in which.key), self.sets[which]
+        def key(which, view="translated"):
+            packet = {
+                "source": ip_address(source).packed,
+                "destination": ip_address(views[view][0]).packed,
+                "protocol": bytes([PROTOCOLS[protocol], 0, 0, 0]),
+                "port": views[view][1].to_bytes(2, "big") + bytes(2),
+            }
+            return b"".join(packet[field] for field in which.key)
+
+        def holds(which, view="translated"):
+            found, elements = key(which, view), self.sets[which]
             if which.kind == "ranges":
-                return which.family == family and any(a <= key <= z for a, z in elements)
-            return which.family == family and key in elements
+                return which.family == family and any(a <= found <= z for a, z in elements)
+            return which.family == family and found in elements
 
-        def accepts(chain):
-            return any(
-                (not rule.within or holds(rule.within))
-                and rule.protocol in (0, PROTOCOLS[protocol])
-                and (not rule.ports or rule.ports[0] <= port <= rule.ports[1])
-                and (not rule.jump or accepts(rule.jump))
-                for rule in self.chains[chain]
-            )
+        def verdict(chain):
+            """None if the packet returns from the chain."""
+            for rule in self.chains[chain]:
+                if (
+                    rule.view in views
+                    and not rule.log
+                    and (not rule.within or holds(rule.within, rule.view))
+                    and rule.protocol in (0, PROTOCOLS[protocol])
+                    and (not rule.ports or rule.ports[0] <= views[rule.view][1] <= rule.ports[1])
+                    and (found := verdict(rule.jump) if rule.jump else not rule.drop) is not None
+                ):
+                    return found
+            return None
 
-        return holds(ruleset.HAIRPINS[family]) or all(
-            accepts(self.sets[ruleset.CHAIN_OF[direction][family]][packet[own]])
-            for direction, own in (("egress", "source"), ("ingress", "destination"))
-            if holds(ruleset.ISOLATED[direction][family])
-        )
+        maps = (ruleset.CHAIN_OF[direction][family] for direction in ("egress", "ingress"))
+        return all(verdict(self.sets[each][key(each)]) for each in maps if holds(each))
 
     def _rules(self):
         return (rule for rules in self.chains.values() for rule in rules)

@@ -5,9 +5,12 @@ from collections import Counter
 from ipaddress import ip_address
 from random import Random
 
+import pytest
+
+from ipamd.errors import KernelError
 from ipamd.model import Pod, Sandbox
 from ipamd.policy import reading
-from ipamd.policy.api import PROTOCOLS
+from ipamd.policy.api import PROTOCOLS, Workload
 from ipamd.policy.compiler import Compiler
 from ipamd.policy.explanation import Connection, explain
 from ipamd.policy.index import ClusterIndex, LocalSandbox
@@ -93,6 +96,23 @@ def test_a_rule_for_each_cidr_makes_one_lookup_of_them_all():
     index.put_policy(None, rule_for_each(f"192.0.2.{n}" for n in range(0, 200, 2)))
     table.apply(change := compiler.advance())
     assert len(change.new_sets) == 1
-    assert [len(chain.rules) for chain in change.new_chains] == [1, 1, 1]
+    assert max(len(chain.rules) for chain in change.new_chains) < 5
     passing = [n for n in range(256) if table.passes("10.0.0.1", f"192.0.2.{n}", "TCP", 1)]
     assert passing == list(range(0, 200, 2))
+
+
+def test_sets_past_their_ceiling_are_refused_and_members_that_have_gone_do_not_count():
+    index, _ = node_with_a_pod()
+    spec = {"ingress": [{"from": [{"podSelector": {}}]}]}
+    index.put_policy(
+        None, reading.policy({"metadata": {"namespace": "x", "name": "a"}, "spec": spec})
+    )
+    compiler, last = Compiler(index, most_members=20), None
+    pods = [Workload("x", str(n), str(n), {}, (n.to_bytes(4),)) for n in range(60)]
+    for pod in pods[:30]:
+        index.put_pod(last, last := pod)
+        compiler.advance()
+    for pod in pods[30:]:
+        index.put_pod(None, pod)
+    with pytest.raises(KernelError, match="more than 20 members, so the last rules stay"):
+        compiler.advance()

@@ -10,6 +10,7 @@ from ipamd.datapath.netlink.nft_monitor import TableMonitor
 from ipamd.errors import Problem
 from ipamd.kube.access import Access, Server, Stored
 from ipamd.kube.client import Client
+from ipamd.kube.events import Recorder
 from ipamd.model import Allocation, Pod, Sandbox
 from ipamd.policy import reading
 from ipamd.policy.api import Namespace, Peer, Port, Term, Tier, Workload, selects
@@ -121,7 +122,8 @@ def test_a_sidecar_has_named_ports_and_another_init_container_has_none():
 
 def test_the_daemon_refuses_to_enforce_beside_a_pod_on_ipvlan():
     client = Client(Access(Server("127.0.0.1", 1), Stored()))  # never called
-    enforcer = Enforcer(config.load({"IPAMD_NETWORK_POLICY": "true"}), client, TableMonitor())
+    settings = config.load({"IPAMD_NETWORK_POLICY": "true"})
+    enforcer = Enforcer(settings, client, TableMonitor(), Recorder(client, "n"))
     running = Allocation(SANDBOX, IPv4Address(AT), "", Pod("x", "web"), datapath="ipvlan")
     with pytest.raises(Problem, match=r"ipvlan would bypass it: .x/web.; delete those pods"):
         enforcer.adopt({SANDBOX: running}, ())

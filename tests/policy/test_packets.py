@@ -1,58 +1,34 @@
 """The compiled rules in a real kernel, with real packets."""
 
-import functools
-import itertools
 import select
 import socket
 import subprocess
 from collections import Counter
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
 from ipaddress import IPv4Address, ip_address
 from random import Random
 
 import pytest
 
 from ipamd.datapath.netlink.nft_monitor import TableMonitor
-from ipamd.datapath.policy import presence
-from ipamd.datapath.policy.table import PolicyTable
+from ipamd.datapath.policy import eks_agent, presence
 from ipamd.errors import KernelError
 from ipamd.model import Pod, Sandbox
 from ipamd.policy import reading
-from ipamd.policy.api import Policy, PolicyRule, Port, Tier, Workload
+from ipamd.policy.api import Workload
 from ipamd.policy.compiler import Compiler
-from ipamd.policy.explanation import Connection, explain
 from ipamd.policy.index import ClusterIndex, LocalSandbox
 from ipamd.policy.ruleset import VETHS, Change, veth_key
 from tests import seeds
+from tests.nodes import eventually
 from tests.policy import naive
 from tests.policy.clusters import NODE, OUTSIDE, PROTOCOLS, SLOTS, RandomCluster
-from tests.policy.wire import NODE_ADDRESSES, Wire
+from tests.policy.wire import NODE_ADDRESSES, nft, on_a_node
 
 FAMILIES = pytest.mark.parametrize("family", [0, 1], ids=["IPv4", "IPv6"])
 
 
-@pytest.fixture
-def wire():
-    """A placeholder. `on_a_node` makes the real one, in the thread that runs the test."""
-
-
-@pytest.fixture
-def table():
-    """A placeholder, like `wire`."""
-
-
-def on_a_node(test):
-    @functools.wraps(test)
-    def in_a_thread(**arguments):
-        def run():
-            with closing(Wire()) as wire, closing(PolicyTable()) as table:
-                test(**arguments | {"wire": wire, "table": table})
-
-        with ThreadPoolExecutor(1) as thread:
-            thread.submit(run).result()
-
-    return in_a_thread
+def drops(table):
+    return {reason: count.packets for reason, count in table.counters().items()}
 
 
 def listen(table):
@@ -87,10 +63,6 @@ def enforce(table, **spec):
     return index, compiler
 
 
-def nft(*words):
-    return subprocess.run(["nft", *words], check=True, capture_output=True, text=True).stdout
-
-
 @on_a_node
 def test_packets_pass_as_the_naive_evaluator_says_on_random_clusters(wire, table):
     verdicts = Counter()
@@ -110,83 +82,7 @@ def test_packets_pass_as_the_naive_evaluator_says_on_random_clusters(wire, table
     assert len(verdicts) == 12
     assert min(verdicts.values()) > 300
     dropped = sum(count for key, count in verdicts.items() if not key[2])
-    assert sum(table.drops().values()) == dropped
-
-
-def tier_of(default, *rules):
-    """An ingress tier for `p0`. Each rule is an action and a TCP port, or None for any."""
-    ingress = tuple(
-        PolicyRule(True, (), (), port and (Port(6, port, port),), action) for action, port in rules
-    )
-    tier = Tier([Policy("", "extra", (), ingress, None)], default)
-    return lambda pod, _, direction: tier if (pod.name, direction) == ("p0", "ingress") else None
-
-
-def open_ports(wire, index, family=0):
-    """Of 80 to 82, from `p1` to `p0`. The explanation must agree with the packets."""
-    ends, found = (SLOTS[1][family], SLOTS[0][family]), []
-    for port in (80, 81, 82):
-        verdicts = explain(index, Connection(*map(ip_address, ends), 6, port))
-        crosses = wire.crosses(*ends, "TCP", port)
-        assert crosses == all(verdict.allowed for verdict in verdicts)
-        found += [port] * crosses
-    return found
-
-
-@FAMILIES
-@on_a_node
-def test_an_earlier_tier_overrules_network_policy_unless_it_passes(wire, table, family):
-    index, compiler = enforce(table, ingress=[{"ports": [{"port": 80}, {"port": 81}]}])
-    [network_policy] = index.sources
-    for sources, expected in [
-        ([tier_of("pass", ("deny", 80), ("accept", 82)), network_policy], [81, 82]),
-        ([network_policy, tier_of("pass", ("deny", 80), ("accept", 82))], [80, 81]),
-        ([tier_of("pass", ("pass", 80), ("deny", None)), network_policy], [80]),
-        ([tier_of("pass", ("pass", 82), ("accept", None)), network_policy], [80, 81]),
-        ([network_policy], [80, 81]),
-    ]:
-        index.sources = sources
-        index.namespaces_to_compile.add("x")
-        table.apply(compiler.advance())
-        assert open_ports(wire, index, family) == expected
-    assert table.drops() == {"ingress": 6, "egress": 0, "forged": 0}
-
-
-@on_a_node
-def test_the_first_matching_rule_of_the_first_tier_that_does_not_pass_decides(wire, table):
-    def allowed(tiers, port):
-        for default, *rules in tiers:
-            action = next((action for action, its in rules if its in (port, None)), default)
-            if action != "pass":
-                return action == "accept"
-        return True
-
-    (index, compiler), random, opened = enforce(table), Random(0), Counter()
-    choices = list(itertools.product(["accept", "deny", "pass"], [80, 81, 82, 80, 81, None]))
-    for _ in range(200):
-        tiers = [
-            (random.choice(["deny", "pass", "pass"]), *random.choices(choices, k=4))
-            for _ in range(random.randint(1, 4))
-        ]
-        index.sources = [tier_of(*tier) for tier in tiers]
-        index.namespaces_to_compile.add("x")
-        table.apply(compiler.advance())
-        found = open_ports(wire, index)
-        assert found == [port for port in (80, 81, 82) if allowed(tiers, port)], tiers
-        opened[len(found)] += 1
-    assert len(opened) == 4
-    assert table.has_all_rules()
-
-
-@on_a_node
-def test_a_tier_that_selects_by_namespace_follows_its_labels(wire, table):
-    index, compiler = enforce(table, ingress=[{}])
-    deny = tier_of("pass", ("deny", 80))
-    index.sources.insert(0, lambda pod, space, way: deny(pod, space, way) if space.labels else None)
-    for labels, expected in (({"locked": "yes"}, [81, 82]), ({}, [80, 81, 82])):
-        index.put_namespace("x", labels)
-        table.apply(compiler.advance())
-        assert open_ports(wire, index) == expected
+    assert sum(drops(table).values()) == dropped
 
 
 @FAMILIES
@@ -203,7 +99,7 @@ def test_a_forged_source_is_dropped_even_on_a_connection_that_is_open(wire, tabl
     assert not wire.reply_crosses(server, allowed_peer, "UDP", 80, link="pod2")
     assert wire.reply_crosses(server, allowed_peer, "UDP", 80)
     assert not wire.crosses(NODE_ADDRESSES[family], server, "UDP", 80, link="pod2")
-    assert table.drops() == {"ingress": 1, "egress": 0, "forged": 4}
+    assert drops(table) == {"ingress": 1, "egress": 0, "forged": 4}
 
 
 @FAMILIES
@@ -236,7 +132,7 @@ def test_egress_rules_hold_towards_the_node_also_from_a_link_local_address(wire,
             wire.send(*ends, "UDP", (5000, 81))
             opened.recv(9)
         assert not select.select([closed], [], [], 0)[0]
-    assert table.drops()["egress"] == 2
+    assert drops(table)["egress"] == 2
 
 
 @on_a_node
@@ -271,7 +167,7 @@ def test_a_change_that_the_kernel_refuses_changes_nothing(wire, table):
     [
         "flush ruleset",
         "flush table inet TABLE",
-        "flush set inet TABLE ingress-isolated-v4",
+        "add element inet TABLE hairpins-v4 { 10.0.0.2 . 10.0.0.1 }",
         "add table inet TABLE { flags dormant; }",
         "insert rule inet TABLE ingress accept",
     ],
@@ -288,6 +184,21 @@ def test_what_others_do_to_the_table_is_noticed_and_can_be_undone(wire, table, c
     enforce(table)
     assert not wire.crosses(*connection)
     assert heard() == []
+
+
+@FAMILIES
+@on_a_node
+def test_a_retired_table_filters_until_its_time_is_over_or_a_daemon_returns(wire, table, family):
+    connection = SLOTS[1][family], SLOTS[0][family], "TCP", 80
+    enforce(table)
+    eks_agent.retire_table_after(600)
+    assert not wire.crosses(*connection)
+    enforce(table)
+    eks_agent.retire_table_after(0.05)
+    eventually(lambda: wire.crosses(*connection))
+    assert wire.crosses(*connection, link="pod2")
+    enforce(table)
+    assert not wire.crosses(*connection)
 
 
 @on_a_node

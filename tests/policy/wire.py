@@ -3,14 +3,18 @@
 So any source and any protocol can be sent, SCTP too, which this kernel may have no sockets for.
 """
 
+import functools
 import os
 import select
 import socket
 import struct
 import subprocess
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 from ipaddress import ip_address
 from pathlib import Path
 
+from ipamd.datapath.policy.table import PolicyTable
 from ipamd.lab import kernel
 from tests.policy.clusters import LOCAL_SLOTS, SLOTS
 
@@ -67,6 +71,12 @@ class Wire:
         self._port += 1
         return self._crosses(source, destination, protocol, (self._port, port), False, link)
 
+    def crosses_service(self, source, destination, protocol, port, dialled):
+        """Like `crosses`, for a packet to the address and port `dialled`, which DNAT changes."""
+        self._port += 1
+        self.send(source, dialled[0], protocol, (self._port, dialled[1]))
+        return self._arrives(destination, struct.pack("!HH", self._port, port))
+
     def reply_crosses(self, source, destination, protocol, port, link=None):
         """The answer to the last packet, which had these arguments."""
         return self._crosses(destination, source, protocol, (port, self._port), True, link)
@@ -86,8 +96,11 @@ class Wire:
 
     def _crosses(self, source, destination, protocol, ports, reply, link):
         segment = self.send(source, destination, protocol, ports, reply, link)
+        return self._arrives(destination, segment)
+
+    def _arrives(self, destination, segment):
         # Packets stay in order, so once this marker has arrived, a missing packet was dropped.
-        later = self.send(*_MARKER, "UDP", ports)
+        later = self.send(*_MARKER, "UDP", (self._port, 9))
         while not self._has_received("last", later):
             assert select.select([self._ends["last"]], [], [], 30)[0]
         return self._has_received(self._links.get(destination, UPLINK), segment)
@@ -96,8 +109,28 @@ class Wire:
         end, found = self._ends[link], False
         while select.select([end], [], [], 0)[0]:
             frame, (_, _, kind, *_) = end.recvfrom(2048)
-            found |= kind != socket.PACKET_OUTGOING and segment in (frame[34:], frame[54:])
+            received = frame[34:] if frame[12:14] == b"\x08\x00" else frame[54:]
+            found |= kind != socket.PACKET_OUTGOING and received.startswith(segment)
         return found
+
+
+def on_a_node(test):
+    """Runs the test in a new node. It gets the node's `wire` and `table` as arguments."""
+
+    @functools.wraps(test)
+    def in_a_thread(**arguments):
+        def run():
+            with closing(Wire()) as wire, closing(PolicyTable()) as table:
+                test(**arguments | {"wire": wire, "table": table})
+
+        with ThreadPoolExecutor(1) as thread:
+            thread.submit(run).result()
+
+    return in_a_thread
+
+
+def nft(*words):
+    return subprocess.run(["nft", *words], check=True, capture_output=True, text=True).stdout
 
 
 def transport(ends, protocol, ports, reply):

@@ -83,7 +83,9 @@ class Cluster:
         if settings.network_policy:
             from ipamd.agent.cluster import policy
 
-            self.policy = policy.Enforcer(settings, client, tables)
+            own = state.instance
+            primary = [address for address in (own.address, own.address6) if address]
+            self.policy = policy.Enforcer(settings, client, tables, events, primary, own.vpc_cidrs)
 
     @property
     def eni_config(self) -> str:
@@ -98,6 +100,7 @@ class Cluster:
         supervisor.start(self._tasks)
         if self.policy:  # rules that no longer follow the cluster are worse than a restart
             supervisor.start(self.policy.tasks(), attempts=5)
+            supervisor.start(self.policy.optional_tasks())
 
     async def until_version_checked(self) -> None:
         """It never returns if the server answers in time and is too old."""
@@ -109,7 +112,8 @@ class Cluster:
         if self._settings.canary:
             name = self._settings.node_name
             cached = self._node.objects.get(("", name))
-            await hand_back.if_label_is_gone(self._client, name, cached, self._shortages)
+            to_eks = bool(self.policy) and self._settings.policy_dialect == "eks"
+            await hand_back.if_label_is_gone(self._client, name, cached, self._shortages, to_eks)
 
     async def place(
         self, pod: Pod, uid: str, annotations: Mapping[str, str] | None, deadline: float

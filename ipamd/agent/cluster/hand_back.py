@@ -17,10 +17,16 @@ from ipamd.kube.node import OwnNode
 log = logging.getLogger(__name__)
 
 _SECONDS = 4.0  # the pod has 10 s to stop
+# The time that aws-eks-nodeagent gets to start and to attach its filters, while our rules stay.
+_OVERLAP_SECONDS = 120.0
 
 
 async def if_label_is_gone(
-    client: Client, name: str, cached: OwnNode | None, shortages: ShortageReporter
+    client: Client,
+    name: str,
+    cached: OwnNode | None,
+    shortages: ShortageReporter,
+    to_eks_agent: bool,
 ) -> None:
     """Call it last: once the event loop runs again, the policy table would be repaired."""
     found = cached
@@ -36,7 +42,12 @@ async def if_label_is_gone(
         if _is_leaving(found):
             log.warning("the Node may keep our taint or condition; run `ipamctl rollback`")
     if _is_leaving(found):
-        presence.remove_policy_table()
+        if to_eks_agent and presence.has_policy_table():
+            from ipamd.datapath.policy import eks_agent  # only loaded with NetworkPolicy
+
+            eks_agent.retire_table_after(_OVERLAP_SECONDS)
+        else:
+            presence.remove_policy_table()
         log.info("the Node has no label %s=true, so it goes back", CANARY_LABEL)
 
 

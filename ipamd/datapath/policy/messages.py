@@ -1,20 +1,24 @@
 """Encodes the policy table's sets, counters and matches as netlink messages."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from pyroute2.netlink import NLM_F_CREATE
 
 from ipamd.datapath.family import AF
+from ipamd.datapath.marks import KUBE_MASQUERADE
 from ipamd.datapath.netlink import nftcode as nft
 from ipamd.datapath.netlink.nftcode import data, encode, expression
 from ipamd.datapath.policy.presence import POLICY
-from ipamd.policy.ruleset import Field, Set
+from ipamd.policy.api import family_of
+from ipamd.policy.ruleset import Field, Set, View
 
 _COUNTER = 1
 _VERDICT_TYPE = 0xFFFFFF00
-_SET_FLAGS = {"keys": 0, "ranges": 4, "map": 8}
+_SET_FLAGS = {"keys": 0, "ranges": 4, "map": 8, "expiring": 0x10}
 # An attribute, and so a message's list of elements, has at most 64 KiB.
 _ELEMENTS_AT_ONCE = 500
+_ELEMENT_TIMEOUT = 4
+_ORIGINAL_ADDRESS, _ORIGINAL_PORT = {4: 20, 6: 22}, 12  # `ct` keys of a connection's destination
 
 
 def counter(name: str) -> bytes:
@@ -50,6 +54,19 @@ def jumps(which: Set, chains: Iterable[tuple[bytes, str]]) -> Iterator[bytes]:
         yield _elements(nft.NEW_ELEMENTS, which, _element(key, (2, nft.verdict(nft.JUMP, name))))
 
 
+def expiring_keys(which: Set, lifetimes: Mapping[bytes, float]) -> Iterator[bytes]:
+    for key, seconds in lifetimes.items():
+        timeout = _ELEMENT_TIMEOUT, max(int(1000 * seconds), 1).to_bytes(8)
+        yield _elements(nft.NEW_ELEMENTS, which, _element(key, timeout))
+
+
+def without_keys(which: Set, found: Sequence[bytes]) -> Iterator[bytes]:
+    """The kernel refuses to delete a key that has expired, so such keys are added first."""
+    if which.kind == "expiring":
+        yield from keys(nft.NEW_ELEMENTS, which, found)
+    yield from keys(nft.DELETE_ELEMENTS, which, found)
+
+
 def ranges(which: Set, found: Iterable[tuple[bytes, bytes]]) -> Iterator[bytes]:
     """A second element, one past the last address, ends a range. The highest address needs none."""
     for first, last in found:
@@ -70,25 +87,41 @@ def _elements(kind: int, which: Set, encoded: bytes) -> bytes:
 
 def _type(field: Field, family: int) -> int:
     """The type's number in the nft program, which needs it to list the set."""
-    return {"veth": 41, "port": 13}.get(field, 7 if family == 4 else 8)
+    return {"veth": 41, "protocol": 12, "port": 13}.get(field, 7 if family == 4 else 8)
 
 
 def _size(field: Field, family: int) -> int:
-    return {"veth": 16, "port": 4}.get(field, 4 if family == 4 else 16)
+    return {"veth": 16, "protocol": 4, "port": 4}.get(field, 4 if family == 4 else 16)
 
 
 def _family(family: int) -> bytes:
     return nft.packet(nft.FAMILY) + nft.equals(bytes([AF[family]]))
 
 
-def within(which: Set, negated: bool = False) -> bytes:
+def _destination(family: int, view: View, register: int = nft.FIRST_REGISTER) -> bytes:
+    if view == "dialled":
+        return expression("ct", (1, register), (2, _ORIGINAL_ADDRESS[family]), (3, b"\0"))
+    return nft.address("destination", family, register)
+
+
+def _port(view: View, register: int = nft.FIRST_REGISTER) -> bytes:
+    if view == "dialled":
+        return expression("ct", (1, register), (2, _ORIGINAL_PORT), (3, b"\0"))
+    return nft.header(nft.TRANSPORT_HEADER, 2, 2, register)
+
+
+def within(which: Set, view: View = "translated", negated: bool = False) -> bytes:
     """For a map, this also follows the verdict that it finds."""
     loads, register = _family(which.family) if which.family else b"", nft.FIRST_REGISTER
     for field in which.key:
         if field == "veth":
             loads += nft.packet(nft.IN_LINK_NAME, register)
+        elif field == "protocol":
+            loads += nft.packet(nft.PROTOCOL, register)
         elif field == "port":
-            loads += nft.header(nft.TRANSPORT_HEADER, 2, 2, register)
+            loads += _port(view, register)
+        elif field == "destination":
+            loads += _destination(which.family, view, register)
         else:
             loads += nft.address(field, which.family, register)
         register += _size(field, which.family) // 4
@@ -96,8 +129,19 @@ def within(which: Set, negated: bool = False) -> bytes:
     return loads + expression("lookup", (1, which.name), (2, nft.FIRST_REGISTER), then)
 
 
-def ports(first: int, last: int) -> bytes:
-    return nft.header(nft.TRANSPORT_HEADER, 2, 2) + nft.between(first.to_bytes(2), last.to_bytes(2))
+def ports(first: int, last: int, view: View = "translated") -> bytes:
+    return _port(view) + nft.between(first.to_bytes(2), last.to_bytes(2))
+
+
+def to(address: bytes, view: View) -> bytes:
+    family = family_of(address)
+    return _family(family) + _destination(family, view) + nft.equals(address)
+
+
+def sent_by(which: Set, port: int) -> bytes:
+    """The packet's source is in that set of addresses, and has that port."""
+    source = _family(which.family) + nft.address("source", which.family) + nft.is_in(which.name)
+    return source + nft.header(nft.TRANSPORT_HEADER, 0, 2) + nft.equals(port.to_bytes(2))
 
 
 def count(name: str) -> bytes:
@@ -105,6 +149,9 @@ def count(name: str) -> bytes:
 
 
 KNOWN_CONNECTION = nft.connection(nft.STATE) + nft.has_any(nft.ESTABLISHED | nft.RELATED)
+UNTRACKED = nft.connection(nft.STATE) + nft.has_any(nft.UNTRACKED | nft.INVALID)
+REPLY = nft.connection(nft.DIRECTION) + nft.equals(b"\1")
+TO_BE_MASQUERADED = nft.packet(nft.MARK) + nft.has_any(KUBE_MASQUERADE)
 # The packet has no input link, and its source address is of type "local". The first test is not
 # enough, because IPVS forwards packets as if the node had sent them.
 FROM_THE_NODE = (

@@ -5,8 +5,8 @@ from ipamd.diagnose.preflight.finding import Results, blocker, warning
 from ipamd.diagnose.preflight.installation import POLICY_AGENT, Installation
 from ipamd.errors import some
 from ipamd.kube import daemonsets, eniconfigs
+from ipamd.policy import kinds
 
-_EKS_POLICIES = "networking.k8s.aws/v1alpha1"
 _KNOWN_CONTAINERS = (daemonsets.CONTAINER, POLICY_AGENT, "aws-vpc-cni-init")
 
 
@@ -107,19 +107,13 @@ def policy(found: Installation) -> Results:
         does = "enforces" if found.settings.network_policy else "does not enforce"
         yield f"{count} NetworkPolicies; aws-node {does} them"
         return
-    yield f"{count} NetworkPolicies; the values have routed-eni enforce them"
-    for kind, plural in (
-        ("ClusterNetworkPolicy", "clusternetworkpolicies"),
-        ("ApplicationNetworkPolicy", "applicationnetworkpolicies"),
-    ):
-        if names := found.names(_EKS_POLICIES, plural):
-            yield blocker(
-                f"routed-eni does not enforce {kind}, and the cluster has {some(names)}",
-                "rewrite them as NetworkPolicies, and delete them",
+    yield f"{count} NetworkPolicies; the values have routed-eni enforce them, in the eks dialect"
+    # That agent ignores these kinds, so they may deny traffic that passes today.
+    for kind in kinds.COMMUNITY:
+        if names := found.names(f"{kind.group}/{kind.version}", kind.plural):
+            yield warning(
+                f"{POLICY_AGENT} ignores {kind.name} of {kind.group}, and routed-eni will enforce "
+                f"{some(names)}",
+                "check that they are meant to apply. A canary with IPAMD_POLICY_AUDIT=true shows "
+                "what they deny",
             )
-    if count or found.settings.enforcing_mode == "strict":
-        yield warning(
-            f"{POLICY_AGENT}'s eBPF programs stay on running pods, with rules that no longer "
-            "follow the cluster",
-            "recreate each node's pods after routed-eni has started there",
-        )

@@ -49,13 +49,19 @@ class Installation:
         return self.admin.get(f"/api/v1/namespaces/{self.namespace}/serviceaccounts/{name}")
 
     @cached_property
-    def enforces_policy(self) -> bool:
-        """Whether the policy agent of amazon-vpc-cni-k8s does."""
-        return any(
-            _ENFORCES.search(" ".join([*each.get("command", ()), *each.get("args", ())]))
+    def agent_flags(self) -> str:
+        """The command line of the policy agent of amazon-vpc-cni-k8s. Empty if there is none."""
+        return " ".join(
+            word
             for each in self.template["spec"]["containers"]
             if each["name"] == POLICY_AGENT
+            for word in (*each.get("command", ()), *each.get("args", ()))
         )
+
+    @property
+    def enforces_policy(self) -> bool:
+        """Whether that agent does."""
+        return bool(_ENFORCES.search(self.agent_flags))
 
     @cached_property
     def nodes(self) -> list[Json]:

@@ -78,6 +78,8 @@ def of(found: Installation) -> dict[str, Any]:
     values["imagePullSecrets"] = pod.get("imagePullSecrets") or (found.account or {}).get(
         "imagePullSecrets"
     )
+    if found.enforces_policy:
+        values["env"] = _agent_settings(found.agent_flags) | values["env"]
     if found.is_ours:
         values["image"] = _image(found.container)
     # This file is to be the only source of settings, so that removing one from it has effect.
@@ -114,6 +116,15 @@ def _settings(container: Json) -> Json:
         elif value:
             plain[name] = value
     return {"env": plain, "extraEnv": others, "extraEnvFrom": sources}
+
+
+def _agent_settings(flags: str) -> dict[str, str]:
+    """Those that do what the policy agent did. It logs allowed flows only at debug, its default."""
+    env = {"IPAMD_POLICY_DIALECT": "eks"}
+    if re.search(r"-enable-policy-event-logs(=(true|t|1))?( |$)", flags, re.IGNORECASE):
+        level = re.search(r"-log-level[= ](\w+)", flags)
+        env["IPAMD_POLICY_LOG"] = "denied" if level and level[1].lower() != "debug" else "all"
+    return env
 
 
 def _account(found: Installation) -> Json:

@@ -138,9 +138,10 @@ class _Tracer:
 
     def _by_policy(self, path: PacketPath, entry: Json) -> Iterator[Obstacle]:
         ends = str(self._source), str(path.flow.destination)
+        dialled = (str(self._destination), self._service[1]) if self._service else None
         try:
             # Any port shows whether a policy selects the pods.
-            rulings = self._explain(*ends, entry["protocol"], path.flow.port or 1)
+            rulings = self._explain(*ends, entry["protocol"], path.flow.port or 1, dialled)
         except Problem as problem:
             yield doubt(f"NetworkPolicy was not examined: {problem.cause}")
             return

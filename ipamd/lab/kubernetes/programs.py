@@ -1,4 +1,4 @@
-"""Kubernetes, etcd and Helm, installed from conda-forge on first use into the user's cache.
+"""Kubernetes, etcd, Helm and CoreDNS, installed from conda-forge on first use into a cache.
 
 `python -m ipamd.lab.kubernetes.programs` installs them ahead of time.
 """
@@ -15,6 +15,7 @@ from pathlib import Path
 from ipamd.errors import Problem
 
 VERSION = "1.34.3"
+_COREDNS = "1.8.4"
 _PACKAGES = (
     f"kubernetes-server=={VERSION}",
     f"kubernetes-node=={VERSION}",
@@ -46,13 +47,22 @@ def locked(name: str) -> Iterator[None]:
 
 
 def folder() -> Path:
-    """The folder that holds all the programs."""
-    prefix = cache_folder() / f"kubernetes-{VERSION}"
+    """The folder that holds Kubernetes, etcd and Helm."""
+    return _installed(f"kubernetes-{VERSION}", f"Kubernetes {VERSION}", _PACKAGES)
+
+
+def coredns() -> Path:
+    """Only the tests of domain names use it."""
+    return _installed(f"coredns-{_COREDNS}", "CoreDNS", (f"coredns=={_COREDNS}",)) / "coredns"
+
+
+def _installed(name: str, what: str, packages: tuple[str, ...]) -> Path:
+    prefix = cache_folder() / name
     whole = prefix / ".installed"
     if not whole.exists():
         with locked("programs"):
             if not whole.exists():
-                _install(prefix)
+                _install(prefix, what, packages)
                 whole.touch()
     return prefix / "bin"
 
@@ -65,13 +75,13 @@ def find(name: str) -> Path:
     return path
 
 
-def _install(prefix: Path) -> None:
+def _install(prefix: Path, what: str, packages: tuple[str, ...]) -> None:
     try:
         import rattler
         from rattler import exceptions
     except ImportError:
         raise Problem(
-            "the lab needs py-rattler to install Kubernetes",
+            f"the lab needs py-rattler to install {what}",
             "install this package with its lab extra, as routed-eni[lab]",
         ) from None
     downloads = prefix.with_name("downloads")
@@ -79,13 +89,13 @@ def _install(prefix: Path) -> None:
     async def install() -> None:
         records = await rattler.solve(
             ["conda-forge"],
-            _PACKAGES,
+            packages,
             gateway=rattler.Gateway(cache_dir=downloads / "index"),
             virtual_packages=rattler.VirtualPackage.detect(),
         )
         await rattler.install(records, prefix, downloads / "packages", show_progress=False)
 
-    print(f"Installing Kubernetes {VERSION}, etcd and Helm in {prefix}", file=sys.stderr)
+    print(f"Installing {what} in {prefix}", file=sys.stderr)
     shutil.rmtree(prefix, ignore_errors=True)
     try:
         asyncio.run(install())
@@ -96,7 +106,7 @@ def _install(prefix: Path) -> None:
         OSError,
     ) as error:
         raise Problem(
-            f"Kubernetes {VERSION} could not be installed from conda-forge ({error})",
+            f"{what} could not be installed from conda-forge ({error})",
             "check that this machine reaches conda-forge and has 2 GB free, and try again",
         ) from None
     shutil.rmtree(downloads, ignore_errors=True)
@@ -105,5 +115,6 @@ def _install(prefix: Path) -> None:
 if __name__ == "__main__":
     try:
         folder()
+        coredns()
     except Problem as problem:
         sys.exit(str(problem))

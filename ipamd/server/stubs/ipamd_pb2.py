@@ -24,7 +24,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1eipamd/server/stubs/ipamd.proto\x12\x0croutedeni.v1\"0\n\nCniRequest\x12\x13\n\x0b\x65nvironment\x18\x01 \x03(\x0c\x12\r\n\x05stdin\x18\x02 \x01(\x0c\"/\n\x08\x43niReply\x12\x13\n\x0b\x65xit_status\x18\x01 \x01(\r\x12\x0e\n\x06stdout\x18\x02 \x01(\x0c\"\x0f\n\rReportRequest\"\x1b\n\x0bReportReply\x12\x0c\n\x04json\x18\x01 \x01(\x0c\"\x1e\n\x0e\x45xplainRequest\x12\x0c\n\x04json\x18\x01 \x01(\x0c\"\x1c\n\x0c\x45xplainReply\x12\x0c\n\x04json\x18\x01 \x01(\x0c\"\x1e\n\x0b\x46reeRequest\x12\x0f\n\x07\x61\x64\x64ress\x18\x01 \x01(\t\"\x19\n\tFreeReply\x12\x0c\n\x04json\x18\x01 \x01(\x0c\x32\x83\x02\n\x05Ipamd\x12\x37\n\x03\x43ni\x12\x18.routedeni.v1.CniRequest\x1a\x16.routedeni.v1.CniReply\x12@\n\x06Report\x12\x1b.routedeni.v1.ReportRequest\x1a\x19.routedeni.v1.ReportReply\x12\x43\n\x07\x45xplain\x12\x1c.routedeni.v1.ExplainRequest\x1a\x1a.routedeni.v1.ExplainReply\x12:\n\x04\x46ree\x12\x19.routedeni.v1.FreeRequest\x1a\x17.routedeni.v1.FreeReplyb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1eipamd/server/stubs/ipamd.proto\x12\x0croutedeni.v1\"0\n\nCniRequest\x12\x13\n\x0b\x65nvironment\x18\x01 \x03(\x0c\x12\r\n\x05stdin\x18\x02 \x01(\x0c\"/\n\x08\x43niReply\x12\x13\n\x0b\x65xit_status\x18\x01 \x01(\r\x12\x0e\n\x06stdout\x18\x02 \x01(\x0c\"\x0f\n\rReportRequest\"\x1b\n\x0bReportReply\x12\x0c\n\x04json\x18\x01 \x01(\x0c\"\x1e\n\x0e\x45xplainRequest\x12\x0c\n\x04json\x18\x01 \x01(\x0c\"\x1c\n\x0c\x45xplainReply\x12\x0c\n\x04json\x18\x01 \x01(\x0c\"\x1e\n\x0c\x46lowsRequest\x12\x0e\n\x06\x63ursor\x18\x01 \x01(\t\"\x1a\n\nFlowsReply\x12\x0c\n\x04json\x18\x01 \x01(\x0c\"\x1e\n\x0b\x46reeRequest\x12\x0f\n\x07\x61\x64\x64ress\x18\x01 \x01(\t\"\x19\n\tFreeReply\x12\x0c\n\x04json\x18\x01 \x01(\x0c\x32\xc2\x02\n\x05Ipamd\x12\x37\n\x03\x43ni\x12\x18.routedeni.v1.CniRequest\x1a\x16.routedeni.v1.CniReply\x12@\n\x06Report\x12\x1b.routedeni.v1.ReportRequest\x1a\x19.routedeni.v1.ReportReply\x12\x43\n\x07\x45xplain\x12\x1c.routedeni.v1.ExplainRequest\x1a\x1a.routedeni.v1.ExplainReply\x12=\n\x05\x46lows\x12\x1a.routedeni.v1.FlowsRequest\x1a\x18.routedeni.v1.FlowsReply\x12:\n\x04\x46ree\x12\x19.routedeni.v1.FreeRequest\x1a\x17.routedeni.v1.FreeReplyb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -43,10 +43,14 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_EXPLAINREQUEST']._serialized_end=223
   _globals['_EXPLAINREPLY']._serialized_start=225
   _globals['_EXPLAINREPLY']._serialized_end=253
-  _globals['_FREEREQUEST']._serialized_start=255
-  _globals['_FREEREQUEST']._serialized_end=285
-  _globals['_FREEREPLY']._serialized_start=287
-  _globals['_FREEREPLY']._serialized_end=312
-  _globals['_IPAMD']._serialized_start=315
-  _globals['_IPAMD']._serialized_end=574
+  _globals['_FLOWSREQUEST']._serialized_start=255
+  _globals['_FLOWSREQUEST']._serialized_end=285
+  _globals['_FLOWSREPLY']._serialized_start=287
+  _globals['_FLOWSREPLY']._serialized_end=313
+  _globals['_FREEREQUEST']._serialized_start=315
+  _globals['_FREEREQUEST']._serialized_end=345
+  _globals['_FREEREPLY']._serialized_start=347
+  _globals['_FREEREPLY']._serialized_end=372
+  _globals['_IPAMD']._serialized_start=375
+  _globals['_IPAMD']._serialized_end=697
 # @@protoc_insertion_point(module_scope)

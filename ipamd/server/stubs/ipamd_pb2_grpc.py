@@ -49,6 +49,11 @@ class IpamdStub:
                 request_serializer=ipamd_dot_server_dot_stubs_dot_ipamd__pb2.ExplainRequest.SerializeToString,
                 response_deserializer=ipamd_dot_server_dot_stubs_dot_ipamd__pb2.ExplainReply.FromString,
                 _registered_method=True)
+        self.Flows = channel.unary_unary(
+                '/routedeni.v1.Ipamd/Flows',
+                request_serializer=ipamd_dot_server_dot_stubs_dot_ipamd__pb2.FlowsRequest.SerializeToString,
+                response_deserializer=ipamd_dot_server_dot_stubs_dot_ipamd__pb2.FlowsReply.FromString,
+                _registered_method=True)
         self.Free = channel.unary_unary(
                 '/routedeni.v1.Ipamd/Free',
                 request_serializer=ipamd_dot_server_dot_stubs_dot_ipamd__pb2.FreeRequest.SerializeToString,
@@ -81,6 +86,13 @@ class IpamdServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Flows(self, request, context):
+        """Returns the connections that policies have denied or allowed lately.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def Free(self, request, context):
         """Frees the addresses of a sandbox that has lost its veth. It refuses any other sandbox.
         """
@@ -105,6 +117,11 @@ def add_IpamdServicer_to_server(servicer, server):
                     servicer.Explain,
                     request_deserializer=ipamd_dot_server_dot_stubs_dot_ipamd__pb2.ExplainRequest.FromString,
                     response_serializer=ipamd_dot_server_dot_stubs_dot_ipamd__pb2.ExplainReply.SerializeToString,
+            ),
+            'Flows': grpc.unary_unary_rpc_method_handler(
+                    servicer.Flows,
+                    request_deserializer=ipamd_dot_server_dot_stubs_dot_ipamd__pb2.FlowsRequest.FromString,
+                    response_serializer=ipamd_dot_server_dot_stubs_dot_ipamd__pb2.FlowsReply.SerializeToString,
             ),
             'Free': grpc.unary_unary_rpc_method_handler(
                     servicer.Free,
@@ -193,6 +210,33 @@ class Ipamd:
             '/routedeni.v1.Ipamd/Explain',
             ipamd_dot_server_dot_stubs_dot_ipamd__pb2.ExplainRequest.SerializeToString,
             ipamd_dot_server_dot_stubs_dot_ipamd__pb2.ExplainReply.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Flows(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/routedeni.v1.Ipamd/Flows',
+            ipamd_dot_server_dot_stubs_dot_ipamd__pb2.FlowsRequest.SerializeToString,
+            ipamd_dot_server_dot_stubs_dot_ipamd__pb2.FlowsReply.FromString,
             options,
             channel_credentials,
             insecure,

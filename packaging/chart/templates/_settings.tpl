@@ -1,7 +1,8 @@
 {{/*
 Returns what the chart keeps from the aws-node container that it replaced: env, envFrom, and the
-mount and volume of the web identity token. The first install reads these from the old DaemonSet.
-Later upgrades read them from the annotation routed-eni/inherited.
+mount and volume of the web identity token. "agentEnv" has the settings that replace its policy agent,
+and does not depend on inheritEnv. The first install reads all this from the old DaemonSet. Later
+upgrades read it from the annotation routed-eni/inherited.
 */}}
 {{- define "routed-eni.inherited" -}}
 {{- $found := include "routed-eni.found" . | fromJson }}
@@ -35,6 +36,16 @@ Later upgrades read them from the annotation routed-eni/inherited.
     {{- end }}
   {{- end }}
 {{- end }}
+{{- $agentEnv := get (dig "metadata" "annotations" "routed-eni/inherited" "{}" $found | fromJson) "agentEnv" }}
+{{- if not (include "routed-eni.isOurs" $found) }}
+  {{- $agentEnv = dict }}
+  {{- with include "routed-eni.agentFlags" $found }}
+    {{- $logs := regexMatch "(?i)-enable-policy-event-logs(=(true|t|1))?( |$)" . }}
+    {{- $level := regexFind "-log-level[= ][A-Za-z]+" . | trimPrefix "-log-level" | trimAll "= " }}
+    {{- $agentEnv = include "routed-eni.agentEnv" (list $logs $level) | fromJson }}
+  {{- end }}
+{{- end }}
+{{- with $agentEnv }}{{ $_ := set $kept "agentEnv" . }}{{ end }}
 {{- toJson $kept }}
 {{- end }}
 
@@ -64,6 +75,7 @@ position, because $(NAME) can refer only to earlier entries.
 {{- $all := list (dict "name" "MY_NODE_NAME" "valueFrom" (dict "fieldRef" (dict "fieldPath" "spec.nodeName"))) }}
 {{- $inherited := include "routed-eni.inherited" . | fromJson }}
 {{- $all = concat $all ($inherited.env | default list) }}
+{{- range $name, $value := $inherited.agentEnv }}{{ $all = append $all (dict "name" $name "value" $value) }}{{ end }}
 {{- range $name, $value := include "routed-eni.translatedEnv" . | fromJson }}{{ $all = append $all (dict "name" $name "value" $value) }}{{ end }}
 {{- if include "routed-eni.wantsPolicy" . }}{{ $all = append $all (dict "name" "IPAMD_NETWORK_POLICY" "value" "true") }}{{ end }}
 {{- if .Values.canary }}{{ $all = append $all (dict "name" "IPAMD_CANARY" "value" "true") }}{{ end }}
@@ -131,11 +143,7 @@ position, because $(NAME) can refer only to earlier entries.
     {{- fail (printf "the release %s holds the DaemonSet %s, and canary=true would remove that from the release. Install a canary as a new release, beside amazon-vpc-cni-k8s. If you have gone back, first run the command that `ipamctl rollback` printed" .Release.Name $found.metadata.name) }}
   {{- end }}
 {{- end }}
-{{- range dig "spec" "template" "spec" "containers" list $found }}
-  {{- $words := concat (.command | default list) (.args | default list) | join " " }}
-  {{- $enforces := regexMatch "(?i)-enable-network-policy(=(true|t|1))?( |$)" $words }}
-  {{- if and (eq .name "aws-eks-nodeagent") $enforces (not $.Values.dropNetworkPolicy) (not (include "routed-eni.isOn" (list $ "IPAMD_NETWORK_POLICY"))) }}
-    {{- fail "aws-eks-nodeagent enforces NetworkPolicy in this cluster. This install removes it. To have routed-eni enforce the policies, pass --set networkPolicy=true. To go on without them, pass --set dropNetworkPolicy=true" }}
-  {{- end }}
+{{- if and (include "routed-eni.agentFlags" $found) (not .Values.dropNetworkPolicy) (not (include "routed-eni.isOn" (list . "IPAMD_NETWORK_POLICY"))) }}
+  {{- fail "aws-eks-nodeagent enforces NetworkPolicy in this cluster. This install removes it. To have routed-eni enforce the policies, pass --set networkPolicy=true. To go on without them, pass --set dropNetworkPolicy=true" }}
 {{- end }}
 {{- end }}

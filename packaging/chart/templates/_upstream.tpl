@@ -7,14 +7,42 @@
 
 {{/* Whether the values ask for NetworkPolicy, in our words or in those of amazon-vpc-cni-k8s. */}}
 {{- define "routed-eni.wantsPolicy" -}}
-{{- $hasAgent := ne (toString (get (.Values.nodeAgent | default dict) "enabled")) "false" }}
-{{- $enabled := include "routed-eni.isTrue" (dict "value" .Values.enableNetworkPolicy) }}
-{{- if or .Values.networkPolicy (and $enabled $hasAgent (not .Values.dropNetworkPolicy)) }}true{{ end }}
+{{- if or .Values.networkPolicy (include "routed-eni.wantsAgent" .) }}true{{ end }}
 {{- end }}
 
-{{/* The settings that do what init.env and the network configuration in cniConfig did. */}}
+{{/* Whether aws-eks-nodeagent would enforce policies with these values. */}}
+{{- define "routed-eni.wantsAgent" -}}
+{{- $hasAgent := ne (toString (get (.Values.nodeAgent | default dict) "enabled")) "false" }}
+{{- $enabled := include "routed-eni.isTrue" (dict "value" .Values.enableNetworkPolicy) }}
+{{- if and $enabled $hasAgent (not .Values.dropNetworkPolicy) }}true{{ end }}
+{{- end }}
+
+{{/* Takes a DaemonSet. Returns the command line of its aws-eks-nodeagent, if that enforces policies. */}}
+{{- define "routed-eni.agentFlags" -}}
+{{- range dig "spec" "template" "spec" "containers" list . }}
+  {{- $words := concat (.command | default list) (.args | default list) | join " " }}
+  {{- if and (eq .name "aws-eks-nodeagent") (regexMatch "(?i)-enable-network-policy(=(true|t|1))?( |$)" $words) }}{{ $words }}{{ end }}
+{{- end }}
+{{- end }}
+
+{{/* Takes whether that agent logs flows, and its log level. Returns our settings that do the same. It logs allowed flows only at debug, its default. */}}
+{{- define "routed-eni.agentEnv" -}}
+{{- $env := dict "IPAMD_POLICY_DIALECT" "eks" }}
+{{- if first . }}
+  {{- $isDebug := eq (last . | default "debug" | toString | lower) "debug" }}
+  {{- $_ := set $env "IPAMD_POLICY_LOG" (ternary "all" "denied" $isDebug) }}
+{{- end }}
+{{- toJson $env }}
+{{- end }}
+
+{{/* The settings that do what nodeAgent, init.env and the network configuration in cniConfig did. */}}
 {{- define "routed-eni.translatedEnv" -}}
 {{- $env := dict }}
+{{- if include "routed-eni.wantsAgent" . }}
+  {{- $agent := .Values.nodeAgent | default dict }}
+  {{- $logs := include "routed-eni.isTrue" (dict "value" $agent.enablePolicyEventLogs) }}
+  {{- $env = include "routed-eni.agentEnv" (list $logs $agent.logLevel) | fromJson }}
+{{- end }}
 {{- $demux := get (get (.Values.init | default dict) "env" | default dict) "DISABLE_TCP_EARLY_DEMUX" }}
 {{- if include "routed-eni.isTrue" (dict "value" $demux) }}{{ $_ := set $env "DISABLE_TCP_EARLY_DEMUX" "true" }}{{ end }}
 {{- $config := .Values.cniConfig | default dict }}
@@ -80,7 +108,7 @@
   (list "init" (omit $init "env") "no effect. routed-eni has no init container")
   (list "init.env" (omit ($init.env | default dict) "DISABLE_TCP_EARLY_DEMUX") "no effect. The daemon sets the node's sysctls itself, as the settings in env require")
   (list "init.env" (pick ($init.env | default dict) "DISABLE_TCP_EARLY_DEMUX") "if true, it is passed to the daemon. It matters only to pods with a branch ENI")
-  (list "nodeAgent" ($values.nodeAgent | default dict) "routed-eni has no such container. The daemon itself enforces NetworkPolicy, if networkPolicy is true, or enableNetworkPolicy is and nodeAgent.enabled is not false")
+  (list "nodeAgent" ($values.nodeAgent | default dict) "routed-eni has no such container. The daemon itself enforces NetworkPolicy, if networkPolicy is true, or enableNetworkPolicy is and nodeAgent.enabled is not false. In the second case, enablePolicyEventLogs and logLevel set IPAMD_POLICY_LOG")
   (list "livenessProbe" (pick ($values.livenessProbe | default dict) "exec" "httpGet" "tcpSocket" "grpc") "no effect. The probe asks the daemon's /livez; the timings apply")
   (list "readinessProbe" (pick ($values.readinessProbe | default dict) "exec" "httpGet" "tcpSocket" "grpc") "no effect. The probe asks the daemon's /readyz; the timings apply")
   (list "eniConfig" (pick ($values.eniConfig | default dict) "region") "no effect. A subnet's ID implies its region")

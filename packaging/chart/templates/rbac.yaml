@@ -33,7 +33,25 @@ rules:
   {{- $policy := include "routed-eni.isOn" (list . "IPAMD_NETWORK_POLICY") }}
   {{- if $policy }}
   - apiGroups: [networking.k8s.io]
-    resources: [networkpolicies]
+    resources: [networkpolicies, servicecidrs]
+    verbs: [list, watch]
+  - apiGroups: [""]
+    resources: [services]
+    verbs: [list, watch]
+  - apiGroups: [policy.networking.k8s.io]
+    resources: [clusternetworkpolicies, adminnetworkpolicies, baselineadminnetworkpolicies]
+    verbs: [list, watch]
+  - apiGroups: [networking.k8s.aws]
+    resources: [clusternetworkpolicies, applicationnetworkpolicies]
+    verbs: [list, watch]
+  - apiGroups: [apiextensions.k8s.io]
+    resources: [customresourcedefinitions]
+    resourceNames:
+      - clusternetworkpolicies.policy.networking.k8s.io
+      - adminnetworkpolicies.policy.networking.k8s.io
+      - baselineadminnetworkpolicies.policy.networking.k8s.io
+      - clusternetworkpolicies.networking.k8s.aws
+      - applicationnetworkpolicies.networking.k8s.aws
     verbs: [list, watch]
   {{- end }}
   {{- if or $pools $policy }}

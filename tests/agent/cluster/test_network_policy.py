@@ -11,26 +11,13 @@ import pytest
 
 from ipamd.lab.client import PEER_ADDRESS, PEER_ADDRESS6
 from tests.kube.apiserver import RBAC
-from tests.kube.tenancy import ON, Tenancy, having
+from tests.kube.tenancy import ON, having
 from tests.nodes import eventually
 from tests.server.test_metrics import families
 
 pytestmark = pytest.mark.xdist_group("apiserver")
 
 FROM_FRIENDS = [{"from": [{"podSelector": having(role="friend")}]}]
-
-
-@pytest.fixture
-def tenancy(join):
-    made = []
-
-    def tenancy(start=True, **settings):
-        made.append(Tenancy(join(start, **ON | settings)))
-        return made[-1]
-
-    yield tenancy
-    for each in made:
-        each.remove()
 
 
 def test_an_ipvlan_pod_that_was_deleted_while_the_daemon_was_away_does_not_stop_it(tenancy):
@@ -77,7 +64,7 @@ def test_a_new_pod_is_closed_to_strangers_and_open_to_friends_from_its_first_pac
     assert space.node.metric("ipamd_policy_drops", reason="forged") == 0
     assert space.node.metric("ipamd_policy_isolated_pods", direction="ingress") == 2
     manual = (Path(__file__).parents[3] / "docs/policy.md").read_text()
-    listed = dict(re.findall(r"^\| `(ipamd_policy\S+)` \| (\w+) \|", manual, re.M))
+    listed = dict(re.findall(r"^\| `(\w+_policy_\S+)` \| (\w+) \|", manual, re.M))
     assert listed == {k: v for k, v in families(space.node).items() if "_policy_" in k}
 
     allowed = space.trace("friend", "db", 5432)

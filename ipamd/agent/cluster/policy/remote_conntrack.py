@@ -22,13 +22,24 @@ class RemoteConntrack:
     def __init__(self, index: ClusterIndex) -> None:
         self._index = index
         self._left: dict[Packed, str] = {}  # with the UID of the pod that was there
+        self._spared: set[str] = set()
         self._wakeup = Wakeup()
 
+    def spare(self, uid: str) -> None:
+        """That pod is no longer watched, but may still run. Its connections stay open."""
+        self._spared.add(uid)
+
     def note(self, before: Mapping[Packed, Endpoint | None]) -> None:
+        spared, self._spared = self._spared, set()
         for address, old in before.items():
             # Whoever writes an annotation must not be able to end others' connections.
             reported = old and not old.veths and not old.pod.from_annotation
-            if old and reported and self._uid_at(address) != old.pod.uid:
+            if (
+                old
+                and reported
+                and old.pod.uid not in spared
+                and self._uid_at(address) != old.pod.uid
+            ):
                 self._left.setdefault(address, old.pod.uid)
                 self._wakeup.notify()
 
