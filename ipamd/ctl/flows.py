@@ -8,7 +8,9 @@ from typing import Annotated, Any
 
 import typer
 
+from ipamd.ctl import where
 from ipamd.ctl.output import Format, Output, coloured, note, show, wrapped
+from ipamd.ctl.where import SYSTEM, Where
 from ipamd.diagnose import daemon
 from ipamd.errors import Problem, some
 
@@ -29,6 +31,10 @@ def flows(
         bool, typer.Option("--follow", "-f", help="Go on printing. JSON is then a line for each.")
     ] = False,
     denied: Annotated[bool, typer.Option("--denied", help="Leave out allowed ones.")] = False,
+    node: where.NodeName = None,
+    kubeconfig: where.Kubeconfig = "",
+    context: where.Context = "",
+    namespace: where.Namespace = SYSTEM,
     output: Output = Format.TEXT,
 ) -> None:
     """Show the connections that policies denied. With IPAMD_POLICY_LOG=all, also allowed ones."""
@@ -37,12 +43,13 @@ def flows(
     def is_wanted(flow: Flow) -> bool:
         return not (denied and flow["verdict"] == "allowed") and (not end or _has_end(flow, end))
 
-    answer = daemon.flows()
+    if follow and (node or kubeconfig or context):
+        raise typer.BadParameter("--follow works only on the node; run it with `kubectl exec`")
     if follow:
-        _follow(answer, is_wanted, output)
-    found = list(filter(is_wanted, answer["flows"]))
-    kind = "connection" if answer["logged"] == "all" and not denied else "denied connection"
-    nothing = wrapped(f"ipamd has logged no {kind}{f' of {end}' if end else ''} lately.")
+        _follow(daemon.flows(), is_wanted, output)
+    place = Where(node, kubeconfig, context, namespace)
+    found = list(filter(is_wanted, place.answer(lambda: daemon.flows()["flows"], "flows")))
+    nothing = wrapped(f"ipamd has logged no such connection{f' of {end}' if end else ''} lately.")
     show(output, found, [line for flow in found for line in _lines(flow)] or nothing)
 
 

@@ -127,7 +127,7 @@ class Rpc(ipamd_pb2_grpc.IpamdServicer):
         answer: object
         if policy and policy.flows:
             flows, cursor = await policy.flows.since(request.cursor)
-            answer = {"flows": flows, "cursor": cursor, "logged": self._agent.settings.policy_log}
+            answer = {"flows": flows, "cursor": cursor}
         elif not policy:
             answer = as_json(Problem("IPAMD_NETWORK_POLICY is off", "turn it on to see flows"))
         elif self._agent.settings.policy_log == "off":

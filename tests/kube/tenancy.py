@@ -146,10 +146,10 @@ class Tenancy:
         source, target = (end if isinstance(end, str) else end.target for end in (client, server))
         return bool(self.node.lab.connect(source, target, address, port=port, via=via, timeout=0.3))
 
-    def explain(self, source, destination, port, dialled=None):
+    def explain(self, source, destination, port):
         """What `ipamctl trace` gets from the daemon for TCP, and the sentences that it prints."""
         question = {"source": str(source), "destination": str(destination), "protocol": "TCP"}
-        request = json.dumps(question | {"port": port, "dialled": dialled}).encode()
+        request = json.dumps(question | {"port": port}).encode()
         return " ".join(map(daemon.sentence, self._ask("Explain", request).get("rulings", ())))
 
     def flows(self):

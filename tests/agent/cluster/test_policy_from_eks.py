@@ -42,7 +42,6 @@ def test_by_default_only_a_block_inside_the_service_range_allows_a_service(tenan
         allow_out(space, block(f"{service}/32"), 443)
         eventually(lambda: space.lists(service) and connects())
         assert not space.connects(client, "peer", PEER_ADDRESS, 8443)
-        assert "is allowed" in space.explain(client.address, PEER_ADDRESS, 8443, (service, 443))
         allow_out(space, block("0.0.0.0/0"), 443)
         eventually(lambda: not space.lists(service) and not connects())
 
@@ -83,6 +82,8 @@ def test_the_eks_dialect_gives_the_verdicts_that_workloads_rely_on(tenancy):
     eventually(lambda: not by_service())
     allow_out(space, {"podSelector": having(role="web")}, 8443)
     eventually(by_service)
+    [ruling] = space.trace("client", service, 443)["policy"]
+    assert ruling["reason"] == f"is allowed by {space.name}/out"
     assert not directly()
     space.elsewhere("web", PEER_ADDRESS, {"role": "web"}, hostNetwork=True)
     eventually(directly)
