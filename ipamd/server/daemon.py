@@ -128,10 +128,10 @@ async def _serve(settings: Settings, given: dict[str, str]) -> None:
         await rpc.stop()
         await asyncio.sleep(AFTER_REPLY)  # lets the last call be logged
         await agent.stop()
-        if agent.cluster:
-            await agent.cluster.stop()
         with contextlib.suppress(TimeoutError):
             await asyncio.wait_for(recorder.write(), _HISTORY_SECONDS)
+        if agent.cluster:  # last, or the policy table that a canary hands back would be repaired
+            await agent.cluster.stop()
 
 
 def _save_settings(in_force: dict[str, str]) -> None:
