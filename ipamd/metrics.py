@@ -39,6 +39,9 @@ AWS_ERRORS = _counter("awscni_aws_api_error_count", "Failed AWS calls, by code",
 STEP_ERRORS = _counter(
     "awscni_aws_utils_error_count", "Failed changes to the pool, by step and code", "fn", "error"
 )
+BRANCH_ERRORS = _counter(
+    "awscni_pod_eni_error_count", "Failures to get a trunk or a branch, by cause", "fn"
+)
 ENIS_TAKEN = _counter("awscni_force_removed_enis", "ENIs taken away while pods used them")
 ADDRESSES_TAKEN = _counter("awscni_force_removed_ips", "Addresses taken away while pods used them")
 IN_PROGRESS = Gauge(
@@ -74,6 +77,7 @@ THROTTLES = _counter("ipamd_ec2_throttled", "EC2 calls refused for their rate, b
 # increase() misses the first event of a series that appears only with that event.
 for _family, _values in (
     (DELS, ("GC", "Operator", "PodDeleted", "SandboxVanished")),
+    (BRANCH_ERRORS, ("annotation", "cninode", "controller", "room", "trunk")),
     (RECONCILES, ("ec2", "kernel")),
     (NAT_RECONCILES, ("success", "error")),
     (REPAIRS, ("address", "file", "iptables", "link", "route", "rule", "sysctl")),

@@ -17,8 +17,18 @@ CLUSTER_TAG = "cluster.k8s.amazonaws.com/name"
 OWNER_TAG, OWNER = "eks:eni:owner", "amazon-vpc-cni"
 POOL_TAG = "routed-eni/pool"
 
+# The resource by which a pod asks for a branch ENI, and the annotation that describes the branch.
+POD_ENI = "vpc.amazonaws.com/pod-eni"
+NIC_CONFIG, ALL_NICS = "k8s.amazonaws.com/nicConfig", "multi-nic-attachment"
+
 # The name of the default pool. Any other pool has the name of its ENIConfig.
 NODE_POOL = ""
+_CARD_POOL = "card "  # no ENIConfig's name has a space
+# In a pod that has an interface on each network card, the names of all but the first.
+_EXTRA_NIC = "mNicIf"
+
+# A branch ENI's route table is 100 + its VLAN ID, and the kernel's own tables start at 253.
+VLANS = range(1, 153)
 
 Datapath = Literal["veth", "ipvlan"]
 
@@ -29,6 +39,21 @@ V6_EGRESS = IPv6Network("fd00::ac:0/118")
 
 # What one secondary slot of an ENI holds: a single address as a /32, or a /28 prefix.
 Block = IPv4Network
+
+
+def pool_of_card(card: int) -> str:
+    return f"{_CARD_POOL}{card}" if card else NODE_POOL
+
+
+def card_of_pool(pool: str) -> int:
+    """The pools of ENIConfigs are on the first network card."""
+    number = pool.removeprefix(_CARD_POOL)
+    return int(number) if number != pool and number.isdecimal() else 0
+
+
+def is_default_pool(pool: str) -> bool:
+    """Each network card has one pool that exists even while no pod uses it."""
+    return pool == NODE_POOL or card_of_pool(pool) > 0
 
 
 def is_prefix(block: Block) -> bool:
@@ -96,11 +121,18 @@ class Instance:
 
 @dataclass(frozen=True)
 class Limits:
-    """What the instance type allows on its default network card."""
+    """What the instance type allows."""
 
-    enis: int
+    enis: int  # on its first network card
     addresses_per_eni: int
     prefixes: bool
+    other_cards: tuple[int, ...] = ()  # the most ENIs on each further card
+    trunk: bool = False
+    ena_express: bool | None = None  # None in a stored record that lacks these last three
+
+    def enis_on(self, card: int) -> int:
+        enis = (self.enis, *self.other_cards)
+        return enis[card] if card < len(enis) else 0
 
     @property
     def slots(self) -> int:
@@ -114,7 +146,7 @@ class Ownership(Enum):
     CREATED = "created"  # by us or by amazon-vpc-cni-k8s: it may be detached and deleted
     ADOPTED = "borrowed"  # we manage its addresses, but somebody else made it
     UNTAGGED = "stranger"  # nothing marks it as ours
-    UNMANAGED = "forbidden"  # tagged no_manage, a trunk, without IPv4, or on another network card
+    UNMANAGED = "forbidden"  # tagged no_manage, a trunk, without IPv4, or on an unused card
 
 
 class Place(NamedTuple):
@@ -125,6 +157,11 @@ class Place(NamedTuple):
 
 
 PRIMARY_PLACE = Place(card=0, device=0)
+
+
+def may_manage(place: Place, all_cards: bool) -> bool:
+    """For an ENI that is not the primary one. Device 0 of the first card is then the host's own."""
+    return all_cards if place.card else place.device > 0
 
 
 @dataclass(frozen=True)
@@ -148,6 +185,7 @@ class Eni:
     prefixes6: frozenset[IPv6Network] = frozenset()  # /80s for pods; one is enough
     # Whether it has the instance's own MAC. If that is not known, device 0 is the primary ENI.
     primary: bool | None = None
+    kind: str = "interface"  # EC2's InterfaceType, such as trunk or efa-only
 
     def holds(self, address: Address) -> bool:
         blocks = self.blocks if address.version == 4 else self.prefixes6
@@ -168,6 +206,10 @@ class Eni:
         """Whether it is attached, and we configure its link and manage its addresses."""
         ours = self.ownership in (Ownership.CREATED, Ownership.ADOPTED)
         return ours and self.attachment is not None
+
+    @property
+    def is_trunk(self) -> bool:
+        return self.kind == "trunk"
 
     @property
     def is_removable(self) -> bool:
@@ -216,11 +258,26 @@ class PoolSpec:
 
 
 @dataclass(frozen=True)
+class Branch:
+    """An ENI of one pod, whose frames cross the node's trunk ENI with a VLAN tag."""
+
+    vlan: int
+    mac: str
+    gateway: IPv4Address | None  # None if the pod has no IPv4 address on it
+    strict: bool  # whether all the pod's traffic uses it, even traffic with its own node
+    eni_id: str = ""  # empty if only the kernel told us of the branch
+
+
+@dataclass(frozen=True)
 class Placement:
-    """A pod's pool, and how long its addresses are reserved for it after it is deleted."""
+    """Where a pod's addresses come from, and how long they are reserved after it is deleted."""
 
     pool: str = NODE_POOL
     sticky_seconds: float = 0
+    all_cards: bool = False  # the pod gets an interface on each network card
+    # If the pod has a branch ENI, it gets that ENI's addresses and none of a pool.
+    branch: Branch | None = None
+    branch_addresses: tuple[Address, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -251,6 +308,18 @@ class Confirmed:
 class Sandbox:
     container_id: str
     ifname: str
+
+    @property
+    def position(self) -> int:
+        """Counts a pod's interfaces on several network cards. 0 for any other interface."""
+        number = self.ifname.removeprefix(_EXTRA_NIC)
+        return (
+            int(number) if number != self.ifname and number.isdecimal() and len(number) < 3 else 0
+        )
+
+    def at_position(self, position: int) -> "Sandbox":
+        """The container runtime knows only of the interface at position 0."""
+        return Sandbox(self.container_id, f"{_EXTRA_NIC}{position}" if position else "eth0")
 
     def __str__(self) -> str:
         return f"{self.container_id[:12]}/{self.ifname}"
@@ -285,6 +354,7 @@ class Allocation:
     pool: str = NODE_POOL
     datapath: Datapath = "veth"  # how it was wired, whatever the setting is now
     pod_uid: str = ""  # empty if the runtime gave none, or the pod was adopted
+    branch: Branch | None = None
 
     @property
     def addresses(self) -> tuple[Address, ...]:

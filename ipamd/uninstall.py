@@ -66,7 +66,11 @@ def remove_from_node(node: NodeSnapshot, force: bool, dry_run: bool) -> dict[str
             steps += _files(*shared)
         if active:
             steps += _kernel(node)
-            state[:0] = [*STATE_FOLDER.glob(f"{checkpoint.FILE_NAME}*"), Path(grpc.SOCKET_PATH)]
+            checkpoints = (
+                checkpoint.path_of(STATE_FOLDER, c) for c in checkpoint.cards_in(STATE_FOLDER)
+            )
+            copies = [each for path in checkpoints for each in STATE_FOLDER.glob(f"{path.name}*")]
+            state[:0] = [*copies, Path(grpc.SOCKET_PATH)]
         elif replaced:
             steps += _beside_upstream(node)
             steps += _second_family(node) if has_run else ()

@@ -47,8 +47,7 @@ def test_values_arrive_typed():
         ("AWS_VPC_K8S_CNI_EXCLUDE_SNAT_CIDRS", "10.0.0.0/33", "CIDRs"),
         ("ADDITIONAL_ENI_TAGS", "team=web", "JSON object"),
         ("IP_COOLDOWN_PERIOD", "nan", "seconds"),
-        ("ENABLE_POD_ENI", "true", "trunk ENIs"),
-        ("ENABLE_MULTI_NIC", "True", "network cards"),
+        ("POD_SECURITY_GROUP_ENFORCING_MODE", "lax", "strict or standard"),
     ],
 )
 def test_a_wrong_value_is_refused_with_its_name_and_what_is_allowed(name, value, allowed):

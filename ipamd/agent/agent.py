@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING
 from cni import spool
 from ipamd.agent import startup
 from ipamd.agent.addresses import cooldown, eni_attributes, leaks, metadata_watch, peering
+from ipamd.agent.addresses.branches import Branches
 from ipamd.agent.addresses.checkpointer import Checkpointer
 from ipamd.agent.addresses.ec2_steps import Ec2Steps
 from ipamd.agent.addresses.node_state import NodeState
@@ -56,6 +57,7 @@ class Agent:
     info: StartupInfo
     state: NodeState
     warm_pool: WarmPool
+    branches: Branches
     subnets: SubnetDiscovery
     reconciler: Reconciler
     checkpointer: Checkpointer
@@ -124,6 +126,8 @@ class Agent:
             tasks["tags"] = partial(eni_attributes.add_missing_tags, ec2, state)
         if follows_primary_groups(settings):
             tasks["security groups"] = partial(eni_attributes.follow_primary_groups, ec2, state)
+        if settings.pod_eni:
+            tasks["branches"] = partial(self.branches.describe, ec2)
         if settings.exclude_peered_vpcs:
             tasks["peering"] = partial(peering.watch, ec2, state)
         supervisor.start(tasks)
@@ -180,7 +184,9 @@ def assemble(info: StartupInfo) -> Agent:
     warm_pool = WarmPool(state, settings.add_timeout)
     subnets = SubnetDiscovery(settings, ec2, state, warm_pool, record.spec)
     describe = (
-        startup.describe_from_metadata(settings) if settings.metadata_only else ec2.describe_enis
+        startup.describe_from_metadata(settings, ec2.all_cards)
+        if settings.metadata_only
+        else ec2.describe_enis
     )
     reconciler = Reconciler(state, warm_pool, Ec2Steps(ec2, describe), subnets)
 
@@ -197,7 +203,10 @@ def assemble(info: StartupInfo) -> Agent:
     policy = enforcer or NoPolicy()
     wiring = Wiring(settings, state, info.host, info.recovered.pods)
     spool_folder = str(info.folder / Path(spool.FOLDER).name)
-    sandboxes = Sandboxes(state, warm_pool, policy, wiring, spool_folder)
+    sandboxes = Sandboxes(state, policy, wiring, spool_folder)
+    branches = Branches(state, wiring.trunk_is_up, settings.add_timeout)
+    if cluster:
+        cluster.branch_pods.on_annotation(sandboxes.name_adopted)
     lost_veths = LostVeths(state, wiring, sandboxes)
     nat = NatRepair(settings.nat_backend, tables)
     return Agent(
@@ -205,6 +214,7 @@ def assemble(info: StartupInfo) -> Agent:
         info=info,
         state=state,
         warm_pool=warm_pool,
+        branches=branches,
         subnets=subnets,
         reconciler=reconciler,
         checkpointer=Checkpointer(state, info.folder),
@@ -212,7 +222,7 @@ def assemble(info: StartupInfo) -> Agent:
         sandboxes=sandboxes,
         lost_veths=lost_veths,
         trial=Trial(info.folder, info.database.try_writing),
-        adder=Adder(settings, state, place, warm_pool, policy, wiring, sandboxes),
+        adder=Adder(settings, state, place, warm_pool, branches, policy, wiring, sandboxes),
         tables=tables,
         nat=nat,
         routing=RoutingRepair(settings, state, wiring, lost_veths, nat),

@@ -57,6 +57,9 @@ class Features:
         self._choose_nat_backend(instance, found)
 
     def fit_to_instance_type(self, name: str, limits: Limits) -> None:
+        if self.settings.ena_express and not limits.ena_express:
+            lack, remedy = f"{name} has no ENA Express", "use an instance type that has it"
+            self._fall_back("IPAMD_ENA_EXPRESS", "false", lack, "ordinary ENIs", remedy)
         if limits.prefixes:
             return
         lack, remedy = f"{name} cannot have prefixes", "use a Nitro or bare metal instance"

@@ -9,7 +9,7 @@ from ipamd.agent.addresses.summary import AddressSummary, EniSummary, Summary
 from ipamd.agent.agent import Agent
 from ipamd.agent.wakeup import now
 from ipamd.errors import Problem
-from ipamd.model import NODE_POOL, Allocation, is_prefix
+from ipamd.model import NODE_POOL, Allocation, Branch, is_prefix
 from ipamd.pool.eni_states import LEAVING, EniState
 from ipamd.pool.steps import label
 
@@ -50,6 +50,7 @@ def report(agent: Agent, ready: bool) -> dict[str, Any]:
         ],
         "enis": [_eni(each, at) for each in summary.enis],
         "pods": [_pod(agent, each) for each in sorted(state.allocations.values(), key=str)],
+        "trunk": _trunk(agent),
         "waiting": [
             {
                 "pod": str(waiter.claim.pod or waiter.claim.sandbox),
@@ -73,7 +74,9 @@ def report(agent: Agent, ready: bool) -> dict[str, Any]:
 
 
 def _totals(state: NodeState, summary: Summary) -> dict[str, Any]:
-    targets, enis = state.targets, summary.enis
+    """Of the first network card, where each pod has its address. `enis` shows the others."""
+    targets = state.targets
+    enis = [each for each in summary.enis if not each.eni.place.card]
     used, warm = sum(each.used for each in enis), sum(each.warm for each in enis)
     cooling = sum(each.cooling for each in enis)
     return {
@@ -89,6 +92,33 @@ def _totals(state: NodeState, summary: Summary) -> dict[str, Any]:
         "max_enis": targets.eni_limit(summary.limits) or len(enis),
         "slots_per_eni": summary.limits.slots,
         "under_way": sorted(label(type(step)).lower() for step in state.running_steps),
+    }
+
+
+def _trunk(agent: Agent) -> dict[str, Any] | None:
+    """None unless ENABLE_POD_ENI is on, or a pod has a branch."""
+    trunk = agent.state.trunk()
+    branches = sum(bool(each.branch) for each in agent.state.allocations.values())
+    if not (agent.settings.pod_eni or branches):
+        return None
+    return {
+        "id": trunk and trunk.id,
+        "up": agent.wiring.trunk_is_up(),
+        "mode": agent.settings.branch_mode,
+        "branches": branches,
+        "most_branches": agent.cluster and agent.cluster.most_branches,
+        "trouble": as_json(agent.cluster.trunk_problem() if agent.cluster else None),
+    }
+
+
+def _branch(agent: Agent, branch: Branch) -> dict[str, Any]:
+    eni_id, groups = agent.branches.described.get(branch.mac, (branch.eni_id, None))
+    return {
+        "eni": eni_id or None,
+        "vlan": branch.vlan,
+        "mac": branch.mac,
+        "mode": "strict" if branch.strict else "standard",
+        "groups": None if groups is None else sorted(groups),
     }
 
 
@@ -115,6 +145,8 @@ def _eni(summary: EniSummary, at: float) -> dict[str, Any]:
     return {
         "id": eni.id,
         "device": eni.device,
+        "card": eni.place.card,
+        "kind": eni.kind,
         "primary": eni.is_primary,
         "state": state,
         "mac": eni.mac,
@@ -144,6 +176,7 @@ def _address(summary: AddressSummary, at: float) -> dict[str, Any]:
 
 def _pod(agent: Agent, allocation: Allocation) -> dict[str, Any]:
     pod, eni = allocation.pod, agent.state.eni_of(allocation.address)
+    branch = allocation.branch and _branch(agent, allocation.branch)
     since = datetime.fromtimestamp(allocation.allocated_ns // 10**9, UTC)
     return {
         "namespace": pod.namespace if pod else None,
@@ -151,8 +184,11 @@ def _pod(agent: Agent, allocation: Allocation) -> dict[str, Any]:
         "address": str(allocation.address),
         "addresses": list(map(str, allocation.vpc_addresses)),
         "pool": allocation.pool,
-        "eni": eni.id if eni else None,
+        "eni": branch["eni"] if branch else eni and eni.id,
         "device": eni.device if eni else None,
+        "card": eni.place.card if eni else None,
+        "branch": branch,
+        "groups": branch["groups"] if branch else eni and sorted(eni.groups),
         "veth": allocation.veth,
         "datapath": allocation.datapath,
         "container_id": allocation.sandbox.container_id,

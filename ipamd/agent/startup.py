@@ -22,7 +22,7 @@ from ipamd.aws.metadata import Metadata, UnreadableMetadata
 from ipamd.config import Settings
 from ipamd.datapath.netlink.sockets import Netlink
 from ipamd.errors import Ec2Error, MetadataError
-from ipamd.model import Confirmed, Eni, Instance, Limits
+from ipamd.model import Confirmed, Eni, Instance, Limits, card_of_pool
 from ipamd.pool.address_table import AddressTable
 from ipamd.pool.backoff import pause
 from ipamd.store import checkpoint
@@ -65,7 +65,11 @@ async def discover(given: dict[str, str], database: Database) -> StartupInfo:
     limits = record.limits
     if settings.metadata_only:
         limits = _UNKNOWN_LIMITS
-    elif limits == _UNKNOWN_LIMITS or record.instance.type != instance.type:
+    elif (
+        limits == _UNKNOWN_LIMITS
+        or record.instance.type != instance.type
+        or _lacks_facts(limits, settings)
+    ):
         limits = await ask_limits(ec2)
     features.fit_to_instance_type(instance.type, limits)
     peered = record.instance.peered_cidrs if settings.exclude_peered_vpcs else ()
@@ -73,7 +77,24 @@ async def discover(given: dict[str, str], database: Database) -> StartupInfo:
 
     host = Netlink()
     recovered = await asyncio.to_thread(find_pods, host, database, settings.veth_prefix)
+    ec2.all_cards = settings.multi_nic or _uses_other_cards(record, recovered)
+    if features.settings.ena_express:
+        ec2.use_ena_express(settings.ena_express_udp)
     return StartupInfo(features, folder, database, record, ec2, host, recovered)
+
+
+def _lacks_facts(limits: Limits, settings: Settings) -> bool:
+    """An earlier release stored fewer facts. Only these features wait for EC2 to tell the rest."""
+    needs_them = settings.pod_eni or settings.multi_nic or settings.ena_express
+    return needs_them and limits.ena_express is None
+
+
+def _uses_other_cards(record: NodeRecord, recovered: Recovered) -> bool:
+    """After ENABLE_MULTI_NIC is turned off, its pods go on, and then its ENIs are removed."""
+    allocations = (*recovered.unwired, *(pod.allocation for pod in recovered.pods))
+    return any(each.sandbox.position or card_of_pool(each.pool) for each in allocations) or any(
+        eni.is_removable and card_of_pool(eni.pool) for eni in record.confirmed.enis
+    )
 
 
 def find_pods(host: Netlink, database: Database, prefix: str) -> Recovered:
@@ -106,14 +127,14 @@ async def ask_limits(ec2: Ec2) -> Limits:
             await asyncio.sleep(pause(failures, random.random()))
 
 
-def describe_from_metadata(settings: Settings) -> Callable[[bool], list[Eni]]:
+def describe_from_metadata(settings: Settings, all_cards: bool) -> Callable[[bool], list[Eni]]:
     """Takes the place of DescribeNetworkInterfaces with ENABLE_IMDS_ONLY_MODE."""
     # A client of its own, because the metadata watch polls at the same time.
     metadata = Metadata(settings.metadata_endpoint)
 
     def describe(with_detached: bool) -> list[Eni]:
         try:
-            return metadata.enis()
+            return metadata.enis(all_cards)
         except MetadataError as error:
             raise Ec2Error(
                 error.cause, error.remedy, code="Metadata", transient=True, uncertain=False

@@ -1,5 +1,6 @@
 """Parses EC2's descriptions of ENIs and instance types, and decides which ENIs we manage."""
 
+import re
 from datetime import datetime, timedelta
 from ipaddress import IPv4Network
 from typing import Any
@@ -27,10 +28,15 @@ def limits_from(found: dict[str, Any]) -> Limits:
         card["NetworkCardIndex"]: card["MaximumNetworkInterfaces"]
         for card in network.get("NetworkCards", ())
     }
+    is_nitro = found.get("Hypervisor") == "nitro" or bool(found.get("BareMetal"))
     limits = Limits(
         enis=cards.get(default_card, network["MaximumNetworkInterfaces"]),
         addresses_per_eni=network["Ipv4AddressesPerInterface"],
-        prefixes=found.get("Hypervisor") == "nitro" or bool(found.get("BareMetal")),
+        prefixes=is_nitro,
+        other_cards=tuple(cards[card] for card in range(1, len(cards))),
+        # EC2 does not say which types can trunk. EKS says: most of Nitro, and none of family T.
+        trunk=is_nitro and not re.match(r"t\d", found.get("InstanceType", "")),
+        ena_express=bool(network.get("EnaSrdSupported")),
     )
     if limits.enis < 1 or limits.addresses_per_eni < 1:
         raise ValueError("it allows no ENI, or no address")
@@ -73,7 +79,21 @@ def is_primary(described: dict[str, Any], instance: Instance) -> bool:
     return text(described, "MacAddress").lower() == instance.mac.lower()
 
 
-def ownership_of(described: dict[str, Any], instance: Instance) -> Ownership:
+def is_branch(described: dict[str, Any]) -> bool:
+    """EC2's type for a branch ENI is not confirmed, so the controller's description counts too."""
+    return described.get("InterfaceType") == "branch" or (
+        described.get("Description") == "aws-k8s-branch-eni"
+    )
+
+
+def pool_of(described: dict[str, Any]) -> str:
+    if (attachment := attachment_of(described)) and attachment.place.card:
+        return model.pool_of_card(attachment.place.card)
+    tagged = tags_of(described).get(model.POOL_TAG, model.NODE_POOL)
+    return model.NODE_POOL if attachment and model.card_of_pool(tagged) else tagged
+
+
+def ownership_of(described: dict[str, Any], instance: Instance, all_cards: bool) -> Ownership:
     if is_primary(described, instance):
         return Ownership.ADOPTED  # SNAT and NodePorts need the primary ENI, whatever its tags
     attachment, tags = attachment_of(described), tags_of(described)
@@ -83,7 +103,7 @@ def ownership_of(described: dict[str, Any], instance: Instance) -> Ownership:
         or kind not in ("interface", "efa")
         or described.get("RequesterManaged")
         or described.get("VpcId", instance.vpc_id) != instance.vpc_id
-        or (attachment and (attachment.place.card or not attachment.place.device))
+        or (attachment and not model.may_manage(attachment.place, all_cards))
     ):
         return Ownership.UNMANAGED
     # An EFA can be attached only to a stopped instance, so we never remove one.

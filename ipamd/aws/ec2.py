@@ -46,6 +46,8 @@ class Ec2:
         """`subnet_by_mac` asks metadata, for a node that may not describe subnets."""
         self._subnet_by_mac = subnet_by_mac
         self.client = client
+        self.all_cards = False  # whether ENIs beyond the first network card may be managed
+        self._ena_express: dict[str, Any] = {}
         self._instance = instance
         self._cluster = cluster
         cluster_tag = {model.CLUSTER_TAG: cluster} if cluster else {}
@@ -56,6 +58,11 @@ class Ec2:
         self._timeouts: dict[str, int] = {}
         # By ENI, as the last Describe showed them.
         self._found_tags: dict[str, dict[str, str]] = {}
+
+    def use_ena_express(self, for_udp: bool) -> None:
+        """For the ENIs that are attached from now on."""
+        udp = {"EnaSrdUdpSpecification": {"EnaSrdUdpEnabled": for_udp}}
+        self._ena_express = {"EnaSrdSpecification": {"EnaSrdEnabled": True, **udp}}
 
     @reading("DescribeInstanceTypes")
     def limits(self) -> Limits:
@@ -91,6 +98,18 @@ class Ec2:
         self._timeouts = descriptions.timeouts_of(primary)
         self._found_tags = {id: tags_of(each) for id, each in found.items()}
         return [eni for eni in enis if eni.attachment or eni.ownership is Ownership.CREATED]
+
+    @reading("DescribeNetworkInterfaces")
+    def branches(self, macs: list[str]) -> dict[str, tuple[str, frozenset[str]]]:
+        """The ID and the security groups of each of these branch ENIs, by its MAC."""
+        filters = {"mac-address": macs, "vpc-id": [self._instance.vpc_id]}
+        return {
+            text(each, "MacAddress").lower(): (
+                text(each, "NetworkInterfaceId"),
+                descriptions.groups_of(each),
+            )
+            for each in self.client.describe("NetworkInterfaces", filters)
+        }
 
     @reading("AssignPrivateIpAddresses")
     def assign(self, eni_id: str, count: int, prefixes: bool) -> frozenset[Block]:
@@ -175,6 +194,7 @@ class Ec2:
             InstanceId=self._instance.id,
             DeviceIndex=place.device,
             NetworkCardIndex=place.card,
+            **self._ena_express,
         )
         return Attachment(text(reply, "AttachmentId"), place)
 
@@ -243,7 +263,7 @@ class Ec2:
 
     def _described(self, filters: Mapping[str, str]) -> dict[str, dict[str, Any]]:
         found = self.client.describe("NetworkInterfaces", filters)
-        return {text(described, "NetworkInterfaceId"): described for described in found}
+        return {text(e, "NetworkInterfaceId"): e for e in found if not descriptions.is_branch(e)}
 
     def _primary_in(self, found: Mapping[str, dict[str, Any]]) -> dict[str, Any] | None:
         return next((e for e in found.values() if descriptions.is_primary(e, self._instance)), None)
@@ -254,7 +274,7 @@ class Ec2:
         return {model.OWNER_TAG: model.OWNER} if self._cluster and fits else {}
 
     def _eni(self, described: dict[str, Any]) -> Eni:
-        ownership = descriptions.ownership_of(described, self._instance)
+        ownership = descriptions.ownership_of(described, self._instance, self.all_cards)
         address = (
             IPv4Address(described["PrivateIpAddress"]) if "PrivateIpAddress" in described else None
         )
@@ -273,11 +293,12 @@ class Ec2:
             ownership=ownership,
             attachment=descriptions.attachment_of(described),
             groups=descriptions.groups_of(described),
-            pool=tags_of(described).get(model.POOL_TAG, model.NODE_POOL),
+            pool=descriptions.pool_of(described),
             prefixes6=frozenset(
                 IPv6Network(p["Ipv6Prefix"]) for p in described.get("Ipv6Prefixes", ())
             ),
             primary=descriptions.is_primary(described, self._instance),
+            kind=described.get("InterfaceType") or "interface",
         )
 
     def _subnet(

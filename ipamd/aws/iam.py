@@ -47,7 +47,10 @@ class Features:
         chosen = bool(settings.subnet_tags or settings.security_groups)
         return cls(
             settings.families,
-            pools=chosen or settings.custom_networking or settings.namespace_pools,
+            pools=chosen
+            or settings.custom_networking
+            or settings.namespace_pools
+            or settings.multi_nic,
             peered_vpcs=settings.exclude_peered_vpcs,
             changes_ec2=settings.changes_ec2,
             calls_ec2=not settings.metadata_only,

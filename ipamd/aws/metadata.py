@@ -16,7 +16,17 @@ from ipaddress import IPv4Address, IPv4Network, IPv6Address, IPv6Network
 from urllib.parse import urlsplit
 
 from ipamd.errors import MetadataError, printable
-from ipamd.model import Attachment, Block, Eni, Instance, Ownership, Place, Subnet
+from ipamd.model import (
+    Attachment,
+    Block,
+    Eni,
+    Instance,
+    Ownership,
+    Place,
+    Subnet,
+    may_manage,
+    pool_of_card,
+)
 
 _TOKEN_SECONDS = 21600
 _TIMEOUT_SECONDS = 2
@@ -102,7 +112,7 @@ class Metadata:
         with self._parsing():
             return frozenset(map(IPv6Network, self._list(_of(mac, "ipv6-prefix"))))
 
-    def enis(self) -> list[Eni]:
+    def enis(self, all_cards: bool = False) -> list[Eni]:
         """For a node that may not call EC2. Metadata has no tags, so each ENI is untagged."""
         enis, own_mac = [], self._one("mac")
         for mac, blocks in self.blocks(prefixes=True).items():
@@ -114,13 +124,13 @@ class Metadata:
                 card = int((self._list(_of(mac, "network-card")) or ["0"])[0])
                 subnet = self.subnet(mac)
             eni_id = self._one(_of(mac, "interface-id"))
-            foreign = mac != own_mac and (card or not device)  # device 0 may not be the primary
+            foreign = mac != own_mac and not may_manage(Place(card, device), all_cards)
             ownership = Ownership.UNMANAGED if foreign else Ownership.UNTAGGED
             attachment = Attachment("", Place(card, device))
             own = addresses[0].network_address if addresses and subnet.cidr else None
             prefixes6 = self.prefixes6(mac)
             eni = Eni(eni_id, mac, subnet, own, blocks, ownership, attachment, prefixes6=prefixes6)
-            enis.append(replace(eni, primary=mac == own_mac))
+            enis.append(replace(eni, primary=mac == own_mac, pool=pool_of_card(card)))
         return enis
 
     def subnet(self, mac: str) -> Subnet:

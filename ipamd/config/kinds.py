@@ -5,7 +5,7 @@ import re
 from ipaddress import IPv4Address, IPv4Network, IPv6Address, ip_address, ip_network
 from typing import Annotated, Any
 
-from pydantic import AfterValidator, BeforeValidator, Field
+from pydantic import BeforeValidator, Field
 
 
 def setting(name: str, default: Any, allowed: str, text: str, **bounds: Any) -> Any:
@@ -37,15 +37,6 @@ def url(name: str, default: str, text: str) -> Any:
 
 def path(name: str, default: str, text: str, pattern: str = "^/") -> Any:
     return setting(name, default, "an absolute path", text, pattern=pattern)
-
-
-def unsupported(name: str, feature: str) -> Any:
-    return setting(
-        name,
-        False,
-        f"only false: routed-eni does not support {feature}",
-        "Refused at start unless false.",
-    )
 
 
 def _cidrs(value: Any) -> Any:
@@ -132,14 +123,7 @@ def log_level(value: Any) -> Any:
     return {"WARN": "WARNING", "FATAL": "ERROR", "PANIC": "ERROR"}.get(level, level)
 
 
-def _off(value: bool) -> bool:
-    if value:
-        raise ValueError(value)
-    return value
-
-
 Lower = BeforeValidator(lambda value: str(value).lower())
 Cidrs = Annotated[tuple[IPv4Network, ...], BeforeValidator(_cidrs)]
 Addresses = Annotated[tuple[IPv4Address | IPv6Address, ...], BeforeValidator(_addresses)]
-Off = Annotated[bool, AfterValidator(_off)]
 CIDRS = "CIDRs separated by commas, such as 10.1.0.0/16,172.16.0.0/12"

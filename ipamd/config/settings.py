@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, model_validator
 
 from ipamd.config import kinds
-from ipamd.config.kinds import count, mtu, path, seconds, setting, switch, unsupported, url
+from ipamd.config.kinds import count, mtu, path, seconds, setting, switch, url
 from ipamd.errors import SettingsError
 from ipamd.model import Datapath
 
@@ -21,7 +21,6 @@ WITHOUT_EFFECT = (
     "AWS_VPC_K8S_PLUGIN_LOG_LEVEL",
     "DISABLE_TCP_EARLY_DEMUX",
     "ENABLE_NFTABLES",
-    "POD_SECURITY_GROUP_ENFORCING_MODE",
     "VPC_CNI_VERSION",
 )
 
@@ -333,8 +332,28 @@ class Settings(BaseModel):
         "Where the introspection routes are served.",
     )
 
-    pod_eni: kinds.Off = unsupported("ENABLE_POD_ENI", "trunk ENIs")
-    multi_nic: kinds.Off = unsupported("ENABLE_MULTI_NIC", "several network cards")
+    pod_eni: bool = switch(
+        "ENABLE_POD_ENI",
+        False,
+        "Ask for a trunk ENI, so that pods can have [security groups](branches.md) of their own.",
+    )
+    branch_mode: Annotated[Literal["strict", "standard"], kinds.Lower] = setting(
+        "POD_SECURITY_GROUP_ENFORCING_MODE",
+        "strict",
+        "strict or standard",
+        "Whether a new branch pod's groups [apply to all its traffic](branches.md#the-two-modes).",
+    )
+    multi_nic: bool = switch(
+        "ENABLE_MULTI_NIC", False, "Keep a pool on [each network card](cards.md) of the instance."
+    )
+    ena_express: bool = switch(
+        "IPAMD_ENA_EXPRESS",
+        False,
+        "Attach ENIs with [ENA Express](cards.md#ena-express), if the instance type has it.",
+    )
+    ena_express_udp: bool = switch(
+        "IPAMD_ENA_EXPRESS_UDP", False, "With IPAMD_ENA_EXPRESS: use it for UDP too."
+    )
     network_policy: bool = switch(
         "IPAMD_NETWORK_POLICY", False, "Enforce [NetworkPolicy](policy.md) for the node's pods."
     )
@@ -444,6 +463,11 @@ class Settings(BaseModel):
             raise SettingsError(
                 "ENABLE_IMDS_ONLY_MODE is 'true'",
                 "it must be false where subnets, groups or peered VPCs are to be found in EC2",
+            )
+        if self.metadata_only and self.pod_eni:
+            raise SettingsError(
+                "ENABLE_POD_ENI is 'true', and only EC2 can tell which ENI is the trunk",
+                "it must be false with ENABLE_IMDS_ONLY_MODE",
             )
         if self.pod_mtu > self.eni_mtu:
             raise SettingsError(

@@ -27,7 +27,9 @@ def iam_policy(
     family: FamilyOption = Family.IPV4,
     pools: Annotated[
         bool,
-        typer.Option("--pools", help="With ENIConfigs, or with subnets or groups as settings."),
+        typer.Option(
+            "--pools", help="With ENIConfigs, ENABLE_MULTI_NIC, or subnets or groups as settings."
+        ),
     ] = False,
     peered_vpcs: Annotated[
         bool, typer.Option("--peered-vpcs", help="With IPAMD_EXCLUDE_SNAT_PEERED_VPCS.")

@@ -25,6 +25,13 @@ def max_pods(
     max_eni: Annotated[
         int, typer.Option("--max-eni", metavar="N", help="With this MAX_ENI.", show_default=False)
     ] = 0,
+    pod_eni: Annotated[
+        bool, typer.Option("--pod-eni", help="With ENABLE_POD_ENI=true: a trunk takes one ENI.")
+    ] = False,
+    branches: Annotated[
+        int | None,
+        typer.Option(min=0, metavar="N", help="With --pod-eni: add N pods on branch ENIs."),
+    ] = None,
     uncapped: Annotated[
         bool,
         typer.Option("--uncapped", help="Lift the cap of 110 (250 above 30 vCPUs) on --prefixes."),
@@ -41,8 +48,17 @@ def max_pods(
         raise typer.BadParameter(
             "in IPv6 alone, the cap is the only limit; leave it out", param_hint="--uncapped"
         )
+    if branches is not None and not pod_eni:
+        raise typer.BadParameter("it needs --pod-eni", param_hint="--branches")
     kind = options.instance_type(name, region, instance_role, offline)
     found = capacity.max_pods(
-        kind, family.versions, prefixes, custom_networking, extra_pools, max_eni, uncapped
+        kind,
+        family.versions,
+        prefixes,
+        custom_networking,
+        extra_pools,
+        max_eni,
+        uncapped,
+        capacity.branches(kind, branches) if pod_eni else None,
     )
     show(output, found, [str(found["max_pods"])])

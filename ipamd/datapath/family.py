@@ -20,6 +20,11 @@ POD_GATEWAY6 = IPv6Address("fe80::1")
 VPC_GATEWAY6 = IPv6Address("fe80:ec2::1")
 
 
+def pod_gateway(family: int, position: int) -> Ip:
+    """A pod's interfaces on several network cards each have a gateway of their own."""
+    return (POD_GATEWAY if family == 4 else POD_GATEWAY6) + position
+
+
 def only(address: Ip) -> Network:
     return IPv4Network(int(address)) if address.version == 4 else IPv6Network(int(address))
 

@@ -3,9 +3,10 @@
 from typing import Any, NamedTuple
 
 from ipamd import config
+from ipamd.aws import branch_limits
 from ipamd.aws.instance_types import InstanceType
 from ipamd.errors import Problem
-from ipamd.model import PREFIX_SIZE
+from ipamd.model import POD_ENI, PREFIX_SIZE
 from ipamd.pool.simulation import Layout, Settled, settle, subnet_length
 from ipamd.pool.targets import Targets
 
@@ -28,10 +29,16 @@ def max_pods(
     extra_pools: int,
     max_eni: int,
     uncapped: bool,
+    branches: int | None = None,
 ) -> dict[str, Any]:
+    """`branches` is None on a node without a trunk."""
     if prefixes or 6 in families:
         _require_prefixes(kind, for_ipv6=not prefixes)
-    enis = Targets(max_enis=max_eni).eni_limit(kind.limits) - custom_networking
+    enis = (
+        Targets(max_enis=max_eni).eni_limit(kind.limits)
+        - custom_networking
+        - (branches is not None)
+    )
     if enis <= extra_pools:
         raise Problem(
             f"each pool needs an ENI, and {kind.name} has {enis} for pods, not {extra_pools + 1}",
@@ -43,9 +50,22 @@ def max_pods(
     if 4 in families:
         # At worst, each extra pool takes a whole ENI for a single pod.
         addresses = (enis - extra_pools) * kind.limits.slots * (PREFIX_SIZE if prefixes else 1)
-        most = addresses + HOST_NETWORK_PODS
+        most = addresses + HOST_NETWORK_PODS + (branches or 0)
         most = min(most, cap) if prefixes and not uncapped else most
-    return {"instance_type": kind.name, "max_pods": most, "enis": enis, "addresses": addresses}
+    found = {"instance_type": kind.name, "max_pods": most, "enis": enis, "addresses": addresses}
+    return found if branches is None else found | {"branches": branches}
+
+
+def branches(kind: InstanceType, given: int | None) -> int | None:
+    """How many pods on branch ENIs to count. None if the type cannot have a trunk."""
+    if not kind.limits.trunk:
+        return None
+    if given is None and kind.name not in branch_limits.KNOWN:
+        raise Problem(
+            f"EC2 does not tell how many branch ENIs a {kind.name} can have",
+            f"pass --branches, with the capacity {POD_ENI} that such a Node shows",
+        )
+    return branch_limits.KNOWN[kind.name] if given is None else given
 
 
 def usual_settings(kind: InstanceType, families: tuple[int, ...]) -> list[dict[str, str]]:

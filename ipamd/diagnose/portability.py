@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from ipamd.datapath.pods import naming
 from ipamd.diagnose.node_snapshot import NodeSnapshot
-from ipamd.model import NODE_POOL, Allocation, is_egress
+from ipamd.model import Allocation, is_default_pool, is_egress
 
 
 def obstacles(node: NodeSnapshot) -> Iterator[dict[str, str]]:
@@ -14,7 +14,7 @@ def obstacles(node: NodeSnapshot) -> Iterator[dict[str, str]]:
         if cause := _cause(allocation, node.settings.veth_prefix):
             yield {"subject": str(allocation), "cause": cause}
     for eni in node.stored.node.confirmed.enis if node.stored.node else ():
-        if eni.pool != NODE_POOL and eni.attachment:
+        if not is_default_pool(eni.pool) and eni.attachment:
             cause = f"any pod could get this ENI, and the security groups of the pool {eni.pool}"
             yield {"subject": eni.id, "cause": cause}
 
@@ -22,14 +22,14 @@ def obstacles(node: NodeSnapshot) -> Iterator[dict[str, str]]:
 def _cause(allocation: Allocation, veth_prefix: str) -> str | None:
     if allocation.datapath != "veth":
         return f"it uses {allocation.datapath}"
-    if allocation.pool != NODE_POOL:
+    if not is_default_pool(allocation.pool):
         return f"it is in the pool {allocation.pool}"
     if allocation.second and is_egress(allocation.second):
         return f"another pod could get its egress address, {allocation.second}"
     if allocation.second:
         return "it is dual-stack"
     usual = naming.usual_name(veth_prefix, allocation.sandbox, allocation.pod)
-    if allocation.pod and allocation.veth != usual:
+    if allocation.pod and allocation.veth != usual and not allocation.branch:
         # amazon-vpc-cni-k8s drops a checkpoint entry whose veth it cannot find by that name.
         return f"its veth is not named {usual}, so another pod could get its address"
     return None

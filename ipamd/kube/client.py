@@ -67,7 +67,7 @@ class Client:
         body: Json | None = None,
         query: Mapping[str, object] | None = None,
     ) -> Json:
-        """Sends one request. "patch" sends a strategic merge patch. Raises ApiError."""
+        """Sends one request. "patch" sends a merge patch. Raises ApiError."""
         async with self.open(verb, resource, body, query) as exchange:
             answer = await exchange.body()
         with self.parsing(resource):

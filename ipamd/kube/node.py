@@ -7,13 +7,17 @@ from ipamd.kube import shapes
 from ipamd.kube.client import Client, Json, Resource
 from ipamd.kube.events import timestamp
 from ipamd.kube.watch import Watch
+from ipamd.model import POD_ENI
 
 CONDITION = "PodAddressUnavailable"
 TAINT = "routed-eni/no-address"
 _SHAPE = {
     "metadata": shapes.METADATA,
     "spec": {"unschedulable": bool, "taints": [{"key": str}]},
-    "status": {"conditions": [{"type": str, "status": str, "message": str}]},
+    "status": {
+        "conditions": [{"type": str, "status": str, "message": str}],
+        "capacity": {POD_ENI: str},
+    },
 }
 
 
@@ -24,6 +28,7 @@ class OwnNode:
     trouble: str  # the condition's message, while the condition is true
     labels: Mapping[str, str]
     annotations: Mapping[str, str]
+    most_branches: int | None = None  # EKS's controller sets it once the node has a trunk
 
 
 def watch(client: Client, name: str) -> Watch[OwnNode]:
@@ -92,10 +97,12 @@ def _reduce(node: Json) -> OwnNode:
         if condition["type"] == CONDITION and condition["status"] == "True"
     )
     tainted = any(taint["key"] == TAINT for taint in spec.get("taints", ()))
+    branches = node.get("status", {}).get("capacity", {}).get(POD_ENI, "")
     return OwnNode(
         spec.get("unschedulable", False),
         tainted,
         next(troubles, ""),
         metadata.get("labels", {}),
         metadata.get("annotations", {}),
+        int(branches) if branches.isdecimal() else None,
     )

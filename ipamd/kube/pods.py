@@ -6,10 +6,13 @@ from dataclasses import dataclass
 from ipamd.kube import shapes
 from ipamd.kube.client import Client, Json, Resource
 from ipamd.kube.watch import Watch
-from ipamd.model import Pod
+from ipamd.model import NIC_CONFIG, POD_ENI, Pod
 
 ANNOTATION = "vpc.amazonaws.com/pod-ips"
-_SHAPE = {"spec": {"hostNetwork": bool}, "status": {"podIP": str, "phase": str}}
+_SHAPE = {
+    "spec": {"hostNetwork": bool, "containers": [{"resources": {"limits": {}}}]},
+    "status": {"podIP": str, "phase": str},
+}
 
 
 @dataclass(frozen=True, slots=True)
@@ -19,8 +22,10 @@ class PodState:
     address: str  # as the kubelet reports it, some time after the ADD
     annotation: str
     ending: bool
-    requests: Mapping[str, str]  # the annotations under routed-eni/
+    requests: Mapping[str, str]  # the annotations under routed-eni/, and NIC_CONFIG
     static_uid: str  # for a mirror pod, the UID that the kubelet gives its static pod
+    asks_for_branch: bool = False
+    branch: str | None = None  # the annotation POD_ENI
 
     @property
     def needs_address(self) -> bool:
@@ -48,12 +53,20 @@ def _reduce(pod: Json) -> PodState | None:
     if pod["spec"].get("hostNetwork"):
         return None
     annotations = metadata.get("annotations", {})
+    containers = pod["spec"].get("containers", ())
+    limits = (name for each in containers for name in each.get("resources", {}).get("limits", ()))
     return PodState(
         Pod(metadata["namespace"], metadata["name"]),
         metadata["uid"],
         status.get("podIP", ""),
         annotations.get(ANNOTATION, ""),
         "deletionTimestamp" in metadata or status.get("phase") in ("Succeeded", "Failed"),
-        {key: text for key, text in annotations.items() if key.startswith("routed-eni/")},
+        {
+            key: text
+            for key, text in annotations.items()
+            if key.startswith(("routed-eni/", NIC_CONFIG))
+        },
         annotations.get("kubernetes.io/config.mirror", ""),
+        any(name.startswith(POD_ENI) for name in limits),
+        annotations.get(POD_ENI),
     )

@@ -54,7 +54,9 @@ class Exchange:
         if token := self._credential.token:
             headers["Authorization"] = f"Bearer {token.decode()}"
         if body is not None:
-            form = "strategic-merge-patch+json" if method == "PATCH" else "json"
+            # Only built-in kinds take a strategic patch. We patch none outside the core group.
+            patch = "strategic-merge-patch" if path.startswith("/api/") else "merge-patch"
+            form = f"{patch}+json" if method == "PATCH" else "json"
             headers["Content-Type"], body = f"application/{form}", json.dumps(body)
         # Like kubectl, ignore a final dot when the name is compared with the certificate.
         tls = {"sni_hostname": (access.server_name or access.server.host).removesuffix(".")}

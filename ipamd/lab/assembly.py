@@ -13,6 +13,7 @@ from typing import Any
 
 from ipamd.errors import Problem
 from ipamd.lab import environment, instance, kernel
+from ipamd.lab.controller import Controller
 from ipamd.lab.host import Host
 from ipamd.lab.kubernetes.services import administrator
 from ipamd.lab.mounts import SANDBOXES
@@ -35,6 +36,7 @@ from ipamd.lab.spec import (
     PodResult,
     check_pod_name,
 )
+from ipamd.model import POD_ENI
 
 _EXTERNAL = {
     "internet": (IPv4Interface((INTERNET_ADDRESS, 24)), IPv6Interface((INTERNET_ADDRESS6, 64))),
@@ -69,6 +71,8 @@ class RunningLab:
                 spec.seed,
                 self._router.set_rules,
             )
+        self._controller = Controller(self._cloud.admin)
+        self._branches: dict[tuple[str, str], str] = {}  # each pod's annotation, by node and name
         self._aws = self._serve(str(SERVICES_ADDRESS))
         self._aws6 = self._serve(str(SERVICES_ADDRESS6))
         for host in making.result():
@@ -104,7 +108,8 @@ class RunningLab:
         if self._spec.kubernetes:
             from ipamd.lab.kubernetes.machines import Machines
 
-            machines = Machines(self._external[CONTROL_PLANE], list(self._instances.values()))
+            instances = list(self._instances.values())
+            machines = Machines(self._external[CONTROL_PLANE], instances, self._controller)
             operations |= machines.operations()
             operations |= dict.fromkeys(_NOT_WITH_KUBERNETES, _refuse)
         return operations
@@ -149,6 +154,8 @@ class RunningLab:
             leaving = self._instance(node)
             del self._instances[node]
             leaving.daemon.stop(signal.SIGKILL)
+            for name in [name for own, name in self._branches if own == node]:
+                self._delete_branch(node, name)
             self._router.disconnect_instance(leaving.node.instance_id)
             if account := self._accounts.pop(node, None):
                 account.close()
@@ -201,13 +208,34 @@ class RunningLab:
         host_ports: Sequence[tuple[int, int]],
         namespace: str,
         annotations: Mapping[str, str],
+        security_groups: Sequence[str] = (),
     ) -> list[PodResult]:
-        runtime = self._instance(node).runtime
+        found = self._instance(node)
         pod = pod_config(namespace, annotations, host_ports)
-        return _in_parallel(lambda name: runtime.add(name, pod), names)
+
+        def add_on_branch(name: str) -> PodResult:
+            if (node, name) in self._branches:
+                return found.runtime.add(name, pod)  # which refuses it, as the pod exists
+            text = self._controller.branch(found.node.instance_id, security_groups)
+            self._branches[node, name] = text
+            annotated = pod_config(namespace, {**annotations, POD_ENI: text}, host_ports)
+            if (result := found.runtime.add(name, annotated)).error:
+                self._delete_branch(node, name)
+            return result
+
+        if security_groups:
+            return _in_parallel(add_on_branch, names)
+        return _in_parallel(lambda name: found.runtime.add(name, pod), names)
 
     def _pod_del(self, node: str, names: Sequence[str]) -> list[PodResult]:
-        return _in_parallel(self._instance(node).runtime.delete, names)
+        results = _in_parallel(self._instance(node).runtime.delete, names)
+        for deleted in (each for each in results if not each.error):
+            self._delete_branch(node, deleted.name)
+        return results
+
+    def _delete_branch(self, node: str, name: str) -> None:
+        if annotation := self._branches.pop((node, name), None):
+            self._controller.delete_branch(annotation)
 
     def _fault(self, name: str, node: str | None, args: dict[str, Any]) -> object:
         if node is not None:

@@ -13,6 +13,8 @@ from typing import NamedTuple, Self
 from ipamd.errors import Problem
 from ipamd.lab.cloud import GroupRules, Port, Rule
 
+# How the names of branch ENIs' links start. They have no reverse-path filter.
+BRANCH_LINKS = "branch"
 # The device group of links that are not ENIs.
 _OUTSIDE = 0
 # Marks a packet whose source address is routed to the link on which it arrived.
@@ -79,6 +81,7 @@ table inet vpc {{
         type filter hook prerouting priority raw
         fib saddr . iif oif exists meta mark set {_VALID_SOURCE} accept
         iif != lo iifgroup {_set(checked)} ip6 saddr != {{ ::, fe80::/10 }} drop
+        iifname "{BRANCH_LINKS}*" iifgroup {_set(checked)} meta nfproto ipv4 drop
     }}
     chain own {{
         type filter hook output priority filter

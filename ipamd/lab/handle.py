@@ -152,10 +152,12 @@ class LabHandle:
         host_ports: Iterable[tuple[int, int]] = (),
         namespace: str = "default",
         annotations: Mapping[str, str] | None = None,
+        security_groups: Iterable[str] = (),
     ) -> list[PodResult]:
         """Start pods in parallel. `host_ports` holds (host, container) pairs of TCP ports.
 
-        A pod's name must be unique on its node, across all namespaces.
+        A pod's name must be unique on its node, across all namespaces. With `security_groups`,
+        each pod gets a branch ENI that has them.
         """
         return self._pods(
             "pod_add",
@@ -164,6 +166,7 @@ class LabHandle:
             host_ports=list(host_ports),
             namespace=namespace,
             annotations=dict(annotations or {}),
+            security_groups=list(security_groups),
         )
 
     def pod_del(self, node: str, *names: str) -> list[PodResult]:

@@ -4,6 +4,9 @@ Routes deliver an address to the ENI that holds it. Strict reverse-path filterin
 acts as EC2's source check. Packets from the internet use a table that has only primary addresses,
 so the filter also drops what any other address sends to the internet. IPv6 has no such filter, so
 `firewall.py` makes that check.
+
+A branch ENI is a VLAN link on the router's end of its trunk. On a kernel without VLAN links, it
+gets no link and no packets.
 """
 
 import itertools
@@ -12,11 +15,12 @@ import threading
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import cache
 from ipaddress import IPv4Address, IPv4Interface, IPv6Interface
 
 from ipamd.errors import Problem
 from ipamd.lab.cloud import GroupRules, Port
-from ipamd.lab.firewall import Firewall
+from ipamd.lab.firewall import BRANCH_LINKS, Firewall
 from ipamd.lab.host import Host, run_ip
 from ipamd.lab.kernel import set_loopback_up, set_sysctl
 from ipamd.lab.spec import GATEWAY6, INTERNET_ADDRESS, MTU, SERVICES_ADDRESS, SERVICES_ADDRESS6
@@ -137,6 +141,11 @@ class Router:
 
     def _converge(self) -> None:
         wanted = {port.eni_id: port for port in self._ports if port.instance_id in self._hosts}
+        wanted = {
+            port.eni_id: port
+            for port in sorted(wanted.values(), key=lambda port: port.vlan)  # trunks first
+            if not port.vlan or (port.trunk_id in wanted and _has_vlan_links())
+        }
         # Removals go first, since an address may be moving from one ENI to another.
         removals: list[str] = []
         additions: list[str] = []
@@ -146,7 +155,7 @@ class Router:
         removals += (f"address delete {each}/32 dev lo" for each in self._gateways - gateways)
         additions += (f"address replace {each}/32 dev lo" for each in gateways - self._gateways)
         self._gateways = gateways
-        for eni_id, eni in list(self._links.items()):
+        for eni_id, eni in sorted(self._links.items(), key=lambda item: -item[1].port.vlan):
             port = wanted.get(eni_id)
             if port is None or _slot(port) != _slot(eni.port):
                 removals.append(f"link delete {self._links.pop(eni_id).link}")
@@ -156,7 +165,8 @@ class Router:
             old = self._links.get(eni_id)
             if old is None:
                 index = next(self._indexes)
-                new, had = _EniLink(f"port{index}", port), set[str]()
+                name = f"{BRANCH_LINKS if port.vlan else 'port'}{index}"
+                new, had = _EniLink(name, port), set[str]()
                 additions += self._create_commands(new, index)
                 created.append(new)
             elif old.port != port:
@@ -165,7 +175,7 @@ class Router:
                     additions.append(f"link set {new.link} group {number}")
             else:
                 continue
-            if port.source_dest_check != (old is None or old.port.source_dest_check):
+            if _filters(port) != (old is None or _filters(old.port)):
                 rechecked.append(new)
             has = new.routes()
             removals += (f"route delete {route}" for route in had - has)
@@ -178,15 +188,18 @@ class Router:
             for eni in created:
                 self._finish_link(eni)
             for eni in rechecked:
-                set_sysctl(f"ipv4/conf/{eni.link}/rp_filter", int(eni.port.source_dest_check))
+                set_sysctl(f"ipv4/conf/{eni.link}/rp_filter", int(_filters(eni.port)))
 
     def _create_commands(self, eni: _EniLink, index: int) -> list[str]:
         port = eni.port
         name = f"eth{port.device}" if port.device else udev_name(0)
+        kind = f"veth peer name {name} address {port.mac} netns {self._hosts[port.instance_id].pid}"
+        parent = ""
+        if port.vlan:
+            parent, kind = f"link {self._links[port.trunk_id].link} ", f"vlan id {port.vlan}"
         return [
-            f"link add {eni.link} index {index} group {self._firewall.number(port)} "
-            f"mtu {MTU} up type veth "
-            f"peer name {name} address {port.mac} netns {self._hosts[port.instance_id].pid}",
+            f"link add {parent}name {eni.link} index {index} group {self._firewall.number(port)} "
+            f"mtu {MTU} up type {kind}",
             f"address add {GATEWAY6}/64 dev {eni.link} nodad",
             *(
                 f"neighbour add {address} lladdr {port.mac} dev {eni.link}"
@@ -198,13 +211,30 @@ class Router:
         set_sysctl(f"ipv4/neigh/{eni.link}/proxy_delay", 0)
         set_sysctl(f"ipv4/conf/{eni.link}/proxy_arp", 1)
         set_sysctl(f"ipv4/conf/{eni.link}/proxy_arp_pvlan", 1)
-        if eni.port.device:
+        if eni.port.device > 0:
             host = self._hosts[eni.port.instance_id]
             threading.Timer(_RENAME_DELAY, _rename, (host, eni.port.device)).start()
 
 
-def _slot(port: Port) -> tuple[str, int]:
-    return port.instance_id, port.device
+def _slot(port: Port) -> tuple[object, ...]:
+    return port.instance_id, port.device, port.trunk_id, port.vlan
+
+
+def _filters(port: Port) -> bool:
+    """On a branch, a node asks for the gateway's MAC from an address that is not the branch's."""
+    return port.source_dest_check and not port.vlan
+
+
+@cache
+def _has_vlan_links() -> bool:
+    run_ip(["link add name probe type veth peer name probe-peer"])
+    try:
+        run_ip(["link add link probe name probe-vlan type vlan id 1"])
+    except Problem:
+        return False
+    finally:
+        run_ip(["link delete probe"])
+    return True
 
 
 def _rename(host: Host, device: int) -> None:

@@ -79,7 +79,7 @@ class AddressTable:
         }
         self.entries: dict[str, EniAddresses] = {}
         # Addresses that pods have and no ENI of the node holds.
-        self.stranded = {address for address in self.holders if not is_egress(address)}
+        self.stranded = set(filter(self._needs_eni, self.holders))
         self._locations: dict[Address, tuple[EniAddresses, Block]] = {}
         self._prefixes6: set[tuple[str, IPv6Network]] = set()  # each with its ENI's ID
         self._cursors: dict[IPv4Network | IPv6Network, int] = {}
@@ -149,8 +149,8 @@ class AddressTable:
         return [address for address, keeper in self.kept.items() if keeper == pod]
 
     def hold(self, allocation: Allocation) -> None:
-        """Takes addresses that are free, or that were kept for its pod."""
-        self.end_cooldown([address for address in allocation.addresses if address in self.kept])
+        """Takes addresses that are free, that were kept for its pod, or that its branch has."""
+        self.end_cooldown([address for address in allocation.addresses if address in self.cooling])
         self.allocations[allocation.sandbox] = allocation
         self.pods[allocation.pod] += 1
         for address in allocation.addresses:
@@ -159,11 +159,20 @@ class AddressTable:
             if isinstance(address, IPv4Address) and (found := self._locations.get(address)):
                 found[0].take(address, found[1])
 
+    def amend(self, allocation: Allocation) -> None:
+        """For the same sandbox and addresses."""
+        self._uncount(self.allocations[allocation.sandbox].pod)
+        self.allocations[allocation.sandbox] = allocation
+        self.pods[allocation.pod] += 1
+
+    def _uncount(self, pod: Pod | None) -> None:
+        self.pods[pod] -= 1
+        if self.pods[pod] <= 0:
+            del self.pods[pod]
+
     def release(self, sandbox: Sandbox, until: float, keep_until: float | None = None) -> None:
         allocation = self.allocations.pop(sandbox)
-        self.pods[allocation.pod] -= 1
-        if self.pods[allocation.pod] <= 0:
-            del self.pods[allocation.pod]
+        self._uncount(allocation.pod)
         keeper = allocation.pod if keep_until else None
         if keeper:  # the pod's earlier addresses go on cooling, but are no longer reserved
             self.kept = {address: pod for address, pod in self.kept.items() if pod != keeper}
@@ -230,7 +239,7 @@ class AddressTable:
             del self._locations[address]
             if address in self.holders:
                 entry.used -= 1
-                self.stranded.add(address)
+                self.stranded.update(filter(self._needs_eni, [address]))
             elif address in self.cooling:
                 entry.cooling -= 1
             else:
@@ -240,11 +249,15 @@ class AddressTable:
         for entry in self.entries.values():
             entry.used6 = 0
         for address in self.holders:
-            if address.version == 6 and not is_egress(address):
+            if address.version == 6 and self._needs_eni(address):
                 if self._count(address, 1):
                     self.stranded.discard(address)
                 else:
                     self.stranded.add(address)
+
+    def _needs_eni(self, address: Address) -> bool:
+        """Whether one of the node's own ENIs must hold this address of a pod."""
+        return not (is_egress(address) or self.allocations[self.holders[address]].branch)
 
     def _count(self, address: Address, change: int) -> bool:
         entry = self.entry_of(address)

@@ -27,8 +27,10 @@ BackoffKey = tuple[type, object]
 def backoff_key(step: Step) -> BackoffKey:
     """Steps with the same key share a backoff. A refusal on one ENI does not delay others."""
     match step:
-        case Describe() | Attach():  # what stops one attach would stop a new ENI's too
-            return type(step), None
+        case Describe():
+            return Describe, None
+        case Attach():  # what stops one attach would stop a new ENI's on that card too
+            return Attach, step.place.card or None
         case Create():
             return Create, (step.pool, step.subnet.id, step.groups)
         case Reclaim():

@@ -81,7 +81,7 @@ def plan(pool: PoolView, demand: Demand, limits: Limits, targets: Targets) -> Pl
     needs_place = not draft.places and draft.available_without_new_eni() < demand.wanted
     short = shortfall(draft.counts(), demand, limits, targets)
     draft.grow(short, demand)
-    needs_prefix6 = 6 in pool.spec.families and (wanted or pool.name == model.NODE_POOL)
+    needs_prefix6 = 6 in pool.spec.families and (wanted or model.is_default_pool(pool.name))
     if not draft.reclaim_prefix6() and needs_prefix6:
         needs_place |= not draft.ensure_prefix6()
     quiet = not (draft.steps or pool.growing or wanted or short > 0)
@@ -285,7 +285,7 @@ class _Draft:
         size = block_size(self.targets.prefixes and not self.pool.lacks_prefixes)
         kept = list(self.attached)
         removed = 0
-        needs_prefix6 = 6 in self.pool.spec.families and self.pool.name == model.NODE_POOL
+        needs_prefix6 = 6 in self.pool.spec.families and model.is_default_pool(self.pool.name)
         with_prefix6 = next((v for v in kept if v.eni.prefixes6 and needs_prefix6), None)
         for v in reversed(self.attached):
             if not v.is_idle or v is with_prefix6:

@@ -87,14 +87,8 @@ class Pool(PoolState):
     def configure(self, name: str, state: PoolSpec | Unavailable | None, now: float) -> None:
         """An unavailable pool keeps its ENIs but serves no pod. None releases the pool's ENIs."""
         self._idle_inputs = None
-        if isinstance(state, Unavailable):
-            self.unavailable[name] = state
-        else:
-            self.unavailable.pop(name, None)
-        if isinstance(state, PoolSpec):
-            self.specs[name] = state
-        else:
-            self.specs.pop(name, None)
+        self._declare(name, state)
+        self._declare_cards()
         if any(entry.pool != self.pool_of(entry.eni) for entry in self.table.entries.values()):
             self._refresh(now)
 
@@ -119,12 +113,13 @@ class Pool(PoolState):
             else:
                 prefixes = [prefix for entry in entries for prefix in entry.eni.prefixes6]
                 picked.append(table.next_in(min(prefixes)) if prefixes else None)
-        if self.targets.egress:
-            picked.append(
-                table.next_in(model.V4_EGRESS if self.targets.egress == 4 else model.V6_EGRESS)
-            )
+        if self.targets.egress and not model.card_of_pool(name):
+            picked.append(self.pick_egress())
         addresses = tuple(address for address in picked if address is not None)
         return addresses if len(addresses) == len(picked) else None
+
+    def pick_egress(self) -> Address | None:
+        return self.table.next_in(model.V4_EGRESS if self.targets.egress == 4 else model.V6_EGRESS)
 
     def confirmed(self) -> Confirmed:
         in_flight = self._resync.scheduled or any(not isinstance(s, Describe) for s in self.running)
@@ -281,6 +276,26 @@ class Pool(PoolState):
     def subnet_of(self, step: Assign | Create) -> Subnet:
         return step.subnet if isinstance(step, Create) else self.inventory.enis[step.eni_id].subnet
 
+    def _declare(self, name: str, state: PoolSpec | Unavailable | None) -> None:
+        if isinstance(state, Unavailable):
+            self.unavailable[name] = state
+        else:
+            self.unavailable.pop(name, None)
+        if isinstance(state, PoolSpec):
+            self.specs[name] = state
+        else:
+            self.specs.pop(name, None)
+
+    def _declare_cards(self) -> None:
+        """The pool of each further card has the subnets and groups of the node's own pool."""
+        if not self.targets.all_cards:
+            return
+        for name in filter(model.card_of_pool, [*self.specs, *self.unavailable]):
+            self._declare(name, None)
+        own = self.specs.get(NODE_POOL) or self.unavailable.get(NODE_POOL)
+        for card in self.cards()[1:]:
+            self._declare(model.pool_of_card(card), own)
+
     def _due(
         self,
         now: float,
@@ -342,9 +357,11 @@ class Pool(PoolState):
     def _with_ownership(self, eni: Eni) -> Eni:
         """Adopts an untagged ENI if the settings say so, or if pods use it."""
         known, knows_subnet = self.inventory.enis.get(eni.id), eni.subnet.capacity > 0
+        # An ENI of a further card was left alone only because ENABLE_MULTI_NIC was off.
+        before = known.ownership if known and not model.card_of_pool(eni.pool) else None
         if eni.ownership is model.Ownership.UNTAGGED and (
             not self.targets.changes_ec2
-            or (self.targets.takes_untagged(known.ownership if known else None) and knows_subnet)
+            or (self.targets.takes_untagged(before) and knows_subnet)
             or (known and known.ownership is model.Ownership.ADOPTED)
             or any(map(eni.holds, self.table.stranded))
         ):
@@ -356,6 +373,7 @@ class Pool(PoolState):
         inventory, self._idle_inputs = self.inventory, None
         for eni_id in {*self.states, *inventory.enis}:
             self.states.apply(eni_id, _found(inventory.enis.get(eni_id)), now)
+        self._declare_cards()
         serving = [eni for eni in self.managed() if self.state_of(eni.id) not in LEAVING]
         self.table.update(serving, inventory.withdrawn, self.pool_of)
         self._must_unassign &= inventory.withdrawn

@@ -3,8 +3,9 @@
 import math
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
+from functools import cache
 
-from ipamd.model import NODE_POOL, PREFIX_SIZE, block_size
+from ipamd.model import NODE_POOL, PREFIX_SIZE, block_size, card_of_pool, is_default_pool
 from ipamd.pool.eni_states import LEAVING, EniState
 from ipamd.pool.plan import plan, release_unused
 from ipamd.pool.release_delay import ReleaseDelay
@@ -33,9 +34,8 @@ class Scheduler:
         present |= {table.allocations[table.holders[address]].pool for address in table.stranded}
         in_demand = {name for name, count in wanted.items() if count}
         # A free place for an ENI goes to pods that need it, before any warm target.
-        for name in sorted(
-            node.specs.keys() & {NODE_POOL, *present}, key=lambda n: (n not in in_demand, n)
-        ):
+        names = [name for name in node.specs if name in present or is_default_pool(name)]
+        for name in sorted(names, key=lambda name: (name not in in_demand, name)):
             demand = self.demand(name, wanted.get(name, 0), now)
             planned = plan(view.pool(name), demand, node.limits, node.targets_of(name))
             yield from planned.now
@@ -115,7 +115,7 @@ class Scheduler:
     def _unfinished(self, now: float) -> Iterator[Step]:
         """Steps that must follow earlier ones, also those from before a restart."""
         node, inventory = self._node, self._node.inventory
-        busy, places = node.busy(), list(node.free_places())
+        busy, places = node.busy(), cache(lambda card: list(node.free_places(card)))
         for eni in inventory.enis.values():
             if eni.id in busy:
                 continue
@@ -128,19 +128,27 @@ class Scheduler:
                     yield Remove(eni.id)
             elif eni.attachment is None:
                 if state is EniState.CREATED:
-                    yield Attach(eni.id, places.pop(0)) if places else Remove(eni.id)
+                    free = places(card_of_pool(eni.pool))
+                    yield Attach(eni.id, free.pop(0)) if free else Remove(eni.id)
             elif withdrawn := eni.blocks & inventory.withdrawn:
                 yield Unassign(eni.id, withdrawn)
             elif ours and not eni.attachment.deleted_on_termination and not modifying:
                 yield SetDeleteOnTermination(eni.id)
 
     def _unwanted(self, view: NodeView) -> list[Step]:
-        """Releases what matches no pool; or else the idle ENIs above MAX_ENI."""
+        """Releases what matches no pool; or else the idle ENIs above the limit."""
         node = self._node
         unwanted = list(release_unused(view.attached(None)))
         unwanted += [Remove(eni.id) for eni in view.detached(None)]
-        attached = len(node.managed()) - len(node.states.leaving())
-        if (beyond_limit := attached - node.targets.eni_limit(node.limits)) > 0 and not unwanted:
-            idle = [v for name in node.specs for v in view.attached(name) if v.is_idle]
-            return [Remove(v.eni.id) for v in idle[-beyond_limit:]]
+        if unwanted:
+            return unwanted
+        for card in node.cards():
+            # Others' ENIs do not count against MAX_ENI, but they can have the trunk's place.
+            staying = [e for e in node.on_card(card) if node.state_of(e.id) not in LEAVING]
+            keeps_place = node.eni_limit(card) < node.targets.eni_limit(node.limits, card)
+            counted = sum(eni.is_managed or keeps_place for eni in staying)
+            if (beyond_limit := counted - node.eni_limit(card)) > 0:
+                pools = [name for name in node.specs if card_of_pool(name) == card]
+                idle = [v for name in pools for v in view.attached(name) if v.is_idle]
+                unwanted += [Remove(v.eni.id) for v in idle[-beyond_limit:]]
         return unwanted

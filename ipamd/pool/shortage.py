@@ -1,7 +1,15 @@
 """Whether a pod should keep waiting for an address. If not, the error says why and what to do."""
 
 from ipamd.errors import NoAddress
-from ipamd.model import NODE_POOL, PREFIX_SIZE, V4_EGRESS, Ownership, Subnet
+from ipamd.model import (
+    NODE_POOL,
+    PREFIX_SIZE,
+    V4_EGRESS,
+    Ownership,
+    Subnet,
+    card_of_pool,
+    is_default_pool,
+)
 from ipamd.pool import steps
 from ipamd.pool.backoff import BackoffKey, Failure, backoff_key
 from ipamd.pool.eni_states import LEAVING, EniState
@@ -23,10 +31,11 @@ def capacity(pool: Pool, name: str = NODE_POOL, by: float = NEVER) -> int:
     held = sum(entry.held for entry in entries)
     if not pool.targets.changes_ec2:
         return held
-    attached = len(pool.places_in_use())
-    leaving = sum(pool.state_of(eni.id) in LEAVING for eni in pool.managed())
+    card = card_of_pool(name)
+    attached = len(pool.places_in_use(card))
+    leaving = sum(e.is_managed and pool.state_of(e.id) in LEAVING for e in pool.on_card(card))
     idle_elsewhere = _idle_in_other_pools(pool, name, by)
-    more = pool.targets.eni_limit(pool.limits) - attached + leaving + idle_elsewhere
+    more = pool.eni_limit(card) - attached + leaving + idle_elsewhere
     slots = pool.limits.slots
     empty = max(more, 0) * slots + sum(max(slots - len(s.eni.blocks), 0) for s in entries)
     if not pool.targets.prefixes:
@@ -48,7 +57,7 @@ def reason_to_fail(
     """None if waiting may help. `ahead` counts the pods before this one in its pool's queue."""
     if name not in pool.specs:
         unavailable = pool.unavailable.get(name)
-        if unavailable is None and name != NODE_POOL:
+        if unavailable is None and not is_default_pool(name):
             return NoAddress(
                 f"ENIConfig {name} no longer exists", "create it again, or name another"
             )
@@ -106,7 +115,7 @@ def reason_to_fail(
     if refused:
         error, origin = refused[0].error, f" for {spec.origin}" if spec.origin else ""
         return NoAddress(f"no address is free{origin}, and {error.cause}", error.remedy)
-    if pool.cordoned and pool.free_places():
+    if pool.cordoned and pool.free_places(card_of_pool(name)):
         return NoAddress(
             f"the node's ENIs are full, with {used} pods, and a cordoned node gets no more ENIs",
             "uncordon the node, or set AWS_MANAGE_ENIS_NON_SCHEDULABLE=true",
@@ -178,6 +187,7 @@ def _idle_in_other_pools(pool: Pool, name: str, by: float) -> int:
     cooling = [table.eni_of(address) for address, until in table.cooling.items() if until > by]
     return sum(
         entry.pool != name
+        and entry.eni.place.card == card_of_pool(name)
         and entry.eni.is_removable
         and not (entry.used or entry.used6 or entry.eni in cooling)
         for entry in table.entries.values()
@@ -194,8 +204,8 @@ def _cooling(pool: Pool, name: str, now: float) -> str:
 def _full(
     pool: Pool, name: str, most: int, instance_type: str, ahead: int, now: float
 ) -> NoAddress:
-    limits, targets = pool.limits, pool.targets
-    origin = pool.specs[name].origin
+    limits, targets, card = pool.limits, pool.targets, card_of_pool(name)
+    origin = f"network {name}" if card else pool.specs[name].origin
     state = f"{_used(pool, name)} of {most} addresses{origin and f' for {origin}'} are in use"
     state += _cooling(pool, name, now) + (f", {ahead} more pods are waiting" if ahead else "")
     remedies = ["lower IP_COOLDOWN_PERIOD"] if pool.table.cooldowns(name) else []
@@ -205,23 +215,29 @@ def _full(
             ", ".join([*remedies, "assign more addresses to the node's ENIs"])
             + ", or unset DISABLE_NETWORK_RESOURCE_PROVISIONING and ENABLE_IMDS_ONLY_MODE",
         )
-    enis = targets.eni_limit(limits)
-    bound = f"MAX_ENI allows {enis}" if enis < limits.enis else f"{instance_type} allows {enis}"
+    enis = targets.eni_limit(limits, card)
+    is_capped = enis < limits.enis_on(card)
+    bound = f"{'MAX_ENI' if is_capped else instance_type} allows {enis}"
     bound += f" ENIs with {limits.slots} {'prefixes' if targets.prefixes else 'addresses'} each"
-    others = pool.on_first_card()
+    if pool.eni_limit(card) < enis:
+        bound += ", and ENABLE_POD_ENI keeps 1 of them for a trunk"
+    others = pool.on_card(card)
     if count := sum(eni.ownership in (Ownership.UNTAGGED, Ownership.UNMANAGED) for eni in others):
         bound += f", and {count} of them {'is' if count == 1 else 'are'} not ours"
-    if count := len(pool.table.entries) - len(pool.table.entries_of(name)):
+    on_card = [entry for entry in pool.table.entries.values() if entry.eni.place.card == card]
+    if count := len(on_card) - len(pool.table.entries_of(name)):
         bound += f", and {count} of them cannot serve this pool"
     if targets.prefixes and any(prefixes for _, prefixes in pool.backoff.shortages):
         bound += ", and single addresses fill their slots because the subnet has no free /28"
         remedies.append("reserve a range of the subnet for prefixes")
-    if enis < limits.enis:
+    if is_capped:
         remedies.append("raise MAX_ENI")
     if limits.prefixes and not targets.prefixes:
         remedies.append("set ENABLE_PREFIX_DELEGATION=true")
     remedies.append("use a larger instance type")
-    if any(eni.pool != NODE_POOL for eni in pool.managed()) or name != NODE_POOL:
+    if card:
+        last = "run fewer pods that ask for every network card"
+    elif not all(map(is_default_pool, (name, *(eni.pool for eni in pool.managed())))):
         last = "run fewer pools on one node"
     else:
         last = f"set the kubelet's maxPods to {most + 2} so that the scheduler looks elsewhere"

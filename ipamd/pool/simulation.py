@@ -102,7 +102,8 @@ class _Node:
         """One pool's, or with None the whole node's."""
         enis = [eni for eni in self.pool.managed() if name in (None, self.pool.pool_of(eni))]
         held = sum(block.num_addresses for eni in enis for block in eni.blocks)
-        return Footprint(len(enis), held, sum(len(eni.prefixes6) for eni in enis))
+        trunks = self.pool.targets.trunk and self.pool.limits.trunk and name in (None, NODE_POOL)
+        return Footprint(len(enis) + trunks, held, sum(len(eni.prefixes6) for eni in enis))
 
     def add(self, name: str, sandbox: model.Sandbox) -> bool:
         self.now += 1

@@ -15,6 +15,7 @@ from ipamd.model import (
     Place,
     PoolSpec,
     Subnet,
+    card_of_pool,
 )
 from ipamd.pool.address_table import AddressTable
 from ipamd.pool.backoff import Backoff, Failure
@@ -54,7 +55,8 @@ class PoolState:
     def pool_of(self, eni: Eni) -> str | None:
         if spec := self.specs.get(eni.pool):
             return eni.pool if spec.admits(eni) else None
-        return eni.pool if eni.pool == NODE_POOL or eni.pool in self.unavailable else None
+        expected = eni.pool == NODE_POOL or (self.targets.all_cards and card_of_pool(eni.pool))
+        return eni.pool if expected or eni.pool in self.unavailable else None
 
     def managed(self) -> list[Eni]:
         """Includes the ENIs that are being removed."""
@@ -66,7 +68,9 @@ class PoolState:
         return [eni for eni in self.inventory.enis.values() if self.state_of(eni.id) in states]
 
     def targets_of(self, name: str) -> Targets:
-        targets = self.targets if name == NODE_POOL else self.targets.for_named_pool()
+        targets = self.targets
+        if name != NODE_POOL:
+            targets = targets.for_other_card() if card_of_pool(name) else targets.for_named_pool()
         return targets if 4 in self.specs[name].families else targets.without_ipv4()
 
     def create_refusals(self, name: str) -> dict[str, Failure]:
@@ -87,20 +91,34 @@ class PoolState:
         idle = (Describe, Create, SetDeleteOnTermination, AssignPrefix6)
         return {step.eni_id for step in self.running if not isinstance(step, idle)}
 
-    def on_first_card(self) -> list[Eni]:
-        """The ENIs that count towards the instance's limit, whoever owns them."""
+    def on_card(self, card: int) -> list[Eni]:
+        """The ENIs that count towards the card's limit, whoever owns them."""
         enis = self.inventory.enis.values()
-        return [eni for eni in enis if eni.attachment and eni.place.card == 0]
+        return [eni for eni in enis if eni.attachment and eni.place.card == card]
 
-    def places_in_use(self) -> set[Place]:
+    def cards(self) -> list[int]:
+        """The network cards that have a pool. One with only efa-only ENIs is for MPI or NCCL."""
+        if not self.targets.all_cards:
+            return [0]
+        known = {*range(len(self.limits.other_cards) + 1), *(e.place.card for e in self.managed())}
+        return [c for c in sorted(known) if {eni.kind for eni in self.on_card(c)} != {"efa-only"}]
+
+    def eni_limit(self, card: int) -> int:
+        """It leaves out the place that is kept for a trunk."""
+        wants_trunk = self.targets.trunk and self.limits.trunk and card == 0
+        kept = wants_trunk and not any(eni.is_trunk for eni in self.on_card(0))
+        return self.targets.eni_limit(self.limits, card) - kept
+
+    def places_in_use(self, card: int) -> set[Place]:
         """Device 0 is always in use, also where the primary ENI is another and it is not listed."""
-        return {PRIMARY_PLACE, *(eni.place for eni in self.on_first_card())}
+        return {eni.place for eni in self.on_card(card)} | (set() if card else {PRIMARY_PLACE})
 
-    def free_places(self) -> tuple[Place, ...]:
-        taken = self.places_in_use()
-        taken |= {step.place for step in self.running if isinstance(step, Create | Attach)}
+    def free_places(self, card: int) -> tuple[Place, ...]:
+        taken = self.places_in_use(card)
+        claimed = (step.place for step in self.running if isinstance(step, Create | Attach))
+        taken |= {place for place in claimed if place.card == card}
         # EC2 limits the number of ENIs, not their device indexes.
-        devices = range(1, self.limits.enis + len(self.refused_places))
-        places = (Place(card=0, device=device) for device in devices)
+        devices = range(self.limits.enis_on(card) + len(self.refused_places))
+        places = (Place(card, device) for device in devices)
         free = [place for place in places if not (place in taken or place in self.refused_places)]
-        return tuple(free[: max(self.targets.eni_limit(self.limits) - len(taken), 0)])
+        return tuple(free[: max(self.eni_limit(card) - len(taken), 0)])

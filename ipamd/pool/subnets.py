@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from ipamd.config import Settings
 from ipamd.errors import Problem
-from ipamd.model import NODE_POOL, Eni, Instance, PoolChoice, PoolSpec, SubnetInfo
+from ipamd.model import Eni, Instance, PoolChoice, PoolSpec, SubnetInfo, is_default_pool
 
 DISCOVERY_TAG = "kubernetes.io/role/cni"
 # A subnet with keys that start like this is only for the clusters that they name.
@@ -93,9 +93,9 @@ def follows_primary_groups(settings: Settings) -> bool:
 
 
 def with_outdated_groups(managed: Sequence[Eni]) -> list[Eni]:
-    """The ENIs of the node's pool whose security groups are not those of the primary ENI."""
+    """The ENIs of the default pools whose security groups are not those of the primary ENI."""
     groups = next((eni.groups for eni in managed if eni.is_primary), None)
-    return [eni for eni in managed if groups and eni.pool == NODE_POOL and eni.groups != groups]
+    return [eni for eni in managed if groups and is_default_pool(eni.pool) and eni.groups != groups]
 
 
 def needs_subnet_list(choice: PoolChoice) -> bool:

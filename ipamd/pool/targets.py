@@ -34,6 +34,8 @@ class Targets:
     egress: int | None = None  # the family in which pods get an extra, node-local address
     reserves: bool = True  # whether sizing by demand keeps any spare while no pod arrives
     manages_untagged: bool | None = None  # None if MANAGE_UNTAGGED_ENI is not set
+    trunk: bool = False  # keep a place free for a trunk ENI, until one is attached
+    all_cards: bool = False
 
     @classmethod
     def of(cls, settings: Settings) -> Self:
@@ -60,6 +62,8 @@ class Targets:
             settings.cooldown,
             settings.egress_family,
             manages_untagged=settings.manage_untagged if is_set else None,
+            trunk=settings.pod_eni,
+            all_cards=settings.multi_nic,
         )
 
     def takes_untagged(self, known: Ownership | None) -> bool:
@@ -75,11 +79,16 @@ class Targets:
         """Such a pool keeps nothing while no pod arrives, so that its ENIs can be removed."""
         return replace(self, sizing=Sizing.DEMAND, warm=0, minimum=0, reserves=False)
 
+    def for_other_card(self) -> Self:
+        """Few pods use the cards after the first, so each keeps one spare address."""
+        return replace(self, sizing=Sizing.ADDRESSES, warm=1, minimum=1)
+
     def without_ipv4(self) -> Self:
         return replace(self, sizing=Sizing.ADDRESSES, warm=0, minimum=0)
 
-    def eni_limit(self, limits: Limits) -> int:
-        return min(self.max_enis, limits.enis) if self.max_enis > 0 else limits.enis
+    def eni_limit(self, limits: Limits, card: int = 0) -> int:
+        most = limits.enis_on(card)
+        return min(self.max_enis, most) if self.max_enis > 0 else most
 
     def reserve(self, limits: Limits) -> int:
         """What sizing by demand keeps on a quiet node. Larger nodes see more pods come at once."""

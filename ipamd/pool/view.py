@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from ipaddress import IPv4Address, IPv4Network, IPv6Network
 
-from ipamd.model import PREFIX_SIZE, Block, Eni, PoolSpec, Subnet, block_size
+from ipamd.model import PREFIX_SIZE, Block, Eni, PoolSpec, Subnet, block_size, card_of_pool
 from ipamd.pool.address_table import EniAddresses
 from ipamd.pool.backoff import BackoffKey, Failure
 from ipamd.pool.eni_states import EniState
@@ -50,7 +50,8 @@ class NodeView:
         subnets = {s.id for s in spec.subnets} | {v.eni.subnet.id for v in attached}
         shortages = {key: s for key, s in node.backoff.shortages.items() if key[0] in subnets}
         stranded, stranded6 = self._stranded(name, arriving)
-        unclaimed = len({eni.id for eni in self._arriving()} - node.busy())
+        card = card_of_pool(name)
+        unclaimed = {e.id for e in self._arriving() if card_of_pool(e.pool) == card} - node.busy()
         missing: list[Block | IPv6Network] = [*stranded, *stranded6]
         lost = {
             b
@@ -64,8 +65,8 @@ class NodeView:
             name=name,
             spec=spec,
             attached=tuple(attached),
-            places=() if cordoned else node.free_places()[unclaimed:],
-            may_attach=(Attach, None) not in self._lasting and late < 2,
+            places=() if cordoned else node.free_places(card)[len(unclaimed) :],
+            may_attach=(Attach, card or None) not in self._lasting and late < 2,
             detached=tuple(self.detached(name)),
             pending=sum(step.count * block_size(step.prefixes) for step in ordered)
             + sum(block.num_addresses for eni in arriving for block in eni.blocks),
@@ -94,9 +95,10 @@ class NodeView:
         ]
 
     def others(self, name: str) -> list[EniView]:
-        """The ENIs outside this pool. Those that are in no pool come first."""
+        """The other ENIs of this pool's network card. Those that are in no pool come first."""
         names = {entry.pool for entry in self._node.table.entries.values()} - {name, None}
-        return [v for other in (None, *sorted(names, key=str)) for v in self.attached(other)]
+        views = (v for other in (None, *sorted(names, key=str)) for v in self.attached(other))
+        return [v for v in views if v.eni.place.card == card_of_pool(name)]
 
     def detached(self, name: str | None) -> list[Eni]:
         node, arriving = self._node, self._arriving()

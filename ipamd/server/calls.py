@@ -113,8 +113,11 @@ class Calls:
         except NoAddress:
             metrics.NO_ADDRESS.inc()
             raise
-        self._note(call, wired.allocation, began)
-        return results.result(call, previous, wired)
+        allocation, settings, dummy = wired[0].allocation, self._agent.settings, None
+        self._note(call, allocation, began)
+        if settings.pod_eni or settings.multi_nic:
+            dummy = results.dummy(allocation, self._agent.state.eni_of(allocation.address))
+        return results.result(call, previous, wired, dummy)
 
     def _delete(self, call: Call) -> None:
         began = time.perf_counter()
@@ -157,9 +160,11 @@ class Calls:
     def _note(self, call: Call, allocation: Allocation, began: float) -> None:
         seconds = time.perf_counter() - began
         eni = self._agent.state.eni_of(allocation.address)
-        asyncio.get_running_loop().call_later(
-            AFTER_REPLY, _log, call.command, allocation, eni.id if eni else "no ENI", seconds
-        )
+        where = eni.id if eni else "no ENI"
+        if branch := allocation.branch:
+            where = branch.eni_id or f"VLAN {branch.vlan}"
+        loop = asyncio.get_running_loop()
+        loop.call_later(AFTER_REPLY, _log, call.command, allocation, where, seconds)
 
 
 def _as_cni_error(failure: Problem | OSError) -> CniError:

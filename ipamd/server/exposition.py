@@ -39,8 +39,9 @@ class _Gauges(Collector):
         serving = summary.serving
         blocks = {block: each for eni in serving for block, each in eni.blocks.items()}
         managed = sum(each.eni.is_managed for each in summary.enis)
-        others = sum(each.eni.place.card == 0 for each in summary.enis) - managed
-        most_enis = max(targets.eni_limit(summary.limits) - others, managed)
+        cards, allocations = self._agent.state.cards(), self._agent.state.allocations.values()
+        others = sum(e.eni.place.card in cards and not e.eni.is_managed for e in summary.enis)
+        most_enis = max(sum(targets.eni_limit(summary.limits, c) for c in cards) - others, managed)
         held, waiting = sum(map(len, blocks.values())), len(self._agent.warm_pool.waiters)
         warm, cooling = sum(eni.warm for eni in serving), sum(eni.cooling for eni in serving)
         for name, text, value in (
@@ -54,6 +55,8 @@ class _Gauges(Collector):
             ("ipamd_warm_addresses", "Addresses ready for a pod", warm),
             ("ipamd_cooling_addresses", "Addresses in their cooldown", cooling),
             ("ipamd_stranded_pods", "Pods whose address no ENI holds", summary.stranded),
+            ("ipamd_branch_pods", "Pods on branch ENIs", sum(bool(a.branch) for a in allocations)),
+            ("ipamd_trunk_up", "1 if the trunk ENI's link is up", self._agent.wiring.trunk_is_up()),
             ("ipamd_waiting_adds", "ADDs waiting for an address", waiting),
         ):
             yield GaugeMetricFamily(name, text, value)

@@ -25,13 +25,18 @@ def routes(agent: Agent) -> dict[str, Callable[[], Any]]:
 
 
 def _enis(summary: Summary, cooldown: float) -> dict[str, Any]:
-    return {
-        "0": {
-            "TotalIPs": sum(b.num_addresses for each in summary.serving for b in each.blocks),
-            "AssignedIPs": summary.assigned,
-            "ENIs": {each.eni.id: _eni(each, cooldown) for each in summary.serving},
+    """By network card."""
+    cards = {}
+    for card in sorted({0, *(each.eni.place.card for each in summary.serving)}):
+        enis = [each for each in summary.serving if each.eni.place.card == card]
+        cards[str(card)] = {
+            "TotalIPs": sum(block.num_addresses for each in enis for block in each.blocks),
+            "AssignedIPs": sum(each.used + each.used6 for each in enis),
+            "ENIs": {each.eni.id: _eni(each, cooldown) for each in enis},
         }
-    }
+    on_others = sum(each.used + each.used6 for each in summary.serving if each.eni.place.card)
+    cards["0"]["AssignedIPs"] = summary.assigned - on_others  # with those that no ENI holds
+    return cards
 
 
 def _eni(summary: EniSummary, cooldown: float) -> dict[str, Any]:

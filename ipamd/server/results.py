@@ -6,29 +6,35 @@ from cni import spec
 from cni.spec import Call, CniError
 from ipamd.agent.sandboxes.wiring import WiredSandbox
 from ipamd.config import Settings
-from ipamd.datapath.family import POD_GATEWAY, POD_GATEWAY6
-from ipamd.model import Address, Allocation, Sandbox
+from ipamd.datapath.family import pod_gateway
+from ipamd.datapath.pods import naming
+from ipamd.model import Address, Allocation, Eni, Sandbox
 
 _ANYWHERE = {4: "0.0.0.0/0", 6: "::/0"}
-_GATEWAYS = {4: str(POD_GATEWAY), 6: str(POD_GATEWAY6)}
 _LISTS = ("interfaces", "ips", "routes")
 # libcni sent the second name before it came into line with the specification.
 _VALID_KEYS = ("cni.dev/valid-attachments", "cni.dev/attachments")
 
 
-def result(call: Call, previous: dict[str, Any], wired: WiredSandbox) -> dict[str, Any]:
+def result(
+    call: Call, previous: dict[str, Any], wired: list[WiredSandbox], dummy: dict[str, str] | None
+) -> dict[str, Any]:
     """In the caller's version, added to the result of any plugin before ours."""
     interfaces, ips, routes = (list(previous.get(key) or []) for key in _LISTS)
-    mtu = {"mtu": wired.allocation.mtu} if call.version >= "1.1.0" else {}
-    for interface in wired.interfaces:
-        for address in interface.addresses:
-            gateway = _GATEWAYS[address.version]
-            version = {"version": str(address.version)} if call.version < "1.0.0" else {}
-            ip = {"address": _alone(address), "gateway": gateway, "interface": len(interfaces)}
-            ips.append(version | ip)
-            routes.append({"dst": _ANYWHERE[address.version], "gw": gateway})
-        sandbox = {"sandbox": call.netns} if interface.in_pod else {}
-        interfaces.append({"name": interface.name, "mac": interface.mac, **sandbox, **mtu})
+    for allocation, links in wired:
+        position = allocation.sandbox.position
+        mtu = {"mtu": allocation.mtu} if call.version >= "1.1.0" else {}
+        for interface in links:
+            for address in interface.addresses:
+                gateway = str(pod_gateway(address.version, position))
+                version = {"version": str(address.version)} if call.version < "1.0.0" else {}
+                ip = {"address": _alone(address), "gateway": gateway, "interface": len(interfaces)}
+                ips.append(version | ip)
+                if not position:  # the others' routes are not in the main table
+                    routes.append({"dst": _ANYWHERE[address.version], "gw": gateway})
+            sandbox = {"sandbox": call.netns} if interface.in_pod else {}
+            interfaces.append({"name": interface.name, "mac": interface.mac, **sandbox, **mtu})
+    interfaces += [dummy] if dummy else []
     return {
         "cniVersion": call.version,
         "interfaces": interfaces,
@@ -36,6 +42,14 @@ def result(call: Call, previous: dict[str, Any], wired: WiredSandbox) -> dict[st
         "routes": routes,
         "dns": previous.get("dns") or call.config.get("dns") or {},
     }
+
+
+def dummy(allocation: Allocation, eni: Eni | None) -> dict[str, str]:
+    """It is no real link. After a rollback, the DEL of amazon-vpc-cni-k8s reads the VLAN there."""
+    name = naming.usual_name("dummy", allocation.sandbox, allocation.pod)
+    if allocation.branch:
+        return {"name": name, "mac": str(allocation.branch.vlan)}
+    return {"name": name, "mac": "0", "sandbox": str(eni.device if eni else 0)}
 
 
 def previous(call: Call) -> dict[str, Any]:

@@ -15,11 +15,21 @@ from typing import Annotated, Any
 from pydantic import BeforeValidator, TypeAdapter, WrapSerializer, with_config
 
 from ipamd.errors import StoreError
-from ipamd.model import Address, Allocation, Confirmed, Instance, Limits, Pod, PoolSpec, Sandbox
+from ipamd.model import (
+    Address,
+    Allocation,
+    Branch,
+    Confirmed,
+    Instance,
+    Limits,
+    Pod,
+    PoolSpec,
+    Sandbox,
+)
 from ipamd.store.files import set_aside
 
 FILE_NAME = "ipamd.db"
-SCHEMA_VERSION = 2
+SCHEMA_VERSION = 3
 _CONTENT = (".db", ".db-wal")
 _FIRST_SCHEMA = """
 BEGIN;
@@ -45,9 +55,15 @@ ALTER TABLE allocations ADD COLUMN datapath TEXT NOT NULL DEFAULT 'veth';
 ALTER TABLE allocations ADD COLUMN pod_uid TEXT NOT NULL DEFAULT '';
 PRAGMA user_version = 2;
 COMMIT;
-"""
+""",
+    2: """
+BEGIN;
+ALTER TABLE allocations ADD COLUMN branch TEXT;
+PRAGMA user_version = 3;
+COMMIT;
+""",
 }
-_PUT = f"INSERT OR REPLACE INTO allocations VALUES ({', '.join('?' * 16)})"
+_PUT = f"INSERT OR REPLACE INTO allocations VALUES ({', '.join('?' * 17)})"
 _COOL = "INSERT OR REPLACE INTO cooling VALUES (?, ?, ?, ?)"
 # These SQLite errors are caused by the folder. Any other error means that the file is damaged.
 _FOLDER_ERRORS = ("FULL", "IOERR", "CANTOPEN", "READONLY", "BUSY", "PERM")
@@ -106,6 +122,7 @@ class Stored:
 
 
 _NODE = TypeAdapter(NodeRecord)
+_BRANCH = TypeAdapter(Branch)
 
 
 def read(connection: sqlite3.Connection) -> Stored:
@@ -251,12 +268,14 @@ def _row(allocation: Allocation) -> tuple[object, ...]:
         allocation.pool,
         allocation.datapath,
         allocation.pod_uid,
+        allocation.branch and _BRANCH.dump_json(allocation.branch).decode(),
     )
 
 
 def _allocation(row: Sequence[Any]) -> Allocation:
     address, container_id, ifname, veth, namespace, name, network, netns, *rest = row
-    cookie, mtu, allocated_ns, second, sticky_seconds, pool, *since_version_2 = rest
+    cookie, mtu, allocated_ns, second, sticky_seconds, pool, *newer = rest
+    datapath, pod_uid, branch = newer + ["veth", "", None][len(newer) :]
     return Allocation(
         Sandbox(container_id, ifname),
         ip_address(address),
@@ -270,7 +289,9 @@ def _allocation(row: Sequence[Any]) -> Allocation:
         ip_address(second) if second else None,
         sticky_seconds,
         pool,
-        *since_version_2,
+        datapath,
+        pod_uid,
+        None if branch is None else _BRANCH.validate_json(branch),
     )
 
 

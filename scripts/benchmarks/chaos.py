@@ -184,7 +184,9 @@ class _Load:
             self.delete(node, pods.pop())
 
     def _add(self, node: Node, name: str, namespace: str) -> bool:
-        [pod] = self._lab.pod_add(node.name, name, namespace=namespace)
+        [pod] = self._lab.pod_add(
+            node.name, name, namespace=namespace, annotations=self._expected[node].annotations
+        )
         if pod.address:
             self._audit.added(node, name, namespace, pod.addresses)
         self._note(node, "ADD", pod.error)

@@ -35,18 +35,23 @@ class Audit:
         with self.lock:
             self._taken[node].update(dict.fromkeys(blocks, time.monotonic()))
 
+    def annotations(self, node: Node) -> dict[str, str]:
+        return self._expected[node].annotations
+
     def any_namespace(self, node: Node) -> str:
         return next(iter(self._expected[node].pools))
 
     def added(self, node: Node, name: str, namespace: str, promised: Sequence[Address]) -> None:
         pool = self._expected[node].pools[namespace]
-        [link] = self._ip(node, "-n", name, "address", "show", "eth0")
-        found = [ip_address(a["local"]) for a in link["addr_info"] if a["scope"] == "global"]
+        links = self._ip(node, "-n", name, "address")
+        given = (each for link in links for each in link["addr_info"])
+        found = [ip_address(each["local"]) for each in given if each["scope"] == "global"]
+        families = sorted(self._expected[node].families * self._expected[node].cards)
         with self.lock:
             if set(found) != set(promised):
                 self.unconfirmed += 1
                 self.problems.append(f"{node.name}/{name} has {found}, and was told {promised}")
-            if tuple(sorted(address.version for address in found)) != self._expected[node].families:
+            if sorted(address.version for address in found) != families:
                 self.misplaced += 1
                 self.problems.append(f"{node.name}/{name} has the wrong families: {found}")
             enis = self._attached(node)
@@ -109,8 +114,13 @@ class Audit:
     def _stray_routing(self, node: Node, family: str, enis: Sequence[dict[str, Any]]) -> int:
         routes = [r for r in self._ip(node, family, "route") if r.get("dev", "").startswith("eni")]
         # A secondary ENI that stays has two rules: for its own address, and for its replies.
-        own = {eni["PrivateIpAddress"] for eni in enis if eni["Attachment"]["DeviceIndex"]}
-        tables = {str(eni["Attachment"]["DeviceIndex"] + 1) for eni in enis}
+        places = {
+            eni["PrivateIpAddress"]: (a["NetworkCardIndex"], a["DeviceIndex"])
+            for eni in enis
+            if (a := eni["Attachment"])
+        }
+        own = {address for address, place in places.items() if any(place)}
+        tables = {str(10000 + 100 * card + n if card else n + 1) for card, n in places.values()}
         rules = [
             rule
             for rule in self._ip(node, family, "rule")

@@ -129,7 +129,7 @@ class FaultInjector:
                 for eni in nodes.attached(self._lab, node)
                 if candidates(eni)
                 and not any(nodes.holder([eni], address) for address in audit.protected)
-                and (name == "take-address" or eni["Attachment"]["DeviceIndex"])
+                and (name == "take-address" or eni["NetworkInterfaceId"] != node.primary_eni)
             ]
             if not enis:
                 return False

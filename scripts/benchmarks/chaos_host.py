@@ -33,7 +33,8 @@ def _running(lab: Lab, node: Node, begin: str, end: str = ":") -> Iterator[None]
 @contextlib.contextmanager
 def _with_pod(lab: Lab, node: Node, audit: Audit, name: str) -> Iterator[str | None]:
     """Yields the name of the pod's host veth, or None if the node has no room for the pod."""
-    [pod] = lab.pod_add(node.name, name, namespace=(namespace := audit.any_namespace(node)))
+    namespace = audit.any_namespace(node)
+    [pod] = lab.pod_add(node.name, name, namespace=namespace, annotations=audit.annotations(node))
     if not pod.address:
         yield None
         return

@@ -7,6 +7,8 @@ from typing import Any
 
 from ipamd.lab.client import Lab, Node
 from ipamd.lab.cloud.model import PEER_CIDR, VPC_CIDR
+from ipamd.lab.controller import Controller
+from ipamd.model import ALL_NICS, NIC_CONFIG
 from scripts.benchmarks import nodes
 from scripts.benchmarks.chaos_cluster import Cluster
 
@@ -16,6 +18,7 @@ _SEPARATE = IPv4Network("100.127.0.0/20")
 _NAMED = {"pay": IPv4Network("100.127.16.0/20"), "web": IPv4Network("100.127.32.0/20")}
 # Four ENIs of 14 addresses: one for each of three pools, and one for them to contend for.
 _SHARED_TYPE = "m5.xlarge"
+_TWO_CARDS = "c6in.32xlarge"
 _NFTABLES = {"IPAMD_NAT_BACKEND": "nftables"}
 
 
@@ -39,6 +42,11 @@ class Expected:
     idle_addresses: int
     idle_enis: int = 1
     families: tuple[int, ...] = (4,)
+    cards: int = 1  # each pod asks for an interface on all of them
+
+    @property
+    def annotations(self) -> dict[str, str]:
+        return {NIC_CONFIG: ALL_NICS} if self.cards > 1 else {}
 
     @property
     def subnets(self) -> list[str]:
@@ -70,6 +78,11 @@ def build(lab: Lab, cluster: Cluster) -> dict[Node, Expected]:
     )
     lab.daemon_start(first.name)
     expected = {first: Expected(plain, 5)} | {lab.add_node(env=env): its for env, its in others}
+    # It has a trunk too, but no branch pod: most kernels that run this have no VLAN links.
+    env = {"ENABLE_MULTI_NIC": "true", "ENABLE_POD_ENI": "true", "WARM_IP_TARGET": "2"}
+    with_cards = lab.add_node(_TWO_CARDS, env)
+    Controller(lambda action, params: lab.ec2(action, **params)).trunk(with_cards.instance_id)
+    expected[with_cards] = Expected(plain, idle_addresses=3, idle_enis=3, cards=2)
     pools = {cluster.plain_namespace(): own} | _named_pools(lab, vpc, cluster)
     return expected | {
         cluster.join(_SHARED_TYPE, {"WARM_IP_TARGET": "2"} | _NFTABLES): Expected(pools, 2)

@@ -1,4 +1,4 @@
-"""Scenarios that need ipvlan or IPVS. They run in order, in one lab, under `ipamctl lab guest`.
+"""Scenarios that need ipvlan or IPVS. `guest_main` runs them in order, under `ipamctl lab guest`.
 
 Each start of a daemon or of ipamctl takes the emulator half a minute, so they share what they can.
 Those marked `thorough` would add minutes, and run only if ROUTED_ENI_THOROUGH is set.
@@ -11,7 +11,6 @@ import secrets
 import socket
 import subprocess
 import sys
-import traceback
 from functools import cache, partial
 from ipaddress import ip_address
 
@@ -57,8 +56,13 @@ PAYLOAD = 20_000  # what Lab.connect sends each way
 eventually = partial(nodes.eventually, seconds=120, every=0.3)
 
 
-def scenario(function):
-    SCENARIOS.append(function)
+@cache
+def lab():
+    return Lab.up(LabSpec(nodes=0, ec2_latency="none"))
+
+
+def scenario(function, site=lambda: ipvlan_site()):
+    SCENARIOS.append((function, site))
     return function
 
 
@@ -89,11 +93,27 @@ class Pod:
         return self.node.cni("CHECK", {"prevResult": pod.result}, CNI_IFNAME="eth0", **env)
 
 
-class Site:
+class Console:
+    """Runs ipamctl on a node."""
+
+    def __init__(self, node):
+        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+        self.start = cache(lambda: lab().popen(node.name, [sys.executable, "-c", CONSOLE], **pipes))
+
+    def ipamctl(self, *words):
+        console = self.start()
+        print(json.dumps(list(map(str, words))), file=console.stdin, flush=True)
+        return json.loads(console.stdout.readline())
+
+    def json(self, *words):
+        return json.loads(self.ipamctl(*words, "-o", "json")[1])
+
+
+class Site(Console):
     """`a`, `b` and `spare` share the first node's primary ENI, and `c` and `d` a secondary one."""
 
     def __init__(self):
-        self.lab = Lab.up(LabSpec(nodes=0, ec2_latency="none"))
+        self.lab = lab()
         self.node, self.other = (
             LabNode(self.lab, demo.INSTANCE_TYPE, SETTINGS | {"MAX_ENI": enis}) for enis in "32"
         )
@@ -108,15 +128,7 @@ class Site:
         )
         self.remote = Pod(self.other, "db-4")
         self.services = 0
-        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
-        self.console = self.lab.popen(self.node.name, [sys.executable, "-c", CONSOLE], **pipes)
-
-    def ipamctl(self, *words):
-        print(json.dumps(list(map(str, words))), file=self.console.stdin, flush=True)
-        return json.loads(self.console.stdout.readline())
-
-    def json(self, *words):
-        return json.loads(self.ipamctl(*words, "-o", "json")[1])
+        super().__init__(self.node)
 
     def pod_add(self, name, **options):
         self.node.add(name, **options)
@@ -180,7 +192,7 @@ class Site:
 
 
 @cache
-def site():
+def ipvlan_site():
     return Site()
 
 
@@ -500,20 +512,3 @@ def uninstall_takes_pods_off_their_enis(s):
     assert ipvlans_in(s.node, "six") == ipvlans_in(s.node, s.c.name) == s.node.pod_state() == []
     assert "Traceback" not in s.node.log() + s.other.log()
     assert " ERROR " not in s.other.log()
-
-
-def outcome(function):
-    """None, or what went wrong."""
-    try:
-        function(site())
-    except Exception:  # noqa: BLE001 - it is reported by the test of that name
-        return traceback.format_exc() + (site().node.log() if site.cache_info().currsize else "")
-    return None
-
-
-if __name__ == "__main__":
-    for each in SCENARIOS:
-        print(json.dumps([each.__name__, outcome(each)]), flush=True)
-        if not site.cache_info().currsize:
-            break
-    os._exit(0)  # the lab ends with the guest

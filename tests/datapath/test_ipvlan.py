@@ -1,4 +1,4 @@
-"""The ipvlan datapath, and IPVS. One guest runs all the scenarios of `in_guest.py`."""
+"""The ipvlan datapath, IPVS and VLAN links. One guest runs all the scenarios."""
 
 import json
 import subprocess
@@ -10,7 +10,7 @@ import pytest
 from ipamd import config
 from ipamd.errors import Problem
 from tests.ctl.on_node import doctor, named
-from tests.datapath.in_guest import SCENARIOS
+from tests.datapath.guest_main import in_guest
 from tests.nodes import Sandbox, eventually
 
 ROOT = Path(__file__).parents[2]
@@ -33,7 +33,7 @@ def compile_for_the_guest():
 @pytest.fixture(scope="module")
 def outcome_of():
     compile_for_the_guest()
-    command = [*GUEST, sys.executable, "-m", "tests.datapath.in_guest"]
+    command = [*GUEST, sys.executable, "-m", "tests.datapath.guest_main"]
     outcomes = {}
     with subprocess.Popen(
         command, cwd=ROOT, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE
@@ -52,7 +52,7 @@ def outcome_of():
 
 @pytest.mark.xdist_group("ipvlan")
 @pytest.mark.timeout(1200)
-@pytest.mark.parametrize("name", [scenario.__name__ for scenario in SCENARIOS])
+@pytest.mark.parametrize("name", [scenario.__name__ for scenario, _ in in_guest.SCENARIOS])
 def test_in_the_guest(outcome_of, name):
     failure = outcome_of(name)
     assert failure is None, failure

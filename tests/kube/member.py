@@ -22,6 +22,7 @@ def rights(settings):
         **{plural: ["list", "watch"] for plural in watched if policy},
         **({"namespaces": ["list", "watch"]} if pools or policy else {}),
         **({"eniconfigs": ["list", "watch"]} if configs else {}),
+        **({"cninodes": ["list", "watch", "patch"]} if "ENABLE_POD_ENI" in settings else {}),
         "pods": ["list", "watch"] + ["patch"] * ("ANNOTATE_POD_IP" in settings),
         "nodes": ["list", "watch"] + ["get", "patch"] * ("IPAMD_TAINT_WHEN_FULL" in settings),
         "nodes/status": ["patch"],

@@ -12,10 +12,9 @@ import yaml
 
 from ipamd.lab.kubernetes import programs
 from ipamd.lab.kubernetes.cluster import CHART
-from tests.packaging.test_chart import container, helm_template, rights
+from tests.packaging.test_chart import container, rights
 
 LOOKUP = 'lookup "apps/v1" "DaemonSet" .Release.Namespace "aws-node"'
-UNSUPPORTED = ["ENABLE_POD_ENI", "ENABLE_MULTI_NIC"]
 TOKEN = {"projected": {"sources": [{"serviceAccountToken": {"path": "token"}}]}}
 FOLDER = "/var/run/secrets/amazonaws.com/"
 
@@ -109,12 +108,14 @@ def test_a_later_upgrade_keeps_all_that_was_inherited(over):
     assert over(first["DaemonSet"]) == first
 
 
-@pytest.mark.parametrize("name", UNSUPPORTED)
-def test_an_unsupported_setting_is_refused_by_name_whether_given_or_inherited(over, name):
-    assert f"{name} is true" in helm_template("--set", f"env.{name}=true").stderr
-    with pytest.raises(Refused, match=f"{name} is true"):
-        over(old({name: "True"}))
-    assert over(old({name: "true"}), env={name: False})
+def test_the_rights_to_cninodes_come_only_with_an_inherited_or_given_enable_pod_eni(over):
+    def has_rights(found, **values):
+        return "cninodes" in str(over(found, **values)["ClusterRole"])
+
+    assert has_rights(old({"ENABLE_POD_ENI": "True"}))
+    assert has_rights(old(), env={"ENABLE_POD_ENI": True})
+    assert not has_rights(old({"ENABLE_MULTI_NIC": "true"}))
+    assert not has_rights(old({"ENABLE_POD_ENI": "true"}), env={"ENABLE_POD_ENI": False})
 
 
 def test_network_policy_ends_only_when_the_values_say_so(over):

@@ -118,7 +118,7 @@ def test_each_blocker_is_named_with_its_remedy_and_no_secret_is_shown(machine, a
     add(
         f"{SYSTEM}/configmaps",
         "cni",
-        data={"POD_ENI": "True", "MULTI_NIC": "0", "PREFIX_DELIGATION": "1"},
+        data={"POD_ENI": "Maybe", "MULTI_NIC": "0", "PREFIX_DELIGATION": "1"},
     )
     add(f"{SYSTEM}/secrets", "tags", data={"json": base64.b64encode(b"hunter2").decode()})
     env = {
@@ -158,7 +158,7 @@ def test_each_blocker_is_named_with_its_remedy_and_no_secret_is_shown(machine, a
     result = machine.preflight(**NO_AWS)
     assert_one_for_each(
         found(result, "blocker"),
-        "ENABLE_POD_ENI is 'True', from ConfigMap cni; .*trunk",
+        "ENABLE_POD_ENI is 'Maybe', from ConfigMap cni; .*true",
         "ADDITIONAL_ENI_TAGS has a wrong value, from Secret tags; .*JSON",
         "ConfigMap gone, which does not exist; create it",
         "old need the ENIConfig default, which does not exist",

@@ -9,11 +9,12 @@ from pathlib import Path
 
 from cni import spool
 from ipamd.datapath.pods import naming
-from ipamd.model import Allocation, Ownership, Pod, Sandbox
+from ipamd.model import Allocation, Branch, Ownership, Pod, Sandbox
 from ipamd.store import checkpoint
 from ipamd.store.database import Database
 
 FORMATS = Path(__file__).with_name("formats")
+BRANCH = Branch(7, "02:af:7e:00:00:01", IPv4Address("10.0.0.1"), strict=True, eni_id="eni-0a1b")
 
 
 def test_a_database_of_version_1_opens_whole(tmp_path):
@@ -57,6 +58,30 @@ def test_a_database_of_version_2_opens_whole(tmp_path):
     assert (len(stored.cooling), stored.node.instance.type) == (1, "t3.small")
 
 
+def test_a_migrated_database_takes_a_branch_and_stores_it_as_the_sample_of_version_3(tmp_path):
+    with sqlite3.connect(tmp_path / "ipamd.db") as connection:
+        connection.executescript((FORMATS / "database-2.sql").read_text())
+    database = Database(tmp_path)
+    [old] = database.stored.allocations
+    assert old.branch is None
+    new = replace(old, sandbox=Sandbox("new", "eth0"), address=old.address + 1, branch=BRANCH)
+    database.put(new)
+    database.close()
+    assert set(Database(tmp_path).stored.allocations) == {old, new}
+
+    (sample := tmp_path / "sample").mkdir()
+    with sqlite3.connect(sample / "ipamd.db") as connection:
+        connection.executescript((FORMATS / "database-3.sql").read_text())
+    assert set(Database(sample).stored.allocations) == {old, new}
+
+
+def test_an_alias_with_a_branch_is_understood():
+    text = "routed-eni/1+vlan=7,02:af:7e:00:00:01,10.0.0.1,strict 3f2a eth0 10.0.1.17 default/db"
+    allocation = naming.from_alias(text, "v")
+    assert (allocation.branch, allocation.datapath) == (replace(BRANCH, eni_id=""), "veth")
+    assert naming.alias(allocation).rstrip("\0") == text
+
+
 def test_a_database_of_a_later_version_is_set_aside_and_not_lost(tmp_path):
     with sqlite3.connect(tmp_path / "ipamd.db") as connection:
         connection.executescript("CREATE TABLE later (x); PRAGMA user_version = 99")
@@ -98,6 +123,9 @@ def test_the_nodes_record_is_written_with_the_keys_and_values_that_were_released
     database.put_node(database.stored.node)
     written = document()
     for eni in written["confirmed"]["enis"]:
-        assert eni.pop("primary") is None  # added since; earlier releases ignore it
+        # Added since; earlier releases ignore them.
+        assert (eni.pop("primary"), eni.pop("kind")) == (None, "interface")
+    assert [written["limits"].pop(key) for key in ("other_cards", "trunk")] == [[], False]
+    assert written["limits"].pop("ena_express") is None
     assert released.items() <= written.items()
     assert {kind.value for kind in Ownership} == {"created", "borrowed", "stranger", "forbidden"}

@@ -3,13 +3,14 @@
 import asyncio
 import logging
 import math
+from collections import Counter
 from pathlib import Path
 
 from ipamd import metrics
 from ipamd.agent.addresses.events import AllocationChanged
 from ipamd.agent.addresses.node_state import NodeState
 from ipamd.agent.wakeup import now
-from ipamd.model import Allocation
+from ipamd.model import Allocation, card_of_pool
 from ipamd.store import checkpoint
 
 log = logging.getLogger(__name__)
@@ -26,6 +27,7 @@ class Checkpointer:
         # By `id`, which is much faster than a hash. Keeping the allocation keeps its `id` unique.
         self._encoded: dict[int, tuple[Allocation, str]] = {}
         self._failing = False
+        self._cards = set(checkpoint.cards_in(folder))  # those that have a file
 
     async def run(self) -> None:
         changed = self._state.events.wakeup(AllocationChanged)
@@ -35,13 +37,21 @@ class Checkpointer:
             await asyncio.sleep(_DELAY_SECONDS)
 
     def write(self) -> None:
-        allocations = list(self._state.allocations.values())
+        allocations = [each for each in self._state.allocations.values() if not each.branch]
         if allocations == self._written:
             return
-        known = self._encoded
-        self._encoded = {id(a): known.get(id(a)) or (a, checkpoint.encode(a)) for a in allocations}
+        extras = Counter(a.sandbox.container_id for a in allocations if a.sandbox.position)
+        known, self._encoded = self._encoded, {}
+        by_card: dict[int, list[str]] = {card: [] for card in self._cards}
+        for each in allocations:
+            interfaces = 1 + extras[each.sandbox.container_id]
+            encoded = known.get(id(each)) or (each, checkpoint.encode(each, interfaces))
+            self._encoded[id(each)] = encoded
+            by_card.setdefault(card_of_pool(each.pool), []).append(encoded[1])
+        self._cards = set(by_card)
         try:
-            checkpoint.write(self._folder, [text for _, text in self._encoded.values()])
+            for card, entries in by_card.items():
+                checkpoint.write(self._folder, entries, card)
             self._written, self._failing = allocations, False
         except OSError as error:
             metrics.ERRORS.labels("checkpoint").inc()

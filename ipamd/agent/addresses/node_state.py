@@ -19,7 +19,17 @@ from ipamd.agent.addresses.summary import Summary, summarize
 from ipamd.agent.wakeup import Wakeup, now
 from ipamd.config import Settings
 from ipamd.errors import AddressClaimed, Ec2Error, NoAddress, StoreError
-from ipamd.model import NODE_POOL, Address, Allocation, Eni, Instance, Pod, PoolSpec, Subnet
+from ipamd.model import (
+    NODE_POOL,
+    Address,
+    Allocation,
+    Eni,
+    Instance,
+    Pod,
+    PoolSpec,
+    Sandbox,
+    Subnet,
+)
 from ipamd.pool import shortage
 from ipamd.pool.backoff import Failure, backoff_key
 from ipamd.pool.eni_states import LEAVING, EniState
@@ -101,6 +111,28 @@ class NodeState:
         """Those whose addresses new pods can get."""
         return [e for e in self.attached_enis() if self._pool.state_of(e.id) is EniState.READY]
 
+    def trunk(self) -> Eni | None:
+        return next((eni for eni in self.attached_enis() if eni.is_trunk), None)
+
+    def has_room_for_trunk(self) -> bool:
+        return len(self._pool.places_in_use(0)) < self._pool.limits.enis
+
+    def cards(self) -> list[int]:
+        """The network cards that have a pool."""
+        return self._pool.cards()
+
+    def holder_of(self, address: Address) -> Allocation | None:
+        sandbox = self._table.holders.get(address)
+        return self.allocations[sandbox] if sandbox else None
+
+    def on_other_cards(self, sandbox: Sandbox) -> list[Allocation]:
+        """The further interfaces that came with this one, in their order."""
+        if sandbox != sandbox.at_position(0):
+            return []
+        same = (each for each in self.allocations if each.container_id == sandbox.container_id)
+        extras = sorted((each.position, each) for each in same if each.position)
+        return [self.allocations[each] for _, each in extras]
+
     def eni(self, eni_id: str) -> Eni:
         return self._pool.inventory.enis[eni_id]
 
@@ -117,6 +149,9 @@ class NodeState:
     def pick(self, pool: str = NODE_POOL, sticky: Pod | None = None) -> tuple[Address, ...] | None:
         """The addresses that the next pod would get."""
         return self._pool.pick(pool, sticky)
+
+    def pick_egress(self) -> Address | None:
+        return self._pool.pick_egress() if self.targets.egress else None
 
     def kept_for(self, pod: Pod) -> list[Address]:
         return self._table.kept_for(pod)
@@ -199,7 +234,7 @@ class NodeState:
 
     def amend(self, allocation: Allocation) -> None:
         """For the same sandbox and addresses."""
-        self._table.allocations[allocation.sandbox] = allocation
+        self._table.amend(allocation)
         self._try_to_store(lambda: self._database.put(allocation))
         self.events.publish(events.AllocationChanged(allocation))
 

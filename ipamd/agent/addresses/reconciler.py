@@ -15,7 +15,7 @@ from ipamd.agent.addresses.subnet_discovery import SubnetDiscovery
 from ipamd.agent.addresses.warm_pool import WarmPool
 from ipamd.agent.wakeup import now
 from ipamd.errors import SHORTAGES, Ec2Error, StoreError
-from ipamd.model import Eni
+from ipamd.model import Eni, is_default_pool
 from ipamd.pool.backoff import Failure
 from ipamd.pool.pool import UNSENT, Reply
 from ipamd.pool.steps import (
@@ -185,10 +185,11 @@ def _done(step: Step, reply: Reply) -> str:
             return f"gave back {sum(b.num_addresses for b in blocks)} addresses of {eni_id}"
         case Create(), Eni() as eni:
             count = sum(block.num_addresses for block in eni.blocks)
-            purpose = f" for ENIConfig {eni.pool}" if eni.pool else ""
+            purpose = "" if is_default_pool(eni.pool) else f" for ENIConfig {eni.pool}"
             return f"created {eni.id} in {eni.subnet.id}{purpose}, with {count} addresses"
         case Attach(eni_id, place), _:
-            return f"attached {eni_id} as device {place.device}"
+            card = f" of network card {place.card}" if place.card else ""
+            return f"attached {eni_id} as device {place.device}{card}"
         case Remove(eni_id), _:
             return f"deleted {eni_id}"
         case _:

@@ -1,4 +1,4 @@
-"""Where a sandbox's addresses come from. Today the only source is `warm_pool.WarmPool`."""
+"""Where a sandbox's addresses come from: `warm_pool.WarmPool` or `branches.Branches`."""
 
 from collections.abc import Callable
 from contextlib import AbstractAsyncContextManager
@@ -8,7 +8,7 @@ from ipamd.model import Address, Allocation, Placement, Pod, Sandbox
 
 
 class Claim(NamedTuple):
-    """A sandbox's request for addresses."""
+    """A request for the addresses of one interface."""
 
     sandbox: Sandbox
     pod: Pod | None
@@ -18,11 +18,9 @@ class Claim(NamedTuple):
 
 
 class AddressSource(Protocol):
-    def acquire(self, claim: Claim) -> AbstractAsyncContextManager[Allocation]:
-        """Waits for addresses and stores the allocation. If the block raises, that is undone.
+    def acquire(self, *claims: Claim) -> AbstractAsyncContextManager[list[Allocation]]:
+        """Waits until it can meet all the claims at once, and stores their allocations.
 
-        Raises NoAddress at the deadline, or as soon as it is clear that waiting will not help.
+        If the block raises, that is undone. Raises NoAddress at the deadline, or as soon as it is
+        clear that waiting will not help.
         """
-
-    def release(self, allocation: Allocation) -> None:
-        """For a sandbox that has been disconnected."""

@@ -34,7 +34,7 @@ class Summary(NamedTuple):
     limits: Limits
     capacity: int  # the most pods that the node's own pool could have
     room: int  # how many more it could have now
-    assigned: int  # addresses of pods, in both families
+    assigned: int  # addresses of pods, in both families, but not those on branch ENIs
     stranded: int  # those of them that no ENI holds
 
     @property
@@ -44,12 +44,14 @@ class Summary(NamedTuple):
 
 def summarize(pool: Pool) -> Summary:
     enis = [_eni(pool, eni) for eni in pool.inventory.enis.values() if eni.attachment]
-    enis.sort(key=lambda each: each.eni.device)
+    enis.sort(key=lambda each: each.eni.place)
     table, capacity = pool.table, shortage.capacity(pool)
     own = [each for each in enis if each.pool == NODE_POOL]
     used = max(sum(each.used for each in own), sum(each.used6 for each in own))
     room = max(capacity - used, 0) if NODE_POOL in pool.specs else 0
-    return Summary(enis, pool.limits, capacity, room, len(table.holders), len(table.stranded))
+    on_branches = sum(len(each.addresses) for each in table.allocations.values() if each.branch)
+    assigned = len(table.holders) - on_branches
+    return Summary(enis, pool.limits, capacity, room, assigned, len(table.stranded))
 
 
 def _eni(pool: Pool, eni: Eni) -> EniSummary:

@@ -4,8 +4,8 @@ If none is free, ADDs wait in a queue for each pool, first come, first served.
 """
 
 import asyncio
-from collections.abc import AsyncIterator, Mapping
-from contextlib import asynccontextmanager
+from collections.abc import AsyncIterator, Mapping, Sequence
+from contextlib import ExitStack, asynccontextmanager
 from dataclasses import dataclass, field
 
 from ipamd import metrics
@@ -38,14 +38,14 @@ class WarmPool:
         state.events.subscribe(Event, self._wake_first_waiters)
 
     @asynccontextmanager
-    async def acquire(self, claim: Claim) -> AsyncIterator[Allocation]:
-        addresses = await self._kept_addresses(claim) or await self._free_addresses(claim)
-        allocation = claim.allocation_with(addresses)
-        with self._state.allocate(allocation):
-            yield allocation
-
-    def release(self, allocation: Allocation) -> None:
-        self._state.release(allocation)
+    async def acquire(self, *claims: Claim) -> AsyncIterator[list[Allocation]]:
+        picks = await self._addresses(claims)
+        allocations = [c.allocation_with(each) for c, each in zip(claims, picks, strict=True)]
+        with ExitStack() as stack:
+            # The first is stored last, so that after a crash it proves that all were stored.
+            for allocation in reversed(allocations):
+                stack.enter_context(self._state.allocate(allocation))
+            yield allocations
 
     @property
     def wanted(self) -> Mapping[str, int]:
@@ -66,6 +66,17 @@ class WarmPool:
         if self._state.pick():
             return None
         return self._state.why_waiting_fails(NODE_POOL, 0, 0, now() + self._timeout)
+
+    async def _addresses(self, claims: Sequence[Claim]) -> list[tuple[Address, ...]]:
+        if len(claims) == 1:
+            return [await self._kept_addresses(claims[0]) or await self._free_addresses(claims[0])]
+        while True:
+            for claim in claims:
+                await self._free_addresses(claim)
+            # While it waited for one pool, another pod may have emptied an earlier one.
+            picks = [addresses for claim in claims if (addresses := self._pick(claim))]
+            if len(picks) == len(claims):
+                return picks
 
     async def _kept_addresses(self, claim: Claim) -> tuple[Address, ...] | None:
         """A sticky pod does not queue for its own addresses, since no other pod can have them."""

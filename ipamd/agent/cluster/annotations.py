@@ -61,7 +61,8 @@ class Annotator:
         self._refused = {uid: until for uid, until in self._refused.items() if until > now()}
         by_pod = defaultdict(list)
         for allocation in self._allocations.values():
-            by_pod[allocation.pod].append(allocation)
+            if not allocation.sandbox.position:
+                by_pod[allocation.pod].append(allocation)
         for state in list(self._pods.objects.values()):
             address = self._address_of(state, by_pod[state.pod])
             shown = self._written.get(state.uid, state.annotation)

@@ -10,15 +10,17 @@ from ipamd.agent.addresses.subnet_discovery import SubnetDiscovery
 from ipamd.agent.addresses.warm_pool import WarmPool
 from ipamd.agent.cluster import hand_back, pools
 from ipamd.agent.cluster.annotations import Annotator
+from ipamd.agent.cluster.branch_pods import BranchPods
 from ipamd.agent.cluster.demand import Forecast
 from ipamd.agent.cluster.events import ShortageReporter, record_refusal
 from ipamd.agent.cluster.node_settings import NodeSettings
 from ipamd.agent.cluster.pool_choice import PoolChooser
+from ipamd.agent.cluster.trunk import TrunkRequest
 from ipamd.agent.sandboxes.placement import POOL_ANNOTATION
 from ipamd.agent.supervisor import Job, Supervisor
 from ipamd.config import Settings
 from ipamd.datapath.netlink.nft_monitor import TableMonitor
-from ipamd.errors import NoAddress
+from ipamd.errors import NoAddress, Problem
 from ipamd.kube import eniconfigs, namespaces, node, pods, version
 from ipamd.kube.connection import connect
 from ipamd.kube.events import Recorder
@@ -70,6 +72,10 @@ class Cluster:
             "node condition": shortages.run,
             "events": events.run,
         }
+        self._trunk = TrunkRequest(settings, client, state, own_node) if settings.pod_eni else None
+        self.branch_pods = BranchPods(settings, own_pods, own_node, self.trunk_problem)
+        if self._trunk:
+            self._tasks |= {"watch of the CNINode": self._trunk.watch.run, "trunk": self._trunk.run}
         if settings.annotate_pod_ip:
             self._tasks["annotations"] = Annotator(client, state, own_pods).run
         if settings.custom_networking:
@@ -92,6 +98,14 @@ class Cluster:
         """The name of the node's ENIConfig."""
         found = self._node.objects.get(("", self._settings.node_name))
         return pools.own_config(self._settings, found) if found else "default"
+
+    @property
+    def most_branches(self) -> int | None:
+        found = self._node.objects.get(("", self._settings.node_name))
+        return found.most_branches if found else None
+
+    def trunk_problem(self) -> Problem | None:
+        return self._trunk.problem() if self._trunk else None
 
     async def start(self, supervisor: Supervisor) -> None:
         """Raises Problem if Kubernetes is too old."""
@@ -119,7 +133,8 @@ class Cluster:
         self, pod: Pod, uid: str, annotations: Mapping[str, str] | None, deadline: float
     ) -> Placement:
         try:
-            return await self._chooser.place(pod, uid, annotations, deadline)
+            on_branch = await self.branch_pods.place(pod, uid, annotations, deadline)
+            return on_branch or await self._chooser.place(pod, uid, annotations, deadline)
         except NoAddress as error:
             record_refusal(self._events, self._pods, pod, error, uid)
             raise

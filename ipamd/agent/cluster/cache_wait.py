@@ -42,8 +42,11 @@ class CacheWait:
             except Unseen:
                 if now() >= deadline:
                     raise
-            self._waiting.add(wakeup := Wakeup())
-            try:
-                await wakeup.wait(deadline)
-            finally:
-                self._waiting.remove(wakeup)
+            await self.until_changed(deadline)
+
+    async def until_changed(self, deadline: float) -> None:
+        self._waiting.add(wakeup := Wakeup())
+        try:
+            await wakeup.wait(deadline)
+        finally:
+            self._waiting.remove(wakeup)

@@ -52,7 +52,11 @@ class PoolChooser:
         """The pool that a scheduled pod will use, unless it would be refused."""
         state = self._pods.objects.get((pod.namespace, pod.name))
         try:
-            return self._decide(pod, state.requests).pool if state else None
+            return (
+                self._decide(pod, state.requests).pool
+                if state and not state.asks_for_branch
+                else None
+            )
         except NoAddress:
             return None
 
@@ -64,15 +68,15 @@ class PoolChooser:
         state = self._pods.objects.get((pod.namespace, pod.name))
         if state and state.matches_uid(uid):
             return state.requests
-        if self._settings.namespace_pools:
+        if self._settings.namespace_pools or self._settings.multi_nic:
             raise _unseen(pod, "the pod", self._pods)
         return {}
 
     def _decide(self, pod: Pod, annotations: Mapping[str, str]) -> Placement:
         if not self._settings.namespace_pools:
             return placement.in_node_pool(self._settings, pod, annotations)
-        sticky = placement.sticky_seconds(self._settings, annotations)
-        return Placement(self._pool(pod, annotations.get(POOL_ANNOTATION, "").strip()), sticky)
+        pool = self._pool(pod, annotations.get(POOL_ANNOTATION, "").strip())
+        return placement.in_pool(self._settings, pod, annotations, pool)
 
     def _pool(self, pod: Pod, by_pod: str) -> str:
         by_namespace = self._namespaces.objects.get(("", pod.namespace))

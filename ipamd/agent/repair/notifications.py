@@ -11,7 +11,7 @@ from ipamd.datapath.family import Network, is_single
 from ipamd.datapath.netlink.kernel import Link, Snapshot
 from ipamd.datapath.netlink.monitor import Changes, Monitor, Watched
 from ipamd.datapath.pods import naming
-from ipamd.datapath.routing import declared, drift, reader
+from ipamd.datapath.routing import branches, declared, drift, reader
 from ipamd.datapath.routing.declared import Node
 from ipamd.model import V4_EGRESS, V6_EGRESS
 
@@ -37,15 +37,21 @@ class Notifications:
         tables = reader.tables_by_mac(node)
         links = filter(None, map(found.link_with_mac, tables))
         self.eni_links = {link.ifindex: link for link in links}
+        watched_tables = {index: tables[link.mac] for index, link in self.eni_links.items()}
+        for link in found.links.values():
+            if vlan := branches.vlan_of(link.name):  # it is the link of a branch ENI
+                self.eni_links[link.ifindex] = link
+                watched_tables[link.ifindex] = branches.table_of(vlan)
         others = declared.routes_by_other_links(node, found)
         network_links = {
             r.ifindex for r in others if not (is_single(r.destination) or r.is_default)
         }
         prefixes = {naming.prefix_of(pod.allocation.veth) for pod in node.pods}
+        prefixes |= {branches.PREFIX} if node.trunk else set()
         networks: set[Network] = {*node.instance.vpc_cidrs, V4_EGRESS, V6_EGRESS}
         watched = Watched(
             macs=set(tables),
-            tables={index: tables[link.mac] for index, link in self.eni_links.items()},
+            tables=watched_tables,
             veth_prefixes={node.settings.veth_prefix, *filter(None, prefixes)},
             alias_prefix=naming.ALIAS_PREFIX,
             pod_networks=networks.union(*(eni.prefixes6 for eni in node.enis)),
@@ -100,4 +106,6 @@ class Notifications:
             return link is None or drift.of_link(wanted, link) is not None
         if ifindex in self.eni_links:
             return link is None
+        if link and branches.vlan_of(link.name):
+            return link.up  # a new pod's: the next reading starts to watch it
         return link is not None and any(eni.mac == link.mac for eni in self._state.attached_enis())

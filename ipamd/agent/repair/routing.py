@@ -26,6 +26,7 @@ from ipamd.datapath.pods import naming
 from ipamd.datapath.routing import declared, drift, ipv6_sysctls, reader
 from ipamd.datapath.routing.declared import FamiliesInUse, Node
 from ipamd.datapath.routing.drift import Drift
+from ipamd.datapath.routing.items import Item
 from ipamd.errors import KernelError, is_host_shortage, some
 from ipamd.pool.eni_states import EniState
 
@@ -69,7 +70,7 @@ class RoutingRepair:
         self._families: tuple[int, ...] = BOTH
         self._unrepaired: set[Drift] = set()
         self._had_default_route: set[int] = set()
-        self._for_node: set[declared.Item] = set()
+        self._for_node: set[Item] = set()
         self._for_old_pods: object = None
         self._waits_for_nat = False
 

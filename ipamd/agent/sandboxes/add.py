@@ -6,6 +6,7 @@ ever sees a sandbox that is half made.
 
 import time
 from collections.abc import Mapping
+from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import NamedTuple
@@ -19,7 +20,7 @@ from ipamd.agent.sandboxes.wiring import WiredSandbox, Wiring, until_usable
 from ipamd.agent.wakeup import now
 from ipamd.config import Settings
 from ipamd.datapath.namespace import PodNamespace
-from ipamd.model import Address, Allocation, Placement, Pod, Sandbox
+from ipamd.model import Address, Allocation, Placement, Pod, Sandbox, pool_of_card
 
 
 class AddRequest(NamedTuple):
@@ -37,35 +38,61 @@ class Adder:
     settings: Settings
     state: NodeState
     place: Placer
-    source: AddressSource
+    pools: AddressSource
+    branches: AddressSource
     policy: PodPolicy
     wiring: Wiring
     sandboxes: Sandboxes
 
-    async def add(self, request: AddRequest) -> WiredSandbox:
+    async def add(self, request: AddRequest) -> list[WiredSandbox]:
+        """The interface that was asked for, and then those on further network cards."""
         deadline = now() + self.settings.add_timeout
         with PodNamespace(request.netns) as namespace:
             async with self.sandboxes.adding(request.sandbox), self.wiring.deleter.after_failure():
-                wired = await self._add_again(request.sandbox, namespace)
-                wired = wired or await self._add_new(request, namespace, deadline)
-                await until_usable(wired.allocation, namespace)
+                if first := await self._add_again(request.sandbox, namespace):
+                    others = self.state.on_other_cards(request.sandbox)
+                    again = [await self._add_again(each.sandbox, namespace) for each in others]
+                    wired = [first, *filter(None, again)]
+                else:
+                    wired = await self._add_new(request, namespace, deadline)
+                for each in wired:
+                    await until_usable(each.allocation, namespace)
         return wired
 
     async def _add_new(
         self, request: AddRequest, namespace: PodNamespace, deadline: float
-    ) -> WiredSandbox:
+    ) -> list[WiredSandbox]:
         sandbox, pod, uid = request.sandbox, request.pod, request.pod_uid
         placement = Placement()
         if pod:
             placement = await self.place(pod, uid, request.annotations, deadline)
         await self.policy.until_known(pod, uid, deadline)
-        await self.wiring.deleter.until_deleted(self.wiring.name_for(sandbox, pod))
-        allocation_with = partial(self._allocation, request, placement, namespace.cookie)
-        claim = Claim(sandbox, pod, placement, deadline, allocation_with)
+        placements = {sandbox: placement}
+        if placement.all_cards and sandbox == sandbox.at_position(0):
+            for position, card in enumerate(self.state.cards()):
+                placements[sandbox.at_position(position)] = Placement(
+                    pool_of_card(card), all_cards=True
+                )
+        self.sandboxes.free_superseded(sandbox, pod, uid, placement)
+        claims = []
+        for each, where in placements.items():
+            await self.wiring.deleter.until_deleted(self.wiring.name_for(each, pod, where.branch))
+            allocation_with = partial(self._allocation, request, each, where, namespace.cookie)
+            claims.append(Claim(each, pod, where, deadline, allocation_with))
+        source = self.branches if placement.branch else self.pools
         # If a step fails, each step before it undoes its own work.
-        async with self.source.acquire(claim) as allocation:
-            with self.policy.with_rules(allocation):
-                return self.wiring.wire(allocation, namespace)
+        async with source.acquire(*claims) as allocations:
+            return self._wire(allocations, namespace)
+
+    def _wire(self, allocations: list[Allocation], namespace: PodNamespace) -> list[WiredSandbox]:
+        wired = []
+        with ExitStack() as rules, ExitStack() as undo:
+            for allocation in allocations:
+                rules.enter_context(self.policy.with_rules(allocation))
+                wired.append(self.wiring.wire(allocation, namespace))
+                undo.callback(self.wiring.remove, allocation)
+            undo.pop_all()
+        return wired
 
     async def _add_again(self, sandbox: Sandbox, namespace: PodNamespace) -> WiredSandbox | None:
         """None for a new sandbox. A known one keeps its addresses, even if this fails."""
@@ -81,13 +108,19 @@ class Adder:
         return None
 
     def _allocation(
-        self, request: AddRequest, placement: Placement, cookie: int, addresses: tuple[Address, ...]
+        self,
+        request: AddRequest,
+        sandbox: Sandbox,
+        placement: Placement,
+        cookie: int,
+        addresses: tuple[Address, ...],
     ) -> Allocation:
+        needs_veth = placement.branch or placement.all_cards
         return Allocation(
-            sandbox=request.sandbox,
+            sandbox=sandbox,
             address=addresses[0],
             second=addresses[1] if len(addresses) > 1 else None,
-            veth=self.wiring.name_for(request.sandbox, request.pod),
+            veth=self.wiring.name_for(sandbox, request.pod, placement.branch),
             pod=request.pod,
             pod_uid=request.pod_uid,
             network=request.network,
@@ -97,5 +130,6 @@ class Adder:
             allocated_ns=time.time_ns(),
             sticky_seconds=placement.sticky_seconds,
             pool=placement.pool,
-            datapath=self.settings.datapath,
+            datapath="veth" if needs_veth else self.settings.datapath,
+            branch=placement.branch,
         )

@@ -2,20 +2,20 @@
 
 import asyncio
 import logging
-from collections.abc import AsyncIterator, Collection
+from collections.abc import AsyncIterator, Collection, Iterator
 from contextlib import asynccontextmanager, suppress
+from dataclasses import replace
 from typing import Any
 
 from cni import spool
 from ipamd import metrics
 from ipamd.agent.addresses.node_state import NodeState
-from ipamd.agent.addresses.source import AddressSource
 from ipamd.agent.sandboxes.policy import PodPolicy
 from ipamd.agent.sandboxes.recovery import has_no_container_id
 from ipamd.agent.sandboxes.wiring import Wiring
 from ipamd.datapath.namespace import PodNamespace
 from ipamd.errors import KernelError, NoAddress, some
-from ipamd.model import Allocation, Sandbox
+from ipamd.model import Allocation, Placement, Pod, Sandbox
 from ipamd.pool.eni_states import EniState
 
 log = logging.getLogger(__name__)
@@ -27,13 +27,11 @@ class Sandboxes:
     def __init__(
         self,
         state: NodeState,
-        source: AddressSource,
         policy: PodPolicy,
         wiring: Wiring,
         spool_folder: str,
     ) -> None:
         self._state = state
-        self._source = source
         self._policy = policy
         self._wiring = wiring
         self._spool = spool_folder
@@ -67,25 +65,51 @@ class Sandboxes:
         """The sandbox's allocation and whatever is wrong with it; None if it is unknown."""
         if (allocation := self._find(sandbox, netns)) is None:
             return None
+        faults = []
         with PodNamespace(netns) as namespace:
-            faults, _ = await self._wiring.inspect(allocation, namespace)
+            for each in (allocation, *self._state.on_other_cards(allocation.sandbox)):
+                faults += (await self._wiring.inspect(each, namespace))[0]
+                faults += () if each.branch else self._eni_faults(each)
+        return allocation, faults
+
+    def _eni_faults(self, allocation: Allocation) -> Iterator[str]:
         for address in allocation.vpc_addresses:
             if (eni := self._state.eni_of(address)) is None:
-                faults.append(f"no ENI of this node holds {address} any longer")
+                yield f"no ENI of this node holds {address} any longer"
             elif self._state.link_state_of(eni.id) is not EniState.READY:
-                faults.append(f"the link of {eni.id} is not up")
-        return allocation, faults
+                yield f"the link of {eni.id} is not up"
 
     def delete(self, sandbox: Sandbox, netns: str) -> Allocation | None:
         """Returns what the sandbox had, if anything."""
         self._cancel_adds(sandbox)
+        for each in self._state.on_other_cards(sandbox):
+            self._release(each)
         if allocation := self._find(sandbox, netns):
             self._release(allocation)
         return allocation
 
+    def free_superseded(
+        self, sandbox: Sandbox, pod: Pod | None, uid: str, placement: Placement
+    ) -> None:
+        """Before a new ADD: frees what a crash left of it, and its branch from an older sandbox."""
+        for each in self._state.on_other_cards(sandbox) if placement.all_cards else ():
+            self._release(each)
+        for older in filter(None, map(self._state.holder_of, placement.branch_addresses[:1])):
+            same_pod = older.pod == pod and (older.pod_uid == uid or not (older.pod_uid and uid))
+            if same_pod and older.branch and older.sandbox.container_id != sandbox.container_id:
+                self.free(older, "PodDeleted", "a newer sandbox of the pod takes its branch ENI")
+
+    def name_adopted(self, pod: Pod, uid: str, placement: Placement) -> None:
+        """A branch pod of amazon-vpc-cni-k8s is in no checkpoint, so only its annotation tells."""
+        found, branch = self._state.holder_of(placement.branch_addresses[0]), placement.branch
+        if found and not found.pod and found.branch and branch and found.branch.mac == branch.mac:
+            adopted = replace(found.branch, eni_id=branch.eni_id)
+            self._state.amend(named := replace(found, pod=pod, pod_uid=uid, branch=adopted))
+            self._wiring.relabel(named)
+
     def _release(self, allocation: Allocation) -> None:
         self._wiring.remove(allocation)
-        self._source.release(allocation)
+        self._state.release(allocation)
         self._policy.remove_rules(allocation)
 
     def free(self, allocation: Allocation, reason: str, why: str) -> None:
@@ -102,7 +126,9 @@ class Sandboxes:
         failures = []
         for allocation in list(self._state.allocations.values()):
             known = not has_no_container_id(allocation.sandbox)
-            if known and allocation.network == network and allocation.sandbox not in valid:
+            listed = allocation.sandbox.at_position(0) if allocation.sandbox.position else None
+            is_valid = allocation.sandbox in valid or listed in valid
+            if known and allocation.network == network and not is_valid:
                 try:
                     self.free(allocation, "GC", "the runtime no longer lists it")
                 except (KernelError, OSError) as error:
@@ -126,6 +152,8 @@ class Sandboxes:
 
     def _finish_spooled_del(self, sandbox: Sandbox) -> None:
         self._cancel_adds(sandbox)
+        for each in self._state.on_other_cards(sandbox):
+            self._release(each)
         if allocation := self._state.allocations.get(sandbox):
             self.free(allocation, "PodDeleted", "its DEL found no daemon")
         with suppress(OSError):

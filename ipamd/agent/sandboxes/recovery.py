@@ -13,10 +13,10 @@ from typing import NamedTuple
 from ipamd.datapath.family import is_single
 from ipamd.datapath.netlink.kernel import MAIN_TABLE, Link, Snapshot
 from ipamd.datapath.netlink.sockets import Netlink
-from ipamd.datapath.pods import ipvlan, namespaces, naming, veth
+from ipamd.datapath.pods import ipvlan, namespaces, naming, veth, vlan
 from ipamd.datapath.pods.interface import wirer
 from ipamd.datapath.pods.veth import PENDING_DELETION
-from ipamd.datapath.routing import reader
+from ipamd.datapath.routing import branches, reader
 from ipamd.datapath.routing.declared import WiredPod
 from ipamd.errors import KernelError
 from ipamd.model import Address, Allocation, Sandbox, is_egress
@@ -38,6 +38,8 @@ class Recovered(NamedTuple):
     freed: set[Address]
     # Egress addresses that amazon-vpc-cni-k8s gave to pods, on a second veth that is not ours.
     foreign_egress: frozenset[Address]
+    # VLAN links whose pods are gone.
+    stray_vlans: Sequence[Link] = ()
 
 
 def has_no_container_id(sandbox: Sandbox) -> bool:
@@ -68,12 +70,13 @@ def recover(
                 mtu=record.mtu or link.mtu,
                 second=labelled.second,
                 datapath=labelled.datapath,
+                branch=record.branch or labelled.branch,
             )
             pods[labelled.address] = WiredPod(allocation, link.ifindex, None)
         elif naming.prefix_of(link.name) and link.group != PENDING_DELETION:
             foreign.append(link)
 
-    routed = _routed(found)
+    routed, on_branches = _routed(found), vlan.in_kernel(found)
     stored_by_veth = {allocation.veth: allocation for allocation in stored}
     sandboxes = {pod.allocation.sandbox for pod in pods.values()}
     unlabelled, half_made = [], []
@@ -84,7 +87,12 @@ def recover(
         if ours and (not addresses or ours.datapath != "veth") and ours.address not in pods:
             half_made.append(WiredPod(ours, link.ifindex, None))
             continue
-        adopted = _adopt(link, addresses, ours, checkpoint, prefix)
+        # amazon-vpc-cni-k8s keeps no record of a pod on a branch ENI.
+        branch = on_branches.get(addresses[0]) if addresses else None
+        entries, usual = () if branch else checkpoint, naming.prefix_for(prefix, branch)
+        adopted = _adopt(link, addresses, ours, entries, usual)
+        if adopted and branch and not adopted.branch:
+            adopted = replace(adopted, branch=branch)
         if adopted and adopted.address not in pods:
             if adopted.sandbox in sandboxes:
                 adopted = replace(adopted, sandbox=_nameless(link))
@@ -95,7 +103,10 @@ def recover(
     egress = frozenset(a for addresses in routed.values() for a in addresses if is_egress(a))
     unwired = _unwired([*stored, *checkpoint], [pod.allocation for pod in pods.values()], prefix)
     wired = list(pods.values())
-    return Recovered(wired, unlabelled, half_made, unwired, freed - used, egress - used)
+    allocations = (*unwired, *(pod.allocation for pod in wired))
+    vlans = {None, *(each.branch.vlan for each in allocations if each.branch)}
+    strays = [link for link in found.links.values() if branches.vlan_of(link.name) not in vlans]
+    return Recovered(wired, unlabelled, half_made, unwired, freed - used, egress - used, strays)
 
 
 def with_namespaces(recovered: Recovered, found: Snapshot, host: Netlink) -> Recovered:
@@ -122,6 +133,8 @@ def finish(host: Netlink, recovered: Recovered, had_database: bool) -> None:
             log.warning("took %s off its ENI, since its veth and its record are gone", stray)
     for pod in recovered.half_made:
         wirer(pod).cut(host, pod)
+    for link in recovered.stray_vlans:
+        vlan.discard(host, link)
     for pod in recovered.unlabelled:
         try:
             veth.label(host, pod)
@@ -135,7 +148,8 @@ def _routed(found: Snapshot) -> dict[int, list[Address]]:
     """The single addresses that are routed to each link, in the order of an allocation's."""
     routed: dict[int, list[Address]] = {}
     for route in found.routes:
-        if route.table == MAIN_TABLE and is_single(route.destination) and not route.gateway:
+        is_ours = route.table == MAIN_TABLE or branches.is_branch_table(route.table)
+        if is_ours and is_single(route.destination) and not route.gateway:
             routed.setdefault(route.ifindex, []).append(route.destination.network_address)
     for addresses in routed.values():
         addresses.sort(key=lambda address: (is_egress(address), address.version, int(address)))
@@ -157,7 +171,7 @@ def _unwired(
 
 def _name_before(record: Allocation, prefix: str) -> str:
     """For a veth that has been renamed or deleted. The checkpoint has no names."""
-    usual = naming.usual_name(prefix, record.sandbox, record.pod)
+    usual = naming.usual_name(naming.prefix_for(prefix, record.branch), record.sandbox, record.pod)
     return record.veth if naming.prefix_of(record.veth) else usual
 
 

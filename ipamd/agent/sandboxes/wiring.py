@@ -22,7 +22,7 @@ from ipamd.datapath.pods.veth import Interface
 from ipamd.datapath.routing import reader
 from ipamd.datapath.routing.declared import WiredPod
 from ipamd.errors import BadNamespace, KernelError
-from ipamd.model import Address, Allocation, Pod, Sandbox
+from ipamd.model import Address, Allocation, Branch, Pod, Sandbox
 
 log = logging.getLogger(__name__)
 
@@ -49,6 +49,7 @@ class Wiring:
         self._macs: dict[Sandbox, str] = {}  # of each host veth
         self._nsids: dict[Sandbox, int] = {}  # of each namespace; kept when the veth is lost
         self._eni_links: dict[str, Link] = {}  # by MAC
+        self._trunk: Link | None = None
         # For each ipvlan pod, what its links and routes were last made from.
         self._ipvlan_inputs: dict[Sandbox, object] = {}
         for pod in found:
@@ -105,8 +106,16 @@ class Wiring:
         self._forget(allocation)
         self.veth_lost.notify()
 
-    def name_for(self, sandbox: Sandbox, pod: Pod | None) -> str:
-        prefix = self._settings.veth_prefix
+    def trunk_is_up(self) -> bool:
+        return self._trunk is not None and self._trunk.up
+
+    def relabel(self, allocation: Allocation) -> None:
+        if self.is_wired(allocation):
+            with suppress(KernelError):  # the next repair sets the alias
+                veth.label(self.host, self.pod(allocation))
+
+    def name_for(self, sandbox: Sandbox, pod: Pod | None, branch: Branch | None) -> str:
+        prefix = naming.prefix_for(self._settings.veth_prefix, branch)
         name = naming.usual_name(prefix, sandbox, pod)
         owner = self._by_name.get(name)
         is_second_interface = owner is not None and owner.container_id == sandbox.container_id
@@ -165,6 +174,8 @@ class Wiring:
         enis = (eni for eni in self._state.attached_enis() if eni.is_managed)
         links = (found.link_with_mac(eni.mac) for eni in enis)
         self._eni_links = {link.mac: link for link in links if link}
+        trunk = self._state.trunk()
+        self._trunk = found.link_with_mac(trunk.mac) if trunk else None
 
     def recheck_ipvlan_pods(self) -> None:
         """For a change to an ENI's link. Pods lose routes even if it was down only briefly."""
@@ -192,6 +203,8 @@ class Wiring:
     def pod(self, allocation: Allocation) -> WiredPod:
         ifindex = self._ifindexes.get(allocation.sandbox, 0)
         pod = WiredPod.of(allocation, ifindex, self._state.eni_of)
+        if allocation.branch:
+            pod = pod._replace(trunk=self._trunk)
         if ifindex:
             mac = self._macs.get(allocation.sandbox, "")
             pod = pod._replace(mac=mac, alias=naming.alias(allocation))
@@ -204,12 +217,15 @@ class Wiring:
         self.deleter.schedule(allocation)
 
     def _spare_name(self, sandbox: Sandbox) -> str:
-        return naming.spare_name(self._settings.veth_prefix, sandbox)
+        branch = self._state.allocations[sandbox].branch
+        return naming.spare_name(naming.prefix_for(self._settings.veth_prefix, branch), sandbox)
 
     def _give_name_back(self, failed: WiredPod, older: Sandbox) -> None:
         name = failed.allocation.veth
         if kernel.link_named(self.host, name):  # it is waiting for deletion
             failed = failed._replace(ifindex=self.host.ifindex(name))
+            # Its rules are gone, and must not come back under the new name.
+            failed = failed._replace(allocation=replace(failed.allocation, branch=None))
             veth.rename(self.host, failed, self._spare_name(failed.allocation.sandbox))
         self._rename(older, name)
 

@@ -48,6 +48,10 @@ def add_pods(
     annotation: Annotated[
         list[str] | None, typer.Option(metavar="KEY=VALUE", help="Annotate the pods. Repeatable.")
     ] = None,
+    security_group: Annotated[
+        list[str] | None,
+        typer.Option(metavar="ID", help="Give each pod a branch ENI with this group. Repeatable."),
+    ] = None,
     output: Output = Format.TEXT,
 ) -> None:
     """Create sandboxes and run the node's plugins for them, in parallel."""
@@ -57,7 +61,12 @@ def add_pods(
         check_namespace(namespace)
         bandwidth(annotations)
     results = running_lab().pod_add(
-        node, *names, host_ports=ports, namespace=namespace, annotations=annotations
+        node,
+        *names,
+        host_ports=ports,
+        namespace=namespace,
+        annotations=annotations,
+        security_groups=security_group or (),
     )
     if output is Format.TEXT:
         started = [each for each in results if each.error is None]

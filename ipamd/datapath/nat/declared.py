@@ -16,6 +16,7 @@ from ipamd.datapath.nat import rules
 from ipamd.datapath.nat.rules import Action, Chain, Is, Match, Rule, Rules, Verdict
 from ipamd.datapath.netlink.kernel import Snapshot
 from ipamd.datapath.pods import naming
+from ipamd.datapath.routing import branches
 from ipamd.datapath.routing.declared import Node, own_addresses
 from ipamd.errors import KernelError
 from ipamd.model import V4_EGRESS, V6_EGRESS
@@ -46,7 +47,7 @@ _PRIMARY_ENI, _CONNMARK = "AWS, primary ENI", "AWS, CONNMARK"
 _OUR_COMMENTS = re.compile(
     rf"AWS, (SNAT|CONNMARK|outbound connections|primary ENI|pod traffic)|AWS SNAT CHAIN|{OWN}.*"
 )
-BRANCH_LINKS = "vlan+"  # the links of amazon-vpc-cni-k8s's pods that have security groups
+BRANCH_LINKS = f"{branches.PREFIX}+"
 _EGRESS: dict[int, Network] = {4: V4_EGRESS, 6: V6_EGRESS}
 
 _ChainRules = Iterator[tuple[Chain, Rule]]
@@ -54,7 +55,9 @@ _ChainRules = Iterator[tuple[Chain, Rule]]
 
 def is_ours(comment: str, for_branch_pods: bool) -> bool:
     """Whether a rule in a built-in chain is ours to rewrite or remove."""
-    return _OUR_COMMENTS.fullmatch(comment) is not None and not for_branch_pods
+    if for_branch_pods:  # the rule of amazon-vpc-cni-k8s does no harm, and a rollback needs it
+        return comment.startswith(OWN)
+    return _OUR_COMMENTS.fullmatch(comment) is not None
 
 
 def declare(node: Node, found: Snapshot) -> dict[int, Rules]:
@@ -92,7 +95,7 @@ def _rule(comment: str, action: Action | None, *matches: Match) -> Rule:
 
 
 def _veths(node: Node) -> list[str]:
-    prefixes = {naming.prefix_of(pod.allocation.veth) for pod in node.pods}
+    prefixes = {naming.prefix_of(pod.allocation.veth) for pod in node.pods} - {branches.PREFIX}
     return [f"{prefix}+" for prefix in sorted({node.settings.veth_prefix, *filter(None, prefixes)})]
 
 
@@ -192,6 +195,9 @@ def _forwarding(node: Node) -> _ChainRules:
     for veth in _veths(node):
         for way in (rules.ArrivesOn(veth), rules.LeavesBy(veth)):
             yield FORWARD, _rule(POD_TRAFFIC, Verdict.ACCEPT, way)
+    if node.strict_families:
+        ways = rules.ArrivesOn(BRANCH_LINKS), rules.LeavesBy(BRANCH_LINKS)
+        yield FORWARD, _rule(f"{OWN}branch pod traffic", Verdict.ACCEPT, *ways)
 
 
 def accepts(chains: Rules) -> list[Rule]:

@@ -11,7 +11,7 @@ from ipaddress import IPv4Network, IPv6Network, ip_address
 from typing import NamedTuple, ParamSpec, Self, TypeVar
 
 from pyroute2.netlink import NLM_F_APPEND, NLM_F_CREATE, NLM_F_REPLACE, rtnl
-from pyroute2.netlink.rtnl.fibmsg import FR_ACT_GOTO, FR_ACT_NOP, FR_ACT_TO_TBL
+from pyroute2.netlink.rtnl.fibmsg import FR_ACT_GOTO, FR_ACT_NOP, FR_ACT_PROHIBIT, FR_ACT_TO_TBL
 from pyroute2.netlink.rtnl.ifinfmsg import IFF_NOARP, IFF_UP
 from pyroute2.netlink.rtnl.ndmsg import NUD_PERMANENT
 
@@ -36,8 +36,11 @@ RTA_DST, RTA_OIF, _RTA_GATEWAY, _RTA_PRIORITY, RTA_TABLE = 1, 4, 5, 6, 15
 RTA_MULTIPATH, _RTA_NH_ID = 9, 30
 _FRA_DST, _FRA_SRC, FRA_PRIORITY, _FRA_FWMARK, _FRA_TABLE, _FRA_FWMASK = 1, 2, 6, 10, 15, 16
 _FRA_GOTO, _FRA_SUPPRESS_PREFIXLEN, _FRA_PROTOCOL = 4, 14, 21
-_FIB_RULE_UNRESOLVED = 4  # a goto whose target is missing
-_PLAIN_RULE = {
+_FRA_IIFNAME, _FRA_IP_PROTO = 3, 22
+_DANGLING = 4 | 8  # the flags of a rule whose goto target, or whose link, is missing
+_KNOWN_IN_A_RULE = {
+    _FRA_IIFNAME,
+    _FRA_IP_PROTO,
     _FRA_DST,
     _FRA_SRC,
     FRA_PRIORITY,
@@ -90,7 +93,7 @@ def _shown(network: Network) -> str:
 
 
 def _table(table: int) -> str:
-    return "main" if table == MAIN_TABLE else str(table)
+    return {MAIN_TABLE: "main", LOCAL_TABLE: "local"}.get(table, str(table))
 
 
 class Link(NamedTuple):
@@ -261,7 +264,15 @@ class Rule(NamedTuple):
     # Ignore the table's default route (`suppress_prefixlength 0`).
     skips_default: bool = False
     # False if the rule has a selector or an action that the daemon's rules never use.
-    plain: bool = True
+    is_understood: bool = True
+    arrives_on: str = ""  # a link's name
+    ip_protocol: int = 0
+    prohibits: bool = False
+
+    @property
+    def plain(self) -> bool:
+        """Whether only the addresses and the mark decide where it sends a packet."""
+        return self.is_understood and not (self.arrives_on or self.ip_protocol or self.prohibits)
 
     @classmethod
     def for_all(cls, family: int, priority: int, table: int, mark: Mark | None = None) -> Self:
@@ -290,10 +301,13 @@ class Rule(NamedTuple):
             mark if any(mark) else None,
             number(found.get(_FRA_GOTO)) if action in (FR_ACT_GOTO, FR_ACT_NOP) else None,
             suppressed == 0,
-            found.keys() <= _PLAIN_RULE
+            found.keys() <= _KNOWN_IN_A_RULE
             and suppressed in (0, 0xFFFFFFFF)
-            and action in (FR_ACT_TO_TBL, FR_ACT_GOTO, FR_ACT_NOP)
-            and not (tos or flags & ~_FIB_RULE_UNRESOLVED),
+            and action in (FR_ACT_TO_TBL, FR_ACT_GOTO, FR_ACT_NOP, FR_ACT_PROHIBIT)
+            and not (tos or flags & ~_DANGLING),
+            _text(found.get(_FRA_IIFNAME)),
+            number(found.get(_FRA_IP_PROTO)),
+            action == FR_ACT_PROHIBIT,
         )
 
     @property
@@ -316,10 +330,15 @@ class Rule(NamedTuple):
             self.mark,
             self.goto,
             self.skips_default,
+            self.prohibits,
+            self.ip_protocol,
+            # systemd-networkd deletes others' rules, except those that the kernel seems to own.
+            self.table == LOCAL_TABLE and kind == rtnl.RTM_NEWRULE,
             priority=self.priority,
             table=self.table,
             source=source.network_address if source.prefixlen else None,
             destination=destination.network_address if destination.prefixlen else None,
+            arrives_on=self.arrives_on or None,
         )
 
     def __str__(self) -> str:
@@ -329,7 +348,13 @@ class Rule(NamedTuple):
             words.append(f"to {_shown(self.destination)}")
         if self.mark:
             words.append(f"fwmark {self.mark}")
-        if self.goto is None:
+        if self.arrives_on:
+            words.append(f"iif {self.arrives_on}")
+        if self.ip_protocol:
+            words.append(f"ipproto {self.ip_protocol}")
+        if self.prohibits:
+            words.append("prohibit")
+        elif self.goto is None:
             words.append(f"lookup {_table(self.table)}")
         else:
             words.append(f"goto {self.goto}" if self.goto else "nop")
@@ -350,6 +375,9 @@ class Snapshot:
 
     def rules_in_order(self) -> list[Rule]:
         return sorted(self.rules, key=lambda rule: (rule.family, rule.priority, str(rule)))
+
+    def link_named(self, name: str) -> Link | None:
+        return next((link for link in self.links.values() if link.name == name), None)
 
     def link_with_mac(self, mac: str) -> Link | None:
         """Finds an ENI's link by its MAC, because a link's name can change after a hot-plug.

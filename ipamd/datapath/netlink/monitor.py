@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from pyroute2.netlink import rtnl
 
-from ipamd.datapath.family import AF, POD_GATEWAY, POD_GATEWAY6, Ip, Network, is_single
+from ipamd.datapath.family import AF, POD_GATEWAY, POD_GATEWAY6, Ip, Network, is_single, only
 from ipamd.datapath.netlink import kernel, nsids, socket_filter
 from ipamd.datapath.netlink.kernel import LOCAL_TABLE, MAIN_TABLE, Address, Link, Route, number
 from ipamd.datapath.netlink.socket_filter import Clause, Test, has_kind, in_body, numbers
@@ -31,6 +31,7 @@ _ADDRESSES = (rtnl.RTM_NEWADDR, rtnl.RTM_DELADDR)
 _ROUTES = (rtnl.RTM_NEWROUTE, rtnl.RTM_DELROUTE)
 _RULES = (rtnl.RTM_NEWRULE, rtnl.RTM_DELRULE)
 _LEARNT = (rtnl.rt_proto["kernel"], rtnl.rt_proto["ra"])
+_GATEWAYS6 = only(POD_GATEWAY6).supernet(new_prefix=120)  # see `pod_gateway`
 _RTM_NEWNETCONF = 80
 _NETCONFA_IFINDEX, _NETCONFA_FORWARDING, _NETCONFA_RP_FILTER = 1, 2, 3
 _ALL_AND_DEFAULT = (0xFFFFFFFF, 0xFFFFFFFE)
@@ -118,7 +119,7 @@ def note(changes: Changes, kind: int, body: bytes, watched: Watched) -> None:
                 changes.stripped.add(link.ifindex)
     elif kind in _ADDRESSES:
         index, address, _ = Address.parse(body)
-        if kind == rtnl.RTM_DELADDR and address in (POD_GATEWAY, POD_GATEWAY6):
+        if kind == rtnl.RTM_DELADDR and (address == POD_GATEWAY or address in _GATEWAYS6):
             changes.stripped.add(index)
         elif index in watched.tables:
             changes.routing |= not (address.version == 6 and address.is_link_local)

@@ -3,7 +3,13 @@
 from typing import Any
 
 from pyroute2.netlink import NLM_F_CREATE, NLM_F_EXCL, NLM_F_REPLACE, NLM_F_REQUEST, rtnl
-from pyroute2.netlink.rtnl.fibmsg import FR_ACT_GOTO, FR_ACT_NOP, FR_ACT_TO_TBL, fibmsg
+from pyroute2.netlink.rtnl.fibmsg import (
+    FR_ACT_GOTO,
+    FR_ACT_NOP,
+    FR_ACT_PROHIBIT,
+    FR_ACT_TO_TBL,
+    fibmsg,
+)
 from pyroute2.netlink.rtnl.ifaddrmsg import IFA_F_NODAD, IFA_F_NOPREFIXROUTE, ifaddrmsg
 from pyroute2.netlink.rtnl.ifinfmsg import IFF_NOARP, IFF_UP, ifinfmsg
 from pyroute2.netlink.rtnl.ndmsg import NUD_PERMANENT, ndmsg
@@ -71,6 +77,22 @@ def add_ipvlan(*, name: str, parent: int, netns: int, mtu: int) -> bytes:
         IFLA_MTU=mtu,
         IFLA_LINKINFO=_attributes(
             IFLA_INFO_KIND="ipvlan", IFLA_INFO_DATA=_attributes(IFLA_IPVLAN_MODE=_IPVLAN_L2)
+        ),
+    )
+
+
+def add_vlan(name: str, parent: int, vlan: int, mac: str, mtu: int) -> bytes:
+    return _encode(
+        ifinfmsg,
+        rtnl.RTM_NEWLINK,
+        NLM_F_CREATE | NLM_F_EXCL,
+        {},
+        IFLA_IFNAME=name,
+        IFLA_LINK=parent,
+        IFLA_ADDRESS=mac,
+        IFLA_MTU=mtu,
+        IFLA_LINKINFO=_attributes(
+            IFLA_INFO_KIND="vlan", IFLA_INFO_DATA=_attributes(IFLA_VLAN_ID=vlan)
         ),
     )
 
@@ -210,12 +232,16 @@ def rule(
     mark: Mark | None = None,
     goto: int | None = None,
     skips_default: bool = False,
+    prohibits: bool = False,
+    ip_protocol: int = 0,
+    as_kernels: bool = False,
     /,
     *,
     priority: int,
     table: int,
     source: Ip | None,
     destination: Ip | None,
+    arrives_on: str | None = None,
 ) -> bytes:
     action = {None: FR_ACT_TO_TBL, 0: FR_ACT_NOP}.get(goto, FR_ACT_GOTO)
     return _encode(
@@ -226,7 +252,7 @@ def rule(
             "family": AF[family],
             "src_len": source_length,
             "dst_len": destination_length,
-            "action": action,
+            "action": FR_ACT_PROHIBIT if prohibits else action,
         },
         FRA_PRIORITY=priority,
         FRA_TABLE=table,
@@ -236,4 +262,7 @@ def rule(
         FRA_FWMASK=mark and mark.mask,
         FRA_GOTO=goto or None,
         FRA_SUPPRESS_PREFIXLEN=0 if skips_default else None,
+        FRA_IIFNAME=arrives_on,
+        FRA_IP_PROTO=ip_protocol or None,
+        FRA_PROTOCOL=rtnl.rt_proto["kernel"] if as_kernels else None,
     )

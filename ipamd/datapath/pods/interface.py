@@ -6,7 +6,7 @@ from typing import Protocol
 from ipamd.datapath.namespace import PodNamespace
 from ipamd.datapath.netlink.kernel import Snapshot
 from ipamd.datapath.netlink.sockets import Netlink
-from ipamd.datapath.pods import ipvlan, veth
+from ipamd.datapath.pods import ipvlan, veth, vlan
 from ipamd.datapath.pods.veth import Ends, Interface
 from ipamd.datapath.routing.declared import WiredPod
 from ipamd.model import Datapath
@@ -34,4 +34,4 @@ WIRERS: dict[Datapath, PodWiring] = {"veth": veth, "ipvlan": ipvlan}
 
 
 def wirer(pod: WiredPod) -> PodWiring:
-    return WIRERS[pod.allocation.datapath]
+    return vlan if pod.allocation.branch else WIRERS[pod.allocation.datapath]

@@ -19,7 +19,8 @@ from ipamd.datapath.pods import ipvlan_declared, ipvlan_marks, naming, veth, vet
 from ipamd.datapath.pods.ipvlan_declared import MARK_PRIORITY, PodLinks
 from ipamd.datapath.pods.veth import PENDING_DELETION, Ends, Interface
 from ipamd.datapath.routing import declared
-from ipamd.datapath.routing.declared import Sysctl, Uplink, WiredPod
+from ipamd.datapath.routing.declared import Uplink, WiredPod
+from ipamd.datapath.routing.items import Sysctl
 from ipamd.errors import AddressClaimed, BadNamespace, KernelError
 from ipamd.model import V4_EGRESS, V6_EGRESS, Allocation, Sandbox
 

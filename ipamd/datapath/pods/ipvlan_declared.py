@@ -8,8 +8,8 @@ from ipamd.datapath.family import ANYWHERE, POD_GATEWAY6, VPC_GATEWAY6, Ip, Netw
 from ipamd.datapath.marks import Mark
 from ipamd.datapath.netlink.kernel import Address, Neighbour, Route, Rule
 from ipamd.datapath.pods import naming, veth_declared
-from ipamd.datapath.routing import declared
-from ipamd.datapath.routing.declared import Sysctl, Uplink
+from ipamd.datapath.routing.declared import Uplink
+from ipamd.datapath.routing.items import Sysctl, ipv6_on, loose, without_dad
 from ipamd.model import Allocation
 
 # The marks that `ipvlan_marks` sets. They are above the bits that service meshes use.
@@ -35,11 +35,11 @@ class PodLinks(NamedTuple):
 
 def sysctls(allocation: Allocation, uplink: Uplink) -> list[Sysctl]:
     name = naming.ipvlan_name(allocation, uplink.addresses[0])
-    items = [declared.loose(name), declared.loose(naming.pod_end(allocation))]
+    items = [loose(name), loose(naming.pod_end(allocation))]
     if all(address.version == 4 for address in allocation.vpc_addresses):
         # Disable IPv6, or a router advertisement from the VPC could divert the pod's IPv6 egress.
         return [*items, Sysctl(f"net/ipv6/conf/{name}/disable_ipv6", "1")]
-    return [*items, Sysctl(f"net/ipv6/conf/{name}/accept_dad", "0"), *declared.ipv6_on(name)]
+    return [*items, without_dad(name), *ipv6_on(name)]
 
 
 def inside_pod(

@@ -8,15 +8,17 @@ from ipamd.datapath.netlink import kernel, nsids
 from ipamd.datapath.netlink.kernel import Link
 from ipamd.datapath.netlink.sockets import Netlink
 from ipamd.datapath.pods import naming
+from ipamd.datapath.routing import branches
 from ipamd.errors import BadNamespace
 from ipamd.model import Allocation
 
 
 def pod_veths(host: Netlink) -> dict[int, Link]:
-    """The host's links that have the name or the alias of a pod's veth."""
+    """The host's links that have the name or the alias of a pod's veth or VLAN link."""
 
     def may_be_pods(link: Link) -> bool:
-        return link.alias.startswith(naming.ALIAS_PREFIX) or bool(naming.prefix_of(link.name))
+        has_name = naming.prefix_of(link.name) or branches.vlan_of(link.name)
+        return link.alias.startswith(naming.ALIAS_PREFIX) or bool(has_name)
 
     return kernel.search_links(host, may_be_pods)
 

@@ -4,6 +4,7 @@ import errno
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from typing import NamedTuple
 
 from ipamd.datapath import sysctl
@@ -13,7 +14,7 @@ from ipamd.datapath.netlink import kernel, requests
 from ipamd.datapath.netlink.kernel import Link, Route, Rule, Snapshot
 from ipamd.datapath.netlink.sockets import Netlink
 from ipamd.datapath.pods import naming, veth_declared
-from ipamd.datapath.routing import declared, drift
+from ipamd.datapath.routing import declared, drift, items
 from ipamd.datapath.routing.declared import WiredPod
 from ipamd.errors import BadNamespace, KernelError
 from ipamd.model import Allocation
@@ -22,7 +23,7 @@ from ipamd.model import Allocation
 # link group ("dead" in ASCII). Later, one request deletes the whole group.
 PENDING_DELETION = 0x64656164
 
-_GONE = (errno.ENODEV, errno.ENOENT, errno.ESRCH)
+GONE = (errno.ENODEV, errno.ENOENT, errno.ESRCH)
 _MIN_IPV6_MTU = 1280
 
 
@@ -56,7 +57,7 @@ def try_out() -> None:
         )
         namespace.netlink.change("create a veth", [pair])
         with namespace.entered():
-            sysctl.write(*declared.forwards("a"))
+            sysctl.write(*items.forwards("a"))
 
 
 def interfaces(pod: WiredPod, pair: Ends) -> list[Interface]:
@@ -115,38 +116,46 @@ def cut(host: Netlink, pod: WiredPod) -> None:
     """Stops the pod's traffic now. The kernel deletes its routes when the link goes down."""
     rules = declared.pod_rules(pod)
     for address in pod.allocation.vpc_addresses:
-        if pod.eni_of(address) is None:
+        if pod.eni_of(address) is None and not pod.allocation.branch:
             # The address may still have a rule for its former ENI. Table 0 matches any table.
             rules.append(Rule.coming_from(only(address), declared.FROM_POD, 0))
     changes = [rule.delete() for rule in rules]
     if pod.ifindex:
         changes.insert(0, requests.set_link(False, index=pod.ifindex, group=PENDING_DELETION))
-    host.change(f"disconnect {pod.allocation.veth}", changes, tolerate=_GONE)
+    host.change(f"disconnect {pod.allocation.veth}", changes, tolerate=GONE)
     if not veth_declared.is_first(pod.allocation):
         _remove_source_rules(pod.allocation)
 
 
 def _remove_source_rules(allocation: Allocation) -> None:
     """The pod may keep running without this interface. Table 0 matches any table."""
-    deletions = [veth_declared.source_rule(address, 0).delete() for address in allocation.addresses]
+    position = allocation.sandbox.position
+    deletions = [veth_declared.source_rule(a, 0, position).delete() for a in allocation.addresses]
     with suppress(BadNamespace), PodNamespace.of(allocation) as namespace:
-        namespace.netlink.change("delete the pod's rules", deletions, tolerate=_GONE)
+        namespace.netlink.change("delete the pod's rules", deletions, tolerate=GONE)
 
 
 def delete_pending(host: Netlink) -> None:
     deletion = requests.delete_links(group=PENDING_DELETION)
-    host.change("delete unused veths", [deletion], tolerate=_GONE)
+    host.change("delete unused veths", [deletion], tolerate=GONE)
 
 
 def rename(host: Netlink, pod: WiredPod, name: str) -> None:
     """Before Linux 6.2 a link must be down to be renamed, and so loses its routes."""
+    renamed = pod._replace(allocation=replace(pod.allocation, veth=name))
+    # A rule that names the link must be there for the new name before the link gets that name.
+    old, new = set(declared.pod_rules(pod)), set(declared.pod_rules(renamed))
+    if old != new:
+        host.change(f"route from {name}", [rule.add() for rule in new - old], [errno.EEXIST])
     renaming = requests.set_link(None, index=pod.ifindex, name=name)
-    if any(refusal.errno not in _GONE for refusal in host.attempt([renaming])):
+    if any(refusal.errno not in GONE for refusal in host.attempt([renaming])):
         down, up = (requests.set_link(state, index=pod.ifindex) for state in (False, True))
         changes = [down, renaming, up, *(route.add() for route in declared.pod_routes(pod))]
         if 6 in pod.families:
             changes.append(declared.gateway_address(pod).add())
-        host.change(f"rename {pod.allocation.veth}", changes, tolerate=_GONE)
+        host.change(f"rename {pod.allocation.veth}", changes, tolerate=GONE)
+    if old != new:
+        host.change("delete unused rules", [rule.delete() for rule in old - new], tolerate=GONE)
 
 
 def ends(found: Snapshot, inside: Snapshot, pod: WiredPod) -> Ends | None:
@@ -189,13 +198,13 @@ def repair(host: Netlink, found: Snapshot, namespace: PodNamespace, pod: WiredPo
     ifindex, name = host_end.peer, naming.pod_end(allocation)
     inside = kernel.snapshot(namespace.netlink)
     restore_name(namespace, inside.links[ifindex], name)
-    items = list(veth_declared.items(allocation, ifindex, host_end.mac))
+    wanted = list(veth_declared.items(allocation, ifindex, host_end.mac))
     changes = [requests.set_link(True, index=ifindex, mtu=allocation.mtu)]
-    changes += [item.add() for item in items]
+    changes += [item.add() for item in wanted]
     if not veth_declared.is_first(allocation):  # its default route must not compete with eth0's
         defaults = (r for r in inside.routes if r.is_default and r.table == kernel.MAIN_TABLE)
-        changes += [r.delete() for r in defaults if r.ifindex == ifindex and r not in items]
-    namespace.netlink.change(f"configure {name} in the pod", changes, [errno.EEXIST, *_GONE])
+        changes += [r.delete() for r in defaults if r.ifindex == ifindex and r not in wanted]
+    namespace.netlink.change(f"configure {name} in the pod", changes, [errno.EEXIST, *GONE])
 
 
 def restore_name(namespace: PodNamespace, link: Link, name: str) -> None:
@@ -219,7 +228,7 @@ def _in_main(route: Route) -> Route:
 def _turn_ipv6_on(namespace: PodNamespace, allocation: Allocation) -> None:
     # The host's end gets fe80::1 from us, so the kernel need not make a link-local address.
     sysctl.write(f"net/ipv6/conf/{allocation.veth}/addr_gen_mode", "1")
-    for setting in declared.ipv6_on(allocation.veth):
+    for setting in items.ipv6_on(allocation.veth):
         sysctl.write(*setting)
     with namespace.entered():  # some runtimes make a namespace with IPv6 off
         sysctl.write(f"net/ipv6/conf/{naming.pod_end(allocation)}/disable_ipv6", "0")

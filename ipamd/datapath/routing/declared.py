@@ -18,16 +18,18 @@ from ipamd.datapath.family import (
     ANYWHERE,
     FORWARDING,
     POD_GATEWAY,
-    POD_GATEWAY6,
     USUAL_METRIC,
     VPC_GATEWAY6,
     Ip,
     Network,
     is_single,
     only,
+    pod_gateway,
 )
 from ipamd.datapath.netlink import kernel
 from ipamd.datapath.netlink.kernel import MAIN_TABLE, Address, Link, Route, Rule, Snapshot
+from ipamd.datapath.routing import branches
+from ipamd.datapath.routing.items import Item, LinkUp, Sysctl, forwards, ipv6_on, loose, without_dad
 from ipamd.model import Allocation, Eni, Instance, is_egress
 
 TO_POD = 512
@@ -42,28 +44,12 @@ FROM_ENI = 32765
 MAIN = 32766  # the kernel's own rule
 # The rules at these priorities work together with the rules of NAT.
 FOR_MARKS = (TO_LOCAL_NETWORK, MARKED_FOR_ENI, SNAT_EXCLUDED, MARKED, AFTER_MARKED)
-PRIORITIES = frozenset([TO_POD, *FOR_MARKS, TO_EXTERNAL_SERVICE, FROM_POD, FROM_ENI, MAIN])
+PRIORITIES = frozenset(
+    [*branches.PRIORITIES, TO_POD, *FOR_MARKS, TO_EXTERNAL_SERVICE, FROM_POD, FROM_ENI, MAIN]
+)
 
 _LARGEST_MTU = 9001
-
-
-class LinkUp(NamedTuple):
-    ifindex: int
-    mtu: int  # 0 for any
-    # An empty string stands for any.
-    name: str = ""
-    mac: str = ""
-    alias: str = ""
-    # A port of a bridge or a bond gives its packets to that. The primary ENI's link is the host's.
-    may_be_port: bool = False
-
-
-class Sysctl(NamedTuple):
-    name: str
-    value: str
-
-
-Item = LinkUp | Address | Route | Rule | Sysctl
+_OTHER_CARDS_TABLES = 10000
 
 
 class Uplink(NamedTuple):
@@ -85,6 +71,7 @@ class WiredPod(NamedTuple):
     # Of its host veth, if known. The pod has this MAC in a permanent neighbour entry.
     mac: str = ""
     alias: str = ""
+    trunk: Link | None = None  # for a pod on a branch ENI, if the node has the trunk's link
 
     @classmethod
     def of(cls, allocation: Allocation, ifindex: int, holder: Callable[[Ip], Eni | None]) -> Self:
@@ -157,6 +144,23 @@ class Node:
         of_pods = (min(pod.allocation.mtu, _LARGEST_MTU) for pod in self.pods)
         return max([self.settings.eni_mtu, *of_pods])
 
+    @cached_property
+    def strict_families(self) -> frozenset[int]:
+        """The families in which branch pods use strict mode, or new ones would."""
+        settings, allocations = self.settings, (pod.allocation for pod in self.pods)
+        in_use = {
+            a.version for each in filter(branches.is_strict, allocations) for a in each.addresses
+        }
+        is_on = settings.pod_eni and settings.branch_mode == "strict"
+        return frozenset(in_use.union(settings.families if is_on else ()))
+
+    @property
+    def trunk(self) -> Eni | None:
+        """None also if no pod has a branch, and none can get one."""
+        if self.settings.pod_eni or any(pod.allocation.branch for pod in self.pods):
+            return next((eni for eni in self.unmanaged if eni.is_trunk), None)
+        return None
+
     @property
     def does_snat(self) -> bool:
         """Whether pods' IPv4 addresses get SNAT. A pod's own IPv6 address never needs it."""
@@ -187,6 +191,8 @@ class OwnAddress(NamedTuple):
 
 
 def table_of(eni: Eni) -> int:
+    if card := eni.place.card:
+        return _OTHER_CARDS_TABLES + 100 * card + eni.device
     return MAIN_TABLE if eni.is_primary else eni.device + 1
 
 
@@ -239,42 +245,38 @@ def _numbered(enis: Sequence[Eni]) -> list[tuple[Eni, int]]:
     return [*((usual[number], number) for number in sorted(usual)), *left]
 
 
-def ipv6_on(link: str) -> list[Sysctl]:
-    """Enables IPv6 on a link, but not router advertisements: only we may add its routes."""
-    return [Sysctl(f"net/ipv6/conf/{link}/{name}", "0") for name in ("accept_ra", "disable_ipv6")]
-
-
 def gateway_address(pod: WiredPod) -> Address:
     """The host's source for neighbour discovery. A kernel-generated address would wait for DAD."""
-    return Address(pod.ifindex, POD_GATEWAY6, 64)
+    return Address(pod.ifindex, pod_gateway(6, pod.allocation.sandbox.position), 64)
+
+
+def table_to_pod(allocation: Allocation) -> int:
+    branch = allocation.branch
+    return branches.table_of(branch.vlan) if branch and branch.strict else MAIN_TABLE
 
 
 def pod_routes(pod: WiredPod) -> list[Route]:
+    table = table_to_pod(pod.allocation)
     return [
-        Route(MAIN_TABLE, only(address), pod.ifindex, None, USUAL_METRIC[address.version])
+        Route(table, only(address), pod.ifindex, None, USUAL_METRIC[address.version])
         for address in pod.allocation.addresses
     ]
 
 
 def pod_rules(pod: WiredPod) -> list[Rule]:
+    branch = pod.allocation.branch
+    if branch and branch.strict:
+        return list(branches.strict_rules(pod.allocation, branch))
     rules = []
     for address in pod.allocation.addresses:
         own, eni = only(address), pod.eni_of(address)
         rules.append(Rule.going_to(own, TO_POD, MAIN_TABLE))
-        if eni and not eni.is_primary:
-            # The VPC drops a packet that leaves through an ENI without its source address.
+        # The VPC drops a packet that leaves through an ENI without its source address.
+        if branch and not is_egress(address):
+            rules.append(Rule.coming_from(own, FROM_POD, branches.table_of(branch.vlan)))
+        elif eni and not eni.is_primary:
             rules.append(Rule.coming_from(own, FROM_POD, table_of(eni)))
     return rules
-
-
-def forwards(link: str) -> Sysctl:
-    """For IPv4, the kernel uses the forwarding setting of the link on which a packet arrives."""
-    return Sysctl(f"net/ipv4/conf/{link}/forwarding", "1")
-
-
-def loose(link: str) -> Sysctl:
-    """The link accepts a packet even if the route to its source uses another link."""
-    return Sysctl(f"net/ipv4/conf/{link}/rp_filter", "2")
 
 
 def for_handing_over(pod: WiredPod) -> list[Sysctl | Address]:
@@ -315,8 +317,7 @@ def for_eni(eni: Eni, node: Node, found: Snapshot) -> Iterator[Item]:
         yield Route(table, ANYWHERE[4], link.ifindex, eni.subnet.gateway)
     # Configure IPv6 even before the ENI has a prefix, so that its first pod does not wait.
     if 6 in node.in_use.native:
-        # Until its link-local address has passed DAD, the link cannot ask for the router's MAC.
-        yield Sysctl(f"net/ipv6/conf/{link.name}/accept_dad", "0")
+        yield without_dad(link.name)
         yield from ipv6_on(link.name)
         yield default_route6(eni, link)
 
@@ -334,6 +335,7 @@ def for_node(node: Node, found: Snapshot) -> Iterator[Item]:
         yield Sysctl(FORWARDING[family], "1")
     yield forwards("default")
     yield from _rules_for_marks(node, found)
+    yield from branches.for_node(node.strict_families, found)
     for cidr in settings.external_service_cidrs:
         # The main table's default route and its route to the subnet use the primary ENI,
         # where the VPC would drop a packet that has a secondary ENI's source.
@@ -401,6 +403,12 @@ def everything(node: Node, found: Snapshot) -> dict[Item, str]:
     items = dict.fromkeys(for_node(node, found), "the node")
     for eni in node.enis:
         items |= dict.fromkeys(for_eni(eni, node, found), eni.id)
+    trunk = found.link_with_mac(node.trunk.mac) if node.trunk else None
+    if node.trunk and trunk:
+        items |= dict.fromkeys(branches.for_trunk(trunk, node.eni_mtu), node.trunk.id)
     for pod in node.pods:
         items |= dict.fromkeys(for_pod(pod), str(pod.allocation))
+        if pod.ifindex in found.links:  # otherwise its VLAN link may not have been read either
+            of_branch = branches.for_branch(pod.allocation, trunk, found)
+            items |= dict.fromkeys(of_branch, str(pod.allocation))
     return items

@@ -10,8 +10,9 @@ from ipamd.datapath.family import ANYWHERE, FORWARDING, VPC_GATEWAY6, Network, i
 from ipamd.datapath.netlink import requests
 from ipamd.datapath.netlink.kernel import MAIN_TABLE, Address, Link, Route, Rule, Snapshot
 from ipamd.datapath.netlink.sockets import Netlink
-from ipamd.datapath.routing import declared
-from ipamd.datapath.routing.declared import Item, LinkUp, Node, Sysctl
+from ipamd.datapath.routing import branches, declared
+from ipamd.datapath.routing.declared import Node
+from ipamd.datapath.routing.items import Item, LinkUp, Sysctl, VlanLink, forwards
 from ipamd.errors import KernelError
 from ipamd.model import is_egress
 
@@ -68,7 +69,7 @@ def repair(
             except KernelError as error:
                 failed[drift] = error
     # A link that udev has renamed meanwhile missed its sysctls, which must be set before it is up.
-    drifts = [d for d in drifts if not d.link or sysctl.read(declared.forwards(d.link).name)]
+    drifts = [d for d in drifts if not d.link or sysctl.read(forwards(d.link).name)]
     changes = [(drift, drift.fix) for drift in drifts if isinstance(drift.fix, bytes)]
     refusals = {changes[r.position][0]: r for r in netlink.attempt([fix for _, fix in changes])}
     done = [drift for drift in drifts if drift not in refusals and drift not in failed]
@@ -107,6 +108,11 @@ def missing(item: Item, subject: str, found: Snapshot) -> Drift | None:
             wrong := of_link(item, link)
         ):
             return Drift("link", subject, f"link {link.name} {wrong[0]}", wrong[1], link.name)
+        case VlanLink(name) if not found.link_named(name):
+            return Drift("link", subject, f"link {name} is missing", requests.add_vlan(*item))
+        case VlanLink(name, parent) if (link := found.link_named(name)) and link.peer != parent:
+            fix = requests.delete_link(index=link.ifindex, nsid=None)
+            return Drift("link", subject, f"link {name} is not on the trunk", fix)
         case Sysctl(name, value) if (actual := sysctl.read(name)) not in (value, None):
             cause = f"{name.replace('/', '.')} is {actual}, not {value}"
             return Drift("sysctl", subject, cause, item)
@@ -121,7 +127,7 @@ def missing(item: Item, subject: str, found: Snapshot) -> Drift | None:
 
 
 def _is_per_link(item: Item) -> bool:
-    return isinstance(item, Sysctl) and item == declared.forwards(item.name.split("/")[-2])
+    return isinstance(item, Sysctl) and item == forwards(item.name.split("/")[-2])
 
 
 def with_default_route(found: Snapshot) -> set[int]:
@@ -231,6 +237,8 @@ def _is_ours(rule: Rule, node: Node, found: Snapshot) -> bool:
     match rule.priority:
         case _ if is_for_marks(rule):
             return True
+        case priority if priority in branches.PRIORITIES:
+            return branches.is_stale(rule, node.strict_families, found)
         case _ if not rule.plain or rule.mark or rule.goto is not None:
             return False
         case declared.TO_POD:
@@ -240,9 +248,10 @@ def _is_ours(rule: Rule, node: Node, found: Snapshot) -> bool:
             return rule.table == MAIN_TABLE and not rule.source.prefixlen
         case declared.FROM_POD:
             # While we do not know a pod's ENI, keep its existing rule.
-            return in_vpc and not any(
+            return (in_vpc or branches.is_from_pod(rule)) and not any(
                 address in pod.allocation.addresses and pod.eni_of(address) is None
                 for pod in node.pods
+                if not pod.allocation.branch
             )
         case declared.FROM_ENI if rule.family == 4:
             # `ip rule add` picks this priority too, for an ENI that other software manages.

@@ -6,8 +6,9 @@ from ipamd.datapath import sysctl
 from ipamd.datapath.family import FORWARDING
 from ipamd.datapath.netlink.kernel import Snapshot
 from ipamd.datapath.routing import declared
-from ipamd.datapath.routing.declared import Node, Sysctl
+from ipamd.datapath.routing.declared import Node
 from ipamd.datapath.routing.drift import Drift
+from ipamd.datapath.routing.items import Sysctl
 
 _LOOPBACK = 1  # the index of `lo` in every namespace
 

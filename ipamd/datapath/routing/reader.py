@@ -18,7 +18,7 @@ from ipamd.datapath.family import AF, BOTH, is_single
 from ipamd.datapath.netlink import kernel
 from ipamd.datapath.netlink.kernel import MAIN_TABLE, Address, Link, Route, Rule, Snapshot
 from ipamd.datapath.netlink.sockets import Netlink
-from ipamd.datapath.routing import declared
+from ipamd.datapath.routing import branches, declared
 from ipamd.datapath.routing.declared import Node, WiredPod
 from ipamd.errors import KernelError
 
@@ -50,11 +50,14 @@ def read_node(node: Node, families: Collection[int], known: Iterable[int] = ()) 
         wanted = [
             (tables[link.mac], i) for i, link in enis.items() if tables[link.mac] != MAIN_TABLE
         ]
+        vlans = [pod.allocation.branch.vlan for pod in node.pods if pod.allocation.branch]
+        wanted += [(branches.table_of(vlan), 0) for vlan in vlans]
+        links = enis | veths | _vlan_links(netlink, vlans)
         dumps = (_routes(netlink, families, *each) for each in [(MAIN_TABLE, 0), *wanted])
-        routes, crowded = _select(chain.from_iterable(dumps), {*enis, *veths})
+        routes, crowded = _select(chain.from_iterable(dumps), links)
         rules = _rules(netlink, families)
         addresses |= set(_sources_on_other_links(netlink, rules, addresses))
-    return Snapshot(enis | veths, addresses, routes, rules, crowded)
+    return Snapshot(links, addresses, routes, rules, crowded)
 
 
 def read_pod(pod: WiredPod) -> Snapshot:
@@ -62,8 +65,12 @@ def read_pod(pod: WiredPod) -> Snapshot:
     with closing(_filtering()) as netlink:
         if not (links := _links(netlink, [pod.ifindex])):
             return Snapshot({})
-        routes, _ = _select(_routes(netlink, pod.families, MAIN_TABLE, pod.ifindex), links)
         addresses = _addresses(netlink, pod.families, links)
+        bodies = list(_routes(netlink, pod.families, MAIN_TABLE, pod.ifindex))
+        if branch := pod.allocation.branch:
+            links |= _vlan_links(netlink, [branch.vlan])
+            bodies += _routes(netlink, pod.families, branches.table_of(branch.vlan), 0)
+        routes, _ = _select(bodies, links)
         rules: frozenset[Rule] = frozenset()
         for _ in range(_RULE_READINGS):
             rules |= _rules(netlink, pod.families)
@@ -80,9 +87,12 @@ def read_eni(mac: str) -> Snapshot:
 
 
 def read_links(links: dict[int, Link]) -> Snapshot:
-    """Adds the main table's routes to these links, and a few of its other routes."""
+    """Adds the routes to these links. If some are VLAN links of branches, also the rules."""
+    vlans = list(filter(None, (branches.vlan_of(link.name) for link in links.values())))
     with closing(_filtering()) as netlink:
-        return Snapshot(links, routes=_select(_routes(netlink, BOTH, MAIN_TABLE, 0), links)[0])
+        dumps = (_routes(netlink, BOTH, t, 0) for t in (MAIN_TABLE, *map(branches.table_of, vlans)))
+        routes, _ = _select(chain.from_iterable(dumps), links)
+        return Snapshot(links, routes=routes, rules=_rules(netlink, BOTH if vlans else ()))
 
 
 def read_all() -> Snapshot:
@@ -108,6 +118,11 @@ def _has_address(pod: WiredPod) -> bool:
 
 def _links(netlink: Netlink, indexes: Iterable[int]) -> dict[int, Link]:
     return {index: link for index in indexes if (link := kernel.link_at(netlink, index))}
+
+
+def _vlan_links(netlink: Netlink, vlans: Iterable[int]) -> dict[int, Link]:
+    found = (kernel.link_named(netlink, branches.link_name(vlan)) for vlan in vlans)
+    return {link.ifindex: link for link in found if link}
 
 
 def _eni_links(netlink: Netlink, macs: Collection[str], known: Iterable[int]) -> dict[int, Link]:

@@ -4,8 +4,9 @@ from functools import partial
 
 from ipamd.datapath import sysctl
 from ipamd.datapath.routing import drift
-from ipamd.datapath.routing.declared import loose, tables_by_link
+from ipamd.datapath.routing.declared import tables_by_link
 from ipamd.datapath.routing.drift import Drift
+from ipamd.datapath.routing.items import loose
 from ipamd.diagnose.doctor import network_managers
 from ipamd.diagnose.doctor.finding import EC2_GRACE, FIX, KERNEL_GRACE, Finding, Results
 from ipamd.diagnose.node_snapshot import NodeSnapshot, eni_with

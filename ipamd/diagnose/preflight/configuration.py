@@ -62,22 +62,23 @@ def settings(found: Installation) -> Results:
 
 def features(found: Installation) -> Results:
     pods = found.pods
-    if pods.with_branch_eni:
+    policies = found.names("vpcresources.k8s.aws/v1beta1", "securitygrouppolicies")
+    if found.settings.pod_eni:
+        yield f"{len(pods.with_branch_eni)} pods have a branch ENI, which routed-eni takes over"
+    elif pods.with_branch_eni:
         yield blocker(
-            f"pods have security groups of their own, on branch ENIs: {some(pods.with_branch_eni)}",
-            "routed-eni does not support trunk ENIs. Delete the SecurityGroupPolicies and recreate "
-            "these pods; docs/addressing.md shows how to give a namespace its own groups",
+            f"ENABLE_POD_ENI is off, but pods have branch ENIs: {some(pods.with_branch_eni)}",
+            "set it to true: without it, routed-eni starts no pod that asks for a branch",
         )
-    elif policies := found.names("vpcresources.k8s.aws/v1beta1", "securitygrouppolicies"):
+    elif policies:
         yield warning(
-            f"no running pod has a branch ENI, but SecurityGroupPolicies exist: {some(policies)}",
-            "delete them: routed-eni cannot start a pod that they select",
+            f"ENABLE_POD_ENI is off, but SecurityGroupPolicies exist: {some(policies)}",
+            "set it to true, or delete them: routed-eni refuses a pod that they select",
         )
-    _, refused = config.without_refused(found.environment.values)
-    if pods.with_several_cards and "ENABLE_MULTI_NIC" in refused:
+    if pods.with_several_cards and not found.settings.multi_nic:
         yield blocker(
-            f"pods use several network cards: {some(pods.with_several_cards)}",
-            "routed-eni uses only the first card. Keep amazon-vpc-cni-k8s on their nodes",
+            f"ENABLE_MULTI_NIC is off, but pods ask for each card: {some(pods.with_several_cards)}",
+            "set it to true, or remove their annotation k8s.amazonaws.com/nicConfig",
         )
     if found.settings.custom_networking:
         yield from _custom_networking(found)

@@ -14,6 +14,7 @@ from typing import Any
 from botocore.parsers import create_parser
 from botocore.serialize import create_serializer
 
+from ipamd.aws import branch_limits
 from ipamd.errors import Problem
 from ipamd.lab.cloud.model import (
     REGION,
@@ -173,6 +174,8 @@ class Account:
             raise ApiError.invalid(f"Invalid value '{name}' for InstanceType.")
         found = self.instance_types[name]
         network = found["NetworkInfo"]
+        is_nitro = found.get("Hypervisor") == "nitro" or found["BareMetal"]
+        can_trunk = is_nitro and not name.startswith(("t3", "t4"))
         return InstanceType(
             name=name,
             enis_by_card={
@@ -181,7 +184,9 @@ class Account:
             },
             ipv4_slots=network["Ipv4AddressesPerInterface"],
             ipv6_slots=network.get("Ipv6AddressesPerInterface", 0),
-            takes_prefixes=found.get("Hypervisor") == "nitro" or found["BareMetal"],
+            takes_prefixes=is_nitro,
+            branches=branch_limits.estimate(name, found["VCpuInfo"]["DefaultVCpus"]) * can_trunk,
+            ena_express=network.get("EnaSrdSupported", False),
         )
 
     def run_instance(self, params: Document) -> Document:

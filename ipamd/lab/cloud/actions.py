@@ -5,7 +5,16 @@ from collections.abc import Callable
 from dataclasses import replace
 from ipaddress import IPv4Network, IPv6Network
 
-from ipamd.lab.cloud import assignments, describe, groups, interfaces, peerings, reservations, tags
+from ipamd.lab.cloud import (
+    assignments,
+    describe,
+    groups,
+    interfaces,
+    peerings,
+    reservations,
+    tags,
+    trunks,
+)
 from ipamd.lab.cloud.account import subnet_of
 from ipamd.lab.cloud.inventory import Inventory
 from ipamd.lab.cloud.model import ZONE, ApiError, Attachment, Call, Document, Instance
@@ -173,6 +182,7 @@ def _change_vpc_blocks(inventory: Inventory, call: Call) -> Document:
 _ACTIONS: dict[str, Callable[[Inventory, Call], Document]] = {
     "AssignIpv6Addresses": assignments.assign_ipv6,
     "AssignPrivateIpAddresses": assignments.assign_ipv4,
+    "AssociateTrunkInterface": trunks.associate,
     "AssociateVpcCidrBlock": _change_vpc_blocks,
     "AttachNetworkInterface": interfaces.attach,
     "AuthorizeSecurityGroupEgress": groups.authorize,
@@ -192,6 +202,7 @@ _ACTIONS: dict[str, Callable[[Inventory, Call], Document]] = {
     "DescribeSubnets": _describe_subnets,
     "DescribeVpcPeeringConnections": peerings.describe,
     "DetachNetworkInterface": interfaces.detach,
+    "DisassociateTrunkInterface": trunks.disassociate,
     "DisassociateVpcCidrBlock": _change_vpc_blocks,
     "ModifyNetworkInterfaceAttribute": interfaces.modify,
     "ModifySecurityGroupRules": groups.change,

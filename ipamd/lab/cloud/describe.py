@@ -107,6 +107,8 @@ def eni_document(inventory: Inventory, eni: Eni) -> Document:
             "AttachTime": eni.attachment.time,
             "DeleteOnTermination": eni.attachment.delete_on_termination,
         }
+        if eni.attachment.ena_express:
+            document["Attachment"]["EnaSrdSpecification"] = eni.attachment.ena_express
         if not eni.attachment.names_instance:
             del document["Attachment"]["InstanceId"]
     return document

@@ -11,7 +11,7 @@ from ipamd.lab.cloud.inventory import Inventory
 from ipamd.lab.cloud.model import ApiError, Attachment, Call, Document, Eni, Instance, Subnet
 from ipamd.lab.cloud.tags import tags_at_creation, with_tags
 
-_INTERFACE_TYPES = ("interface", "efa", "trunk")
+_INTERFACE_TYPES = ("interface", "efa", "efa-only", "trunk")
 _TRACKING = "ConnectionTrackingSpecification"
 _ATTRIBUTES = ("Attachment", _TRACKING, "Description", "Groups", "SourceDestCheck")
 # The least and the most seconds.
@@ -52,7 +52,7 @@ def build_eni(inventory: Inventory, params: Document) -> Eni:
         raise ApiError.invalid(f"InterfaceType must be one of {', '.join(_INTERFACE_TYPES)}.")
     groups = security_groups(inventory, subnet, params.get("Groups", []))
     tags = with_tags({}, tags_at_creation(params))
-    ipv4 = _initial_ipv4(inventory, subnet, params)
+    ipv4 = [] if interface_type == "efa-only" else _initial_ipv4(inventory, subnet, params)
     return replace(
         inventory.new_eni(subnet, ipv4[0].network_address if ipv4 else None, groups),
         blocks=tuple(ipv4[1:]),
@@ -66,7 +66,7 @@ def build_eni(inventory: Inventory, params: Document) -> Eni:
 
 def delete(inventory: Inventory, call: Call) -> Document:
     eni = inventory.eni(call.params["NetworkInterfaceId"])
-    if eni.attachment:
+    if eni.status == "in-use":
         raise ApiError.invalid(f"Network interface '{eni.id}' is currently in use.")
     inventory.drop(eni.id)
     return {}
@@ -82,6 +82,7 @@ def attach(inventory: Inventory, call: Call) -> Document:
         card=call.params.get("NetworkCardIndex", 0),
         status="attaching",
         has_link=False,
+        ena_express=call.params.get("EnaSrdSpecification"),
     )
     _check_attachable(inventory, eni, instance, attachment, "NetworkCardIndex" in call.params)
     inventory.put(replace(eni, attachment=attachment))
@@ -191,8 +192,12 @@ def _initial_ipv6(inventory: Inventory, subnet: Subnet, params: Document) -> lis
 def _check_attachable(
     inventory: Inventory, eni: Eni, instance: Instance, new: Attachment, names_card: bool
 ) -> None:
-    if eni.attachment:
+    if eni.status == "in-use":
         raise ApiError("InvalidNetworkInterface.InUse", f"Interface: [{eni.id}] in use.")
+    if eni.interface_type == "trunk" and not instance.type.branches:
+        raise ApiError.invalid(f"A {instance.type.name} cannot have a trunk interface.")
+    if new.ena_express and new.ena_express.get("EnaSrdEnabled") and not instance.type.ena_express:
+        raise ApiError("UnsupportedOperation", f"A {instance.type.name} has no ENA Express.")
     if (eni.subnet.zone, eni.subnet.vpc_id) != (instance.subnet.zone, instance.subnet.vpc_id):
         raise ApiError(
             "InvalidParameterCombination",

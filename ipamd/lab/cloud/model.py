@@ -74,6 +74,9 @@ class Port:
     ipv6_blocks: frozenset[IPv6Network]
     security_groups: tuple[str, ...]
     source_dest_check: bool
+    # A branch ENI has no link in its node. Its frames cross that trunk ENI's, with this tag.
+    trunk_id: str = ""
+    vlan: int = 0
 
 
 @dataclass(frozen=True)
@@ -119,6 +122,8 @@ class InstanceType:
     ipv4_slots: int
     ipv6_slots: int
     takes_prefixes: bool
+    branches: int = 0
+    ena_express: bool = False
 
 
 @dataclass(frozen=True)
@@ -141,11 +146,22 @@ class Attachment:
     time: datetime = field(default_factory=lambda: datetime.now(UTC))
     is_primary: bool = False
     names_instance: bool = True  # whether Describe shows the instance's ID
+    ena_express: Document | None = None  # EnaSrdSpecification
 
     @property
     def link_number(self) -> int:
         """Names the link in the node. It is 0 for the primary ENI, and differs for each other."""
         return 0 if self.is_primary else 100 * self.card + self.device
+
+
+@dataclass(frozen=True)
+class Association:
+    """Makes an ENI a branch of a trunk ENI."""
+
+    id: str
+    trunk_id: str
+    vlan: int
+    instance_id: str
 
 
 @dataclass(frozen=True)
@@ -164,6 +180,7 @@ class Eni:
     tags: Mapping[str, str] = field(default_factory=dict)
     timeouts: Mapping[str, int] = field(default_factory=dict)  # of connection tracking
     attachment: Attachment | None = None
+    association: Association | None = None
 
     @property
     def instance_id(self) -> str | None:
@@ -171,7 +188,7 @@ class Eni:
 
     @property
     def status(self) -> str:
-        return "in-use" if self.attachment else "available"
+        return "in-use" if self.attachment or self.association else "available"
 
     @property
     def addresses(self) -> list[IPv4Address]:
@@ -193,12 +210,14 @@ class Eni:
 
     @cached_property
     def port(self) -> Port | None:
-        if not self.attachment or not self.attachment.has_link:
+        attachment, association = self.attachment, self.association
+        owner = association or (attachment if attachment and attachment.has_link else None)
+        if owner is None or self.interface_type == "efa-only":  # which has no network link
             return None
         return Port(
             eni_id=self.id,
-            instance_id=self.attachment.instance_id,
-            device=self.attachment.link_number,
+            instance_id=owner.instance_id,
+            device=attachment.link_number if attachment else -1,
             mac=self.mac,
             primary_address=self.primary_address,
             subnet=self.subnet.cidr,
@@ -206,6 +225,8 @@ class Eni:
             ipv6_blocks=frozenset(self.ipv6_blocks),
             security_groups=self.groups,
             source_dest_check=self.source_dest_check,
+            trunk_id=association.trunk_id if association else "",
+            vlan=association.vlan if association else 0,
         )
 
 

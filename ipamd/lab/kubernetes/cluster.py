@@ -62,6 +62,9 @@ class Cluster(Generic[L]):
         values = {"image": {"pullPolicy": "Never"}, "env": env}
         self.lab.path(CONTROL_PLANE, VALUES).write_text(json.dumps(values))
         self._set_iam_policy({})
+        with suppress(SettingsError):  # the daemon will report bad settings
+            if config.load(spec.env).pod_eni:
+                control.request(self._state, "resource_controller_start")
         if spec.start_daemons:
             self.install()
             self.wait_for_daemons()

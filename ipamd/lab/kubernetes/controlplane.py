@@ -1,11 +1,13 @@
 """etcd, the API server, the controller manager and the scheduler, on a host outside the VPC."""
 
 import http.client
+import json
 import ssl
 import time
 from contextlib import closing, suppress
 from ipaddress import IPv6Network
 from pathlib import Path
+from typing import Any
 
 from ipamd.errors import Problem
 from ipamd.lab.host import Host
@@ -27,6 +29,9 @@ class ControlPlane:
         self._ca = services.write("ca.crt", authority.certificate)
         self._signing = services.write("tokens.key", authority.issue("tokens").key)
         services.write("admin.conf", authority.kubeconfig("admin", "system:masters"))
+        self._tls = ssl.create_default_context(cadata=authority.certificate)
+        admin = services.write("admin.pem", "".join(authority.issue("admin", "system:masters")))
+        self._tls.load_cert_chain(host.path(admin))
         address = CONTROL_PLANE_ADDRESS6 if ipv6_only else CONTROL_PLANE_ADDRESS
         ranges = f"{_SERVICE_CIDR6}" if ipv6_only else f"{SERVICE_CIDR},{_SERVICE_CIDR6}"
         names = CONTROL_PLANE_ADDRESS, CONTROL_PLANE_ADDRESS6, SERVICE_CIDR[1], _SERVICE_CIDR6[1]
@@ -59,7 +64,7 @@ class ControlPlane:
     def finish_starting(self) -> None:
         """Wait for the API server before starting its clients, which would back off for long."""
         deadline = time.monotonic() + _START_SECONDS
-        while not self.services.host.call(self._is_ready):
+        while not self._is_ready():
             self.services.check()
             if time.monotonic() > deadline:
                 raise Problem(
@@ -83,12 +88,24 @@ class ControlPlane:
         usual = (f"--kubeconfig={config}", "--leader-elect=false", "--secure-port=0")
         self.services.start(name, [self._programs / name, *usual, *options])
 
+    def call(self, method: str, path: str, body: Any = None) -> tuple[int, Any]:
+        """As the administrator. A PATCH is a JSON merge patch. Returns the status and the body."""
+        status, text = self._request(method, path, body and json.dumps(body))
+        return status, json.loads(text) if text.startswith(b"{") else {}
+
+    def _request(self, method: str, path: str, body: str | None = None) -> tuple[int, bytes]:
+        def send() -> tuple[int, bytes]:
+            address = str(CONTROL_PLANE_ADDRESS)
+            server = http.client.HTTPSConnection(address, API_PORT, context=self._tls, timeout=5)
+            form = "merge-patch+json" if method == "PATCH" else "json"
+            with closing(server):
+                server.request(method, path, body, {"Content-Type": f"application/{form}"})
+                answer = server.getresponse()
+                return answer.status, answer.read()
+
+        return self.services.host.call(send)
+
     def _is_ready(self) -> bool:
-        trust = ssl.create_default_context(cadata=self._authority.certificate)
-        server = http.client.HTTPSConnection(
-            str(CONTROL_PLANE_ADDRESS), API_PORT, context=trust, timeout=5
-        )
-        with closing(server), suppress(OSError, http.client.HTTPException):
-            server.request("GET", "/readyz")
-            return server.getresponse().status == 200
+        with suppress(OSError, http.client.HTTPException):
+            return self._request("GET", "/readyz")[0] == 200
         return False

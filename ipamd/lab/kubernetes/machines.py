@@ -1,18 +1,22 @@
 """The supervisor's side of Kubernetes: the programs on every host."""
 
+import threading
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
+from ipamd.lab.controller import Controller
 from ipamd.lab.host import Host
 from ipamd.lab.instance import Instance
 from ipamd.lab.kubernetes.authority import Authority
 from ipamd.lab.kubernetes.controlplane import ControlPlane
+from ipamd.lab.kubernetes.resource_controller import ResourceController
 from ipamd.lab.kubernetes.worker import Worker
 from ipamd.lab.spec import API_SERVER, API_SERVER6
 
 
 class Machines:
-    def __init__(self, host: Host, instances: Sequence[Instance]) -> None:
+    def __init__(self, host: Host, instances: Sequence[Instance], controller: Controller) -> None:
+        self._controller = controller
         self._host = host
         self._instances = instances
         self._workers: list[Worker] = []
@@ -21,6 +25,7 @@ class Machines:
         return {
             "kubernetes_start": self._start,
             "kubernetes_check": self._check,
+            "resource_controller_start": self._start_resource_controller,
             "kube_proxy": self._set_proxy,
         }
 
@@ -34,6 +39,11 @@ class Machines:
             self._workers.append(worker := Worker(instance, Path(programs), authority))
             worker.start({name: Path(path) for name, path in groups.items()}, archives, max_pods)
         self._plane.finish_starting()
+
+    def _start_resource_controller(self) -> None:
+        instances = {each.node.name: each.node.instance_id for each in self._instances}
+        controller = ResourceController(self._plane.call, self._controller, instances)
+        threading.Thread(target=controller.run, name="resource-controller", daemon=True).start()
 
     def _check(self) -> None:
         self._plane.services.check()

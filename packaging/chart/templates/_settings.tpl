@@ -128,12 +128,6 @@ position, because $(NAME) can refer only to earlier entries.
 
 {{/* Fails the install if nodes would have no working daemon, or if NetworkPolicy would silently stop being enforced. */}}
 {{- define "routed-eni.check" -}}
-{{- $entries := (include "routed-eni.env" . | fromJson).byName }}
-{{- range $name := list "ENABLE_POD_ENI" "ENABLE_MULTI_NIC" }}
-  {{- if include "routed-eni.isTrue" (get $entries $name | default dict) }}
-    {{- fail (printf "%s is true, in the values or in the aws-node being replaced, and routed-eni does not support it. If no pod needs it, pass --set env.%s=false" $name $name) }}
-  {{- end }}
-{{- end }}
 {{- $found := include "routed-eni.found" . | fromJson }}
 {{- /* A canary's release has no other DaemonSet, so Helm would delete one that the release had before. */}}
 {{- $marks := dig "metadata" "annotations" dict $found }}

@@ -107,7 +107,7 @@
   (list "image" (omit $values.image "repository" "tag" "digest" "pullPolicy") "no effect. These name the image of amazon-vpc-cni-k8s; image.repository names ours")
   (list "init" (omit $init "env") "no effect. routed-eni has no init container")
   (list "init.env" (omit ($init.env | default dict) "DISABLE_TCP_EARLY_DEMUX") "no effect. The daemon sets the node's sysctls itself, as the settings in env require")
-  (list "init.env" (pick ($init.env | default dict) "DISABLE_TCP_EARLY_DEMUX") "if true, it is passed to the daemon. It matters only to pods with a branch ENI")
+  (list "init.env" (pick ($init.env | default dict) "DISABLE_TCP_EARLY_DEMUX") "if true, it is passed to the daemon. It matters only after a rollback: routed-eni turns early demux off by itself where pods need that")
   (list "nodeAgent" ($values.nodeAgent | default dict) "routed-eni has no such container. The daemon itself enforces NetworkPolicy, if networkPolicy is true, or enableNetworkPolicy is and nodeAgent.enabled is not false. In the second case, enablePolicyEventLogs and logLevel set IPAMD_POLICY_LOG")
   (list "livenessProbe" (pick ($values.livenessProbe | default dict) "exec" "httpGet" "tcpSocket" "grpc") "no effect. The probe asks the daemon's /livez; the timings apply")
   (list "readinessProbe" (pick ($values.readinessProbe | default dict) "exec" "httpGet" "tcpSocket" "grpc") "no effect. The probe asks the daemon's /readyz; the timings apply")

@@ -29,6 +29,11 @@ rules:
     resources: [nodes]
     verbs: [get, patch]
   {{- end }}
+  {{- if include "routed-eni.isOn" (list . "ENABLE_POD_ENI") }}
+  - apiGroups: [vpcresources.k8s.aws]
+    resources: [cninodes]
+    verbs: [list, watch, patch]
+  {{- end }}
   {{- $pools := include "routed-eni.isOn" (list . "IPAMD_NAMESPACE_POOLS") }}
   {{- $policy := include "routed-eni.isOn" (list . "IPAMD_NETWORK_POLICY") }}
   {{- if $policy }}

@@ -91,13 +91,13 @@ class Daemon:
         sandbox, deadline = Sandbox(pod, "eth0"), self._loop.now + _SETTINGS.add_timeout
         claim = Claim(sandbox, None, Placement(), deadline, lambda a: Allocation(sandbox, a[0], ""))
         try:
-            async with self._warm_pool.acquire(claim) as allocation:
+            async with self._warm_pool.acquire(claim) as [allocation]:
                 return str(allocation.address)
         except NoAddress:
             return None
 
     def delete(self, pod: str) -> None:
-        self._warm_pool.release(self._state.allocations[Sandbox(pod, "eth0")])
+        self._state.release(self._state.allocations[Sandbox(pod, "eth0")])
 
     def _report_links(self) -> None:
         now, enis = self._loop.now, self._machine.attached()
