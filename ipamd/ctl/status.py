@@ -39,6 +39,11 @@ def pod_lines(found: list[dict[str, Any]]) -> Iterator[str]:
     for pod, row in zip(found, rows, strict=True):
         yield row
         yield from (f"  and {other}" for other in pod["addresses"] if other != pod["address"])
+        if pod.get("card"):
+            yield f"  as {pod['ifname']}, on network card {pod['card']}"
+        if branch := pod.get("branch"):
+            groups = ", ".join(branch["groups"] or ["groups not known yet"])
+            yield from wrapped(f"branch on VLAN {branch['vlan']}, {branch['mode']}: {groups}", "  ")
         if pod.get("datapath") == "ipvlan":
             yield "  by ipvlan"
         if pod.get("unwired"):
@@ -76,8 +81,9 @@ def lines(report: daemon.Report) -> Iterator[str]:
     state = coloured("ready", "green") if report["ready"] else coloured("not ready", "red")
     yield f"{node['instance_id']}  {node['instance_type']}  {node['zone']}  {state}"
     yield ""
-    for eni in report["enis"]:
-        yield from _slots(eni, pool)
+    for card, enis in groupby(report["enis"], lambda eni: eni.get("card")):
+        yield from [f"Network card {card}"] if card else ()
+        yield from (line for eni in enis for line in _slots(eni, pool))
     shown = {address["state"] for eni in report["enis"] for address in eni["addresses"]}
     legend = [state for state in _MARKS if state != "leaving" or state in shown]
     yield " " * 26 + "  ".join(f"{coloured(*_MARKS[state])} {state}" for state in legend)
@@ -98,10 +104,13 @@ def lines(report: daemon.Report) -> Iterator[str]:
         if subnet["free"] is not None:
             text += f": {subnet['free']} free, {age(subnet['free_seconds_ago'])} ago"
         yield from wrapped(text, "Subnet   ")
+    if trunk := report.get("trunk"):
+        yield from wrapped(_trunk(trunk), "Trunk    ")
     waiting = [f"{w['pod']} ({w['seconds']:.0f} s)" for w in report["waiting"]]
     yield from wrapped(some(waiting, _PODS_SHOWN) or "no pod", "Waiting  ")
+    stranded = [pod for pod in report["pods"] if not (pod["eni"] or pod.get("branch"))]
     for label, fault, pods in (
-        ("Stranded ", "on no ENI of this node", [p for p in report["pods"] if not p["eni"]]),
+        ("Stranded ", "on no ENI of this node", stranded),
         ("Unwired  ", "kept without a veth", [p for p in report["pods"] if p.get("unwired")]),
     ):
         if named := [f"{_pod_name(pod)} ({pod['address']})" for pod in pods]:
@@ -113,6 +122,16 @@ def lines(report: daemon.Report) -> Iterator[str]:
     error = report["last_ec2_error"]
     text = error and f"{age(error['seconds_ago'])} ago, {error['cause']}; {error['remedy']}"
     yield from wrapped(text or "no error", "EC2      ")
+
+
+def _trunk(trunk: dict[str, Any]) -> str:
+    if trouble := trunk["trouble"]:
+        return f"{trouble['cause']}; {trouble['remedy']}"
+    if not trunk["id"]:
+        return "none is attached"
+    most = "" if trunk["most_branches"] is None else f" of {trunk['most_branches']}"
+    state = f"{trunk['mode']} mode" if trunk["up"] else "no link"
+    return f"{trunk['id']}: {trunk['branches']}{most} branches in use; {state}"
 
 
 def _slots(eni: dict[str, Any], pool: dict[str, Any]) -> Iterator[str]:
@@ -128,6 +147,6 @@ def _slots(eni: dict[str, Any], pool: dict[str, Any]) -> Iterator[str]:
         for row in rows
     ]
     if eni["state"] != "up" or not drawn:
-        drawn.insert(0, f"({eni['state']})")
+        drawn.insert(0, "(trunk)" if eni.get("kind") == "trunk" else f"({eni['state']})")
     for number, line in enumerate(drawn):
         yield (" " * len(label) if number else label) + line

@@ -12,7 +12,7 @@ from collections.abc import Collection, Mapping
 from contextlib import closing
 from typing import NamedTuple, Self
 
-from ipamd.datapath.netlink import kernel
+from ipamd.datapath.netlink import queries
 from ipamd.datapath.netlink.kernel import Snapshot
 from ipamd.datapath.netlink.sockets import Netlink
 from ipamd.model import Eni
@@ -43,9 +43,9 @@ def find_links(enis: Collection[Eni], earlier: Snapshot) -> Snapshot:
     """Lists all the host's links only if those found earlier no longer cover the ENIs."""
     macs = {eni.mac for eni in enis}
     with closing(Netlink()) as netlink:
-        links = {i: link for i in earlier.links if (link := kernel.link_at(netlink, i))}
+        links = {i: link for i in earlier.links if (link := queries.link_at(netlink, i))}
         if macs != {link.mac for link in links.values()}:
-            links = kernel.search_links(netlink, lambda link: link.mac in macs)
+            links = queries.search_links(netlink, lambda link: link.mac in macs)
     return Snapshot(links)
 
 

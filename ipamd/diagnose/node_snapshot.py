@@ -10,6 +10,7 @@ import sqlite3
 from collections.abc import Callable
 from dataclasses import replace
 from functools import cache, cached_property, partial
+from ipaddress import IPv6Network
 from pathlib import Path
 from typing import NamedTuple, TypeVar
 
@@ -25,14 +26,24 @@ from ipamd.datapath.nat import declared as nat
 from ipamd.datapath.nat import listing, nft_table
 from ipamd.datapath.nat.backend import Backend
 from ipamd.datapath.nat.rules import Change, Rules
-from ipamd.datapath.netlink import kernel
+from ipamd.datapath.netlink import kernel, queries
 from ipamd.datapath.netlink.sockets import Netlink
 from ipamd.datapath.pods import veth
 from ipamd.datapath.routing import reader
 from ipamd.datapath.routing.declared import Node, WiredPod
 from ipamd.diagnose import daemon
 from ipamd.errors import BadNamespace, Problem
-from ipamd.model import Address, Allocation, Eni, Instance, Ownership
+from ipamd.model import (
+    Address,
+    Allocation,
+    Attachment,
+    Branch,
+    Eni,
+    Instance,
+    Ownership,
+    Place,
+    Subnet,
+)
 from ipamd.pool.targets import Targets
 from ipamd.store import checkpoint, database
 from ipamd.store.database import Stored
@@ -52,10 +63,13 @@ class Damaged(NamedTuple):
 class Cloud:
     """The node's ENIs according to EC2 and to metadata. A failure is returned, not raised."""
 
-    def __init__(self, settings: Settings, instance: Instance, client: Client | None) -> None:
+    def __init__(
+        self, settings: Settings, instance: Instance, client: Client | None, all_cards: bool
+    ) -> None:
         self.client = client or Client(instance.region, settings.ec2_endpoint, not instance.address)
         subnet_of = Metadata(settings.metadata_endpoint).subnet
         self.ec2 = Ec2(self.client, instance, settings.cluster_name, settings.eni_tags, subnet_of)
+        self.ec2.all_cards = all_cards
         self._settings = settings
 
     @cached_property
@@ -66,7 +80,9 @@ class Cloud:
 
     @cached_property
     def metadata_enis(self) -> list[Eni] | Problem:
-        return _or_problem(Metadata(self._settings.metadata_endpoint).enis)
+        return _or_problem(
+            partial(Metadata(self._settings.metadata_endpoint).enis, self.ec2.all_cards)
+        )
 
 
 class NodeSnapshot:
@@ -155,7 +171,10 @@ class NodeSnapshot:
 
     @cached_property
     def cloud(self) -> Cloud:
-        cloud = Cloud(self.settings, self.instance, self._client)
+        all_cards = self.settings.multi_nic or any(
+            p.allocation.sandbox.position for p in self.sandboxes
+        )
+        cloud = Cloud(self.settings, self.instance, self._client, all_cards)
         self._client = cloud.client
         return cloud
 
@@ -189,7 +208,13 @@ class NodeSnapshot:
         """The attached ENI that has the address, which may be the node's own IPv6 address."""
         if address == self.instance.address6:
             return next((eni for eni in self.attached_enis if eni.is_primary), None)
-        return eni_with(self.attached_enis, address)
+        return eni_with([*self.attached_enis, *self.branch_enis], address)
+
+    @cached_property
+    def branch_enis(self) -> list[Eni]:
+        """The pods' branch ENIs, as far as the node knows them."""
+        allocations = (pod.allocation for pod in self.sandboxes)
+        return [_as_eni(each, each.branch) for each in allocations if each.branch]
 
     @cached_property
     def declared(self) -> Node:
@@ -206,6 +231,10 @@ class NodeSnapshot:
 
     def wired_pod(self, allocation: Allocation, ifindex: int, enis: list[Eni]) -> WiredPod:
         pod = WiredPod.of(allocation, ifindex, partial(eni_with, enis))
+        if allocation.branch and (
+            trunk := next((e for e in self.attached_enis if e.is_trunk), None)
+        ):
+            pod = pod._replace(trunk=self.kernel.link_with_mac(trunk.mac))
         return pod.with_uplinks(self.settings, self.instance, self.kernel.link_with_mac)
 
     def namespace_of(self, pod: WiredPod) -> PodNamespace | None:
@@ -214,7 +243,7 @@ class NodeSnapshot:
         for path in [known] if known else map(str, MOUNTED.glob("*")):
             with contextlib.suppress(BadNamespace):
                 namespace = PodNamespace(path)
-                if veth.ends(self.kernel, kernel.snapshot(namespace.netlink, ()), pod):
+                if veth.ends(self.kernel, queries.snapshot(namespace.netlink, ()), pod):
                     return namespace
                 namespace.close()
         return None
@@ -269,6 +298,21 @@ def eni_with(enis: list[Eni], address: Address) -> Eni | None:
         if eni.attachment and (address == eni.address or eni.holds(address)):
             return eni
     return None
+
+
+def _as_eni(allocation: Allocation, branch: Branch) -> Eni:
+    addresses = allocation.vpc_addresses
+    return Eni(
+        id=branch.eni_id or f"the branch ENI on VLAN {branch.vlan}",
+        mac=branch.mac,
+        subnet=Subnet("", None),
+        address=next((each for each in addresses if each.version == 4), None),
+        blocks=frozenset(),
+        ownership=Ownership.UNMANAGED,
+        attachment=Attachment("", Place(0, -1)),
+        prefixes6=frozenset(IPv6Network(each) for each in addresses if each.version == 6),
+        kind="branch",
+    )
 
 
 def _or_problem(read: Callable[[], _T]) -> _T | Problem:

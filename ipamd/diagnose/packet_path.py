@@ -9,15 +9,16 @@ from dataclasses import dataclass, replace
 from socket import IPPROTO_TCP, IPPROTO_UDP
 
 from ipamd.datapath.firewall.packet import Flow, Packet, RuleName
-from ipamd.datapath.netlink import kernel, lookup
+from ipamd.datapath.netlink import lookup, queries
 from ipamd.datapath.netlink.kernel import Link
 from ipamd.datapath.netlink.lookup import Unroutable
 from ipamd.datapath.pods import ipvlan
+from ipamd.datapath.routing import branches
 from ipamd.datapath.routing.declared import WiredPod
 from ipamd.diagnose.node_snapshot import NodeSnapshot, Unknown
 from ipamd.diagnose.packet_legs import Leg, Legs
 from ipamd.errors import printable
-from ipamd.model import Address, Eni
+from ipamd.model import Address, Allocation, Eni
 
 # It stands for whichever port the client's kernel chooses.
 _CLIENT_PORT = 45678
@@ -121,6 +122,11 @@ class Paths:
         if leg.is_stopped:
             return leg
         pod = self.pod_with(flow.destination)
+        if self._eni_of(link) and (strict := self._strict_pod_within_node(flow)):
+            why = (
+                f"it crosses the VPC and comes back to this node, since {strict} is in strict mode"
+            )
+            return replace(leg, unknown=f"{why}; trace does not follow it back in")
         if eni := self._eni_of(link):
             dropped = self._dropped_by_vpc(eni, leg.packet)
             return replace(
@@ -134,6 +140,14 @@ class Paths:
         receiver = link.name if link else "the host itself"
         meant = f"the pod's {pod.allocation.veth}" if pod else str(flow.destination)
         return replace(leg, dropped=f"{_deciding_rule(leg)} sends it to {receiver}, not to {meant}")
+
+    def _strict_pod_within_node(self, flow: Flow) -> Allocation | None:
+        """A branch pod in strict mode that is one end, if both ends are on this node."""
+        node, ends = self._node, (flow.source, flow.destination)
+        if not all(map(node.eni_of, ends)):
+            return None
+        pods = filter(None, map(node.pod_addresses.get, ends))
+        return next(filter(branches.is_strict, pods), None)
 
     def _checked_reply(self, back: Leg, came_by: Link | None) -> Leg:
         if not back.is_stopped and self._eni_of(came_by) and not back.leaves_by:
@@ -152,6 +166,7 @@ class Paths:
         if (
             packet.is_reply
             or node.settings.external_snat
+            or eni in node.branch_enis  # its subnet's route table decides
             or source.version == 6
             or source == node.instance.address
             or any(destination in cidr for cidr in node.declared.excluded_from_snat)
@@ -176,7 +191,7 @@ class Paths:
                 f"{printable(pod.allocation)}: {cause}", "run this where /var/run/netns has it"
             )
         with namespace:
-            inside = kernel.snapshot(namespace.netlink)
+            inside = queries.snapshot(namespace.netlink)
             link = ipvlan.links_of(inside.links.values(), pod.allocation).get(uplink.addresses[0])
             way = lookup.route_get(namespace.netlink, inside, address, destination)
             if isinstance(way, Unroutable):
@@ -204,7 +219,8 @@ class Paths:
         return self._node.kernel.links[pod.ifindex]
 
     def _eni_of(self, link: Link | None) -> Eni | None:
-        return next((e for e in self._node.attached_enis if link and e.mac == link.mac), None)
+        enis = (*self._node.attached_enis, *self._node.branch_enis)
+        return next((eni for eni in enis if link and eni.mac == link.mac), None)
 
 
 def _stopped(path: PacketPath, leg: Leg, preface: str) -> PacketPath:

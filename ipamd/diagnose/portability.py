@@ -3,8 +3,11 @@
 from collections.abc import Iterator
 
 from ipamd.datapath.pods import naming
+from ipamd.datapath.routing import branches
 from ipamd.diagnose.node_snapshot import NodeSnapshot
 from ipamd.model import Allocation, is_default_pool, is_egress
+
+_DEMUX = "DISABLE_TCP_EARLY_DEMUX"
 
 
 def obstacles(node: NodeSnapshot) -> Iterator[dict[str, str]]:
@@ -13,6 +16,13 @@ def obstacles(node: NodeSnapshot) -> Iterator[dict[str, str]]:
     for allocation in (pod.allocation for pod in node.sandboxes):
         if cause := _cause(allocation, node.settings.veth_prefix):
             yield {"subject": str(allocation), "cause": cause}
+    if any(branches.is_strict(pod.allocation) for pod in node.sandboxes):
+        yield {
+            "subject": "the node",
+            "cause": f"probes of its branch pods would fail without {_DEMUX}=true on that "
+            "plugin's init container",
+            "unless_set": _DEMUX,
+        }
     for eni in node.stored.node.confirmed.enis if node.stored.node else ():
         if not is_default_pool(eni.pool) and eni.attachment:
             cause = f"any pod could get this ENI, and the security groups of the pool {eni.pool}"

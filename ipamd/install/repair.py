@@ -41,6 +41,7 @@ class FileRepair:
         self._needed_status: object = None
         self._conflist_status: object = None
         self._others_status: object = None
+        self._conflist_as_left = 0
         self._others_failed_at = -math.inf
         self._description = ""
 
@@ -124,10 +125,13 @@ class FileRepair:
             written += programs.install_needed(called)
             self._needed_status = None if written else needed
         folder = Path(self._settings.conf_folder)
-        status = needed, _status([*conflist.configurations(folder), conflist.location(folder)])
+        status = needed, _conflists(folder)
         if with_conflist and (status != self._conflist_status or self.problem or written):
-            written += conflist.write(self._settings)
-            self._conflist_status = None if written else status
+            rewritten = conflist.write(self._settings)
+            self._conflist_status = None if written or rewritten else status
+            # What we want in it also changes when the last pod with a bandwidth limit has gone.
+            written += rewritten if status[1] != self._conflist_as_left else []
+            self._conflist_as_left = _conflists(folder)
             self._describe(conflist.read(conflist.location(folder)))
         return written
 
@@ -183,6 +187,10 @@ def _count(written: list[Path]) -> None:
     if written:
         metrics.REPAIRS.labels("file").inc(len(written))
         log.warning("repaired %s, which had been changed or deleted", some(written))
+
+
+def _conflists(folder: Path) -> int:
+    return _status([*conflist.configurations(folder), conflist.location(folder)])
 
 
 def _below(folder: Path) -> list[str]:

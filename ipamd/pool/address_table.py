@@ -164,6 +164,8 @@ class AddressTable:
         self._uncount(self.allocations[allocation.sandbox].pod)
         self.allocations[allocation.sandbox] = allocation
         self.pods[allocation.pod] += 1
+        if allocation.branch:
+            self.stranded.difference_update(allocation.addresses)
 
     def _uncount(self, pod: Pod | None) -> None:
         self.pods[pod] -= 1

@@ -77,6 +77,7 @@ class Rollback:
                 {"node": node, **each}
                 for node, found in checked.items()
                 for each in (_unchecked(found) if isinstance(found, str) else found["obstacles"])
+                if not self._init_container_sets(each.get("unless_set"))
             ],
             "rolled_back": False,
             "unfinished": {},
@@ -107,6 +108,11 @@ class Rollback:
             result["last_step"] = self._helm_command()
             self._delete_our_objects()
         return result | {"rolled_back": True, "unfinished": unfinished}
+
+    def _init_container_sets(self, name: str | None) -> bool:
+        containers = self._theirs["spec"].get("initContainers", ())
+        wanted = {"name": name, "value": "true"}
+        return any(wanted in container.get("env", ()) for container in containers)
 
     def _on_nodes(self, command: str, nodes: Sequence[str]) -> dict[str, Json | str]:
         return self._commands.run([command], nodes) if self._commands else {}

@@ -20,7 +20,7 @@ from ipamd.agent.wakeup import now
 from ipamd.aws.client import Client
 from ipamd.aws.ec2 import Ec2
 from ipamd.datapath.namespace import scratch
-from ipamd.datapath.netlink import kernel
+from ipamd.datapath.netlink import queries
 from ipamd.datapath.netlink.sockets import Netlink
 from ipamd.model import Attachment, Confirmed, Eni, Instance, Limits, Ownership, Place, Subnet
 from ipamd.pool.steps import Assign, Describe
@@ -206,7 +206,7 @@ class Node:
         return {IPv4Address(each["address"]): each for each in entries}
 
     def kernel_state(self):
-        found = kernel.snapshot(self.agent.wiring.host)
+        found = queries.snapshot(self.agent.wiring.host)
         links = {(link.name, link.up, link.mtu) for link in found.links.values()}
         return links, found.routes, found.rules
 

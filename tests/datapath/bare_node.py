@@ -11,7 +11,7 @@ from ipamd.datapath import conntrack
 from ipamd.datapath.namespace import PodNamespace
 from ipamd.datapath.nat import declared as nat
 from ipamd.datapath.nat import iptables
-from ipamd.datapath.netlink import kernel
+from ipamd.datapath.netlink import queries
 from ipamd.datapath.netlink.monitor import Monitor, Watched
 from ipamd.datapath.netlink.sockets import Netlink
 from ipamd.datapath.pods import naming, veth
@@ -57,24 +57,24 @@ def first_packets():
             with namespace.entered():
                 inside = udp()
             pod = wire(number, namespace)
-            eventually(lambda n=number: kernel.is_local(namespace.netlink, PODS[n]), every=0)
+            eventually(lambda n=number: queries.is_local(namespace.netlink, PODS[n]), every=0)
             outside.sendto(b"x", (str(PODS[number]), inside.getsockname()[1]))
             inside.sendto(*inside.recvfrom(1))
             assert outside.recvfrom(1)[1][0] == str(PODS[number])
-            assert not list(veth.faults(kernel.snapshot(host), namespace, pod))
+            assert not list(veth.faults(queries.snapshot(host), namespace, pod))
 
 
 def second_interface():
     with namespace_for(1) as namespace:
         pods = wire(1, namespace), wire(2, namespace, "net1")
         for pod in pods:
-            assert not list(veth.faults(kernel.snapshot(host), namespace, pod))
+            assert not list(veth.faults(queries.snapshot(host), namespace, pod))
     assert "nexthop" not in sh("ip -n n1 -6 route")
     assert "dev eth0" in sh(f"ip -n n1 route get {HOST}")
 
 
 def all_or_nothing():
-    before = kernel.snapshot(host, [4])
+    before = queries.snapshot(host, [4])
     with namespace_for(1) as namespace:
         sandbox = Sandbox("c", "eth0")
         refused = IPv6Address("ff02::5")
@@ -83,7 +83,7 @@ def all_or_nothing():
             veth.wire(host, namespace, WiredPod(allocation, 0, None), True)
         except KernelError:
             veth.delete_pending(host)
-            assert kernel.snapshot(host, [4]) == before
+            assert queries.snapshot(host, [4]) == before
         else:
             raise AssertionError("it was wired")
 
@@ -115,7 +115,7 @@ def adoption():
     sh(f"ip route add {V4_EGRESS[9]} dev veth0a1b2c3d")
     entry = Allocation(pod.allocation.sandbox, PODS[1], "")
     gone = Allocation(Sandbox("gone", "eth0"), PODS[2], "", second=V4_EGRESS[2])
-    recovered = recover(kernel.snapshot(host), [gone], [entry], "eni")
+    recovered = recover(queries.snapshot(host), [gone], [entry], "eni")
     assert recovered.pods == recovered.unlabelled == [pod]
     assert recovered.freed == set(gone.addresses)
     assert recovered.foreign_egress == {V4_EGRESS[9]}
@@ -162,7 +162,7 @@ def advertisements():
     eventually(lambda: "uplink" in sh("ip -6 route show default"))
     assert pod.allocation.veth not in sh("ip -6 route show default")
     node = Node(config.load({"ENABLE_IPv6": "1"}), instance_with(mac), [], [pod])
-    assert not drift.repair(host, drift.compare(node, kernel.snapshot(host)))[1]
+    assert not drift.repair(host, drift.compare(node, queries.snapshot(host)))[1]
     assert sh("sysctl -n net.ipv6.conf.all.forwarding") == "1\n"
     assert "uplink" in sh("ip -6 route show default")
 
@@ -171,7 +171,7 @@ def nat_in_the_kubelets_mode():
     instance = instance_with(sh("cat /sys/class/net/ens5/address").strip())
     old = Allocation(Sandbox("c", "eth0"), PODS[1], "eni0123456789a", second=V4_EGRESS[1])
     node = Node(config.load({"ENABLE_V6_EGRESS": "1"}), instance, [], [WiredPod(old, 0, None)])
-    wanted = nat.declare(node, kernel.snapshot(host))
+    wanted = nat.declare(node, queries.snapshot(host))
     for mode, other in ("nft", "legacy"), ("legacy", "nft"):
         sh(f"iptables-{mode} -t mangle -N KUBE-IPTABLES-HINT")
         assert [change.apply() for change in iptables.compare(wanted)]

@@ -34,7 +34,7 @@ BY_MODE = {
 rule add priority 10 iif vlan.eth.{vlanId} table {table}
 rule add priority 10 iif {veth} table {table}
 END""",
-    "eni": """route add {privateIp} dev {veth}
+    "cali": """route add {privateIp} dev {veth}
 rule add priority 512 to {privateIp} table main
 rule add priority 1536 from {privateIp} table {table}
 END""",
@@ -129,6 +129,8 @@ def the_commands_know_branches_and_their_groups(s):
     found = s.json("trace", "db", PEER[4])
     assert found["verdict"] == "passes", found
     assert "vlan.eth.3" in json.dumps(found)
+    assert "DISABLE_TCP_EARLY_DEMUX" in str(s.json("rollback-check")["obstacles"])
+    assert s.db.name in s.ipamctl("whois", s.db.at[4])[1]
     assert s.node.metric("ipamd_branch_pods") == 2
 
 
@@ -144,13 +146,14 @@ def a_branch_pod_is_closed_while_it_is_damaged_and_is_repaired(s):
     for damage in (
         "true",
         "ip route flush table 103",
-        f"ip link set {s.trunk} down",
+        f"ip link set {s.trunk} down mtu 1500",
         "ip rule flush",
     ):
         node.sh(damage)
         with noted(damage):
             eventually(lambda: all(s.db.sees("peer", f, timeout=SHORT) for f in (4, 6)))
     eventually(lambda: s.db.check().status == 0)
+    assert node.ip("link show vlan.eth.3")[0]["mtu"] == 9001
     assert (s.shut.check().status, s.db.sees(node.name)) == (0, node.address)
 
 

@@ -23,7 +23,6 @@ _POLL_SECONDS = 0.05
 _RESYNC_SECONDS = 5.0
 # Lets one call describe the branches of a burst of pods.
 _GATHER_SECONDS = 1.0
-_MOST_FILTER_VALUES = 200
 
 
 class Branches:
@@ -50,21 +49,23 @@ class Branches:
 
     async def describe(self, ec2: Ec2) -> None:
         """Keeps `described` current, for `ipamctl`. No pod waits for it."""
-        changed, failures = self._state.events.wakeup(AllocationChanged), 0
+        changed = self._state.events.wakeup(AllocationChanged)
+        asked: set[str] = set()
+        failures, retry_at = 0, math.inf
         while True:
             macs = {each.branch.mac for each in self._state.allocations.values() if each.branch}
             self.described = {mac: each for mac, each in self.described.items() if mac in macs}
-            if not (new := sorted(macs - self.described.keys())[:_MOST_FILTER_VALUES]):
-                await changed.wait()
-                await asyncio.sleep(_GATHER_SECONDS)
-                continue
-            try:
-                self.described |= await asyncio.to_thread(ec2.branches, new)
-            except Ec2Error as error:
-                log.debug("cannot describe branch ENIs: %s", error)
-            failures = 0 if self.described.keys() >= set(new) else failures + 1
-            if failures:
-                await asyncio.sleep(pause(failures + 2, random.random(), longest=600))
+            unknown = macs - self.described.keys()
+            if unknown - asked or (unknown and now() >= retry_at):
+                try:
+                    self.described |= await asyncio.to_thread(ec2.branches, sorted(unknown))
+                except Ec2Error as error:
+                    log.debug("cannot describe branch ENIs: %s", error)
+                asked = unknown - self.described.keys()
+                failures = failures + 1 if asked else 0
+                retry_at = now() + pause(failures + 2, random.random(), longest=600)
+            await changed.wait(retry_at if unknown & asked else math.inf)
+            await asyncio.sleep(_GATHER_SECONDS)
 
     async def _until_trunk_is_up(self, claim: Claim) -> None:
         while not self._trunk_is_up():

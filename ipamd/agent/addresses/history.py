@@ -133,7 +133,8 @@ class History:
             kind: Kind = "egress" if is_egress(address) else "pod"
             on = (eni if address == allocation.address else None) or self._state.eni_of(address)
             names = str(allocation), allocation.pod_uid or None, allocation.sandbox.container_id
-            yield Holder(str(address), kind, on.id if on else None, *names)
+            branch_id = allocation.branch and allocation.branch.eni_id
+            yield Holder(str(address), kind, branch_id or (on.id if on else None), *names)
 
     def _of_node(self) -> Iterator[Holder]:
         for eni in self._state.attached_enis():

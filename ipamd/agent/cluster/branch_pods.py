@@ -71,7 +71,8 @@ class BranchPods:
 
     def _asks_for_branch(self, pod: Pod, uid: str, passed: Mapping[str, str]) -> bool:
         if state := self._cached(pod, uid):
-            if not state.asks_for_branch and (state.branch is not None or POD_ENI in passed):
+            is_annotated = state.branch is not None or POD_ENI in passed
+            if is_annotated and self._settings.pod_eni and not state.asks_for_branch:
                 raise branch_annotation.refusal(pod, f"is on a pod without the limit {POD_ENI}")
             return state.asks_for_branch
         source = passed.get(SOURCE_ANNOTATION)

@@ -9,11 +9,14 @@ from typing import Any
 
 from cni import spool
 from ipamd import metrics
+from ipamd.agent.addresses.events import EnisChanged
 from ipamd.agent.addresses.node_state import NodeState
 from ipamd.agent.sandboxes.policy import PodPolicy
 from ipamd.agent.sandboxes.recovery import has_no_container_id
 from ipamd.agent.sandboxes.wiring import Wiring
 from ipamd.datapath.namespace import PodNamespace
+from ipamd.datapath.pods import naming
+from ipamd.datapath.routing import branches
 from ipamd.errors import KernelError, NoAddress, some
 from ipamd.model import Allocation, Placement, Pod, Sandbox
 from ipamd.pool.eni_states import EniState
@@ -102,10 +105,18 @@ class Sandboxes:
     def name_adopted(self, pod: Pod, uid: str, placement: Placement) -> None:
         """A branch pod of amazon-vpc-cni-k8s is in no checkpoint, so only its annotation tells."""
         found, branch = self._state.holder_of(placement.branch_addresses[0]), placement.branch
-        if found and not found.pod and found.branch and branch and found.branch.mac == branch.mac:
-            adopted = replace(found.branch, eni_id=branch.eni_id)
+        if not (found and branch) or found.pod or self._state.eni_of(found.address):
+            return
+        # If its routing was damaged, it was not even seen to have a branch. Repair now rebuilds it.
+        is_strict = naming.prefix_of(found.veth) == branches.PREFIX
+        others = (each.branch for each in self._state.allocations.values() if each is not found)
+        is_free = all(other.vlan != branch.vlan for other in others if other)
+        if found.branch.mac == branch.mac if found.branch else is_free:
+            adopted = replace(branch, strict=is_strict)
             self._state.amend(named := replace(found, pod=pod, pod_uid=uid, branch=adopted))
+            self._state.events.publish(EnisChanged())
             self._wiring.relabel(named)
+            self._policy.update_rules(named)
 
     def _release(self, allocation: Allocation) -> None:
         self._wiring.remove(allocation)

@@ -13,6 +13,9 @@ class PodPolicy(Protocol):
     def with_rules(self, allocation: Allocation) -> AbstractContextManager[None]:
         """Puts the pod's rules in the kernel. If the block raises, they are removed again."""
 
+    def update_rules(self, allocation: Allocation) -> None:
+        """For a running sandbox whose pod has just become known."""
+
     def remove_rules(self, allocation: Allocation) -> None:
         """Removes the rules of a pod that has been disconnected."""
 
@@ -23,6 +26,9 @@ class NoPolicy:
 
     def with_rules(self, allocation: Allocation) -> AbstractContextManager[None]:
         return nullcontext()
+
+    def update_rules(self, allocation: Allocation) -> None:
+        pass
 
     def remove_rules(self, allocation: Allocation) -> None:
         pass

@@ -89,8 +89,10 @@ def recover(
             continue
         # amazon-vpc-cni-k8s keeps no record of a pod on a branch ENI.
         branch = on_branches.get(addresses[0]) if addresses else None
-        entries, usual = () if branch else checkpoint, naming.prefix_for(prefix, branch)
-        adopted = _adopt(link, addresses, ours, entries, usual)
+        if branch:
+            adopted = _adopt(link, addresses, ours, (), naming.prefix_of(link.name) or prefix)
+        else:
+            adopted = _adopt(link, addresses, ours, checkpoint, prefix)
         if adopted and branch and not adopted.branch:
             adopted = replace(adopted, branch=branch)
         if adopted and adopted.address not in pods:
@@ -159,12 +161,16 @@ def _routed(found: Snapshot) -> dict[int, list[Address]]:
 def _unwired(
     records: Sequence[Allocation], wired: Sequence[Allocation], prefix: str
 ) -> list[Allocation]:
-    """Of two records for one sandbox or address, the first counts."""
-    taken: set[object] = {key for each in wired for key in (each.sandbox, *each.addresses)}
+    """Of two records for one sandbox, address or VLAN, the first counts."""
+
+    def keys(each: Allocation) -> list[object]:
+        return [each.sandbox, *each.addresses, *([each.branch.vlan] if each.branch else [])]
+
+    taken = {key for each in wired for key in keys(each)}
     unwired = []
     for record in records:
-        if taken.isdisjoint(keys := (record.sandbox, *record.addresses)):
-            taken.update(keys)
+        if taken.isdisjoint(keys(record)):
+            taken.update(keys(record))
             unwired.append(replace(record, veth=_name_before(record, prefix)))
     return unwired
 

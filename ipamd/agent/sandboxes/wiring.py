@@ -13,7 +13,7 @@ from ipamd.agent.sandboxes.link_deleter import LinkDeleter
 from ipamd.agent.wakeup import Wakeup, now
 from ipamd.config import Settings
 from ipamd.datapath.namespace import PodNamespace
-from ipamd.datapath.netlink import kernel, nsids
+from ipamd.datapath.netlink import nsids, queries
 from ipamd.datapath.netlink.kernel import Link, Snapshot
 from ipamd.datapath.netlink.sockets import Netlink
 from ipamd.datapath.pods import ipvlan, naming, veth
@@ -74,7 +74,7 @@ class Wiring:
 
     def in_namespace(self, netns: str, ifname: str) -> Allocation | None:
         with suppress(BadNamespace), PodNamespace(netns) as namespace:
-            link = kernel.link_named(namespace.netlink, ifname)
+            link = queries.link_named(namespace.netlink, ifname)
             found = self.at(link.peer) if link else None
             if found and self.nsid_of(found) == nsids.of_file(self.host, namespace.file):
                 return found
@@ -167,7 +167,7 @@ class Wiring:
         found = await asyncio.to_thread(reader.read_pod, pod)
         if faults := list(wirer(pod).faults(found, namespace, pod)):
             return faults, None
-        pair = veth.ends(found, kernel.snapshot(namespace.netlink, ()), pod)
+        pair = veth.ends(found, queries.snapshot(namespace.netlink, ()), pod)
         return [], pair and WiredSandbox(allocation, wirer(pod).interfaces(pod, pair))
 
     def note_eni_links(self, found: Snapshot) -> None:
@@ -222,7 +222,7 @@ class Wiring:
 
     def _give_name_back(self, failed: WiredPod, older: Sandbox) -> None:
         name = failed.allocation.veth
-        if kernel.link_named(self.host, name):  # it is waiting for deletion
+        if queries.link_named(self.host, name):  # it is waiting for deletion
             failed = failed._replace(ifindex=self.host.ifindex(name))
             # Its rules are gone, and must not come back under the new name.
             failed = failed._replace(allocation=replace(failed.allocation, branch=None))
@@ -255,7 +255,7 @@ async def until_usable(allocation: Allocation, namespace: PodNamespace) -> None:
     for address in (each for each in allocation.addresses if each.version == 6):
         deadline = now() + _USABLE_SECONDS
         with suppress(KernelError, OSError):
-            while not kernel.is_local(namespace.netlink, address) and now() < deadline:
+            while not queries.is_local(namespace.netlink, address) and now() < deadline:
                 await asyncio.sleep(0.001)
 
 

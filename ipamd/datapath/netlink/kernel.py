@@ -1,11 +1,9 @@
 """Links, addresses, routes and rules as plain data, and a snapshot of them for one namespace."""
 
-import errno
 import functools
-import itertools
 import struct
 import sys
-from collections.abc import Callable, Collection, Container, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
 from ipaddress import IPv4Network, IPv6Network, ip_address
 from typing import NamedTuple, ParamSpec, Self, TypeVar
@@ -13,20 +11,16 @@ from typing import NamedTuple, ParamSpec, Self, TypeVar
 from pyroute2.netlink import NLM_F_APPEND, NLM_F_CREATE, NLM_F_REPLACE, rtnl
 from pyroute2.netlink.rtnl.fibmsg import FR_ACT_GOTO, FR_ACT_NOP, FR_ACT_PROHIBIT, FR_ACT_TO_TBL
 from pyroute2.netlink.rtnl.ifinfmsg import IFF_NOARP, IFF_UP
-from pyroute2.netlink.rtnl.ndmsg import NUD_PERMANENT
 
-from ipamd.datapath.family import AF, ANYWHERE, BOTH, OF_AF, Ip, Network, is_single
+from ipamd.datapath.family import AF, ANYWHERE, OF_AF, Ip, Network, is_single
 from ipamd.datapath.marks import Mark
 from ipamd.datapath.netlink import requests
-from ipamd.datapath.netlink.sockets import Netlink, attributes, malformed, request
-from ipamd.errors import KernelError
+from ipamd.datapath.netlink.sockets import attributes, malformed
 
 MAIN_TABLE = 254
 LOCAL_TABLE = 255
-# A pod with CAP_NET_ADMIN can fill its namespace. This limits what that costs the daemon.
-MOST_IN_A_POD = 5000
 
-_LINK = struct.Struct("=BxHiII")
+LINK_HEADER = struct.Struct("=BxHiII")
 IFLA_ADDRESS, IFLA_IFNAME, _IFLA_MTU, _IFLA_LINK, IFLA_IFALIAS, _IFLA_GROUP = 1, 3, 4, 5, 20, 27
 _IFLA_MASTER, _IFLA_LINK_NETNSID = 10, 37
 IFA_ADDRESS, _IFA_LOCAL = 1, 2
@@ -112,8 +106,8 @@ class Link(NamedTuple):
     @classmethod
     @_parser
     def parse(cls, body: bytes) -> Self:
-        _, _, index, flags, _ = _LINK.unpack_from(body)
-        found = attributes(body, _LINK.size)
+        _, _, index, flags, _ = LINK_HEADER.unpack_from(body)
+        found = attributes(body, LINK_HEADER.size)
         return cls(
             index,
             _text(found.get(IFLA_IFNAME)),
@@ -416,88 +410,3 @@ def route_selector(table: int, ifindex: int) -> bytes:
     """The attributes with which a dump asks for the routes of one table and link. 0 means any."""
     wanted = {RTA_TABLE: table, RTA_OIF: ifindex}
     return b"".join(struct.pack("=HHI", 8, kind, value) for kind, value in wanted.items() if value)
-
-
-def snapshot(netlink: Netlink, families: Collection[int] = BOTH) -> Snapshot:
-    """Everything in a pod's namespace. For the host's, see `routing.reader`."""
-    routes = filter(is_configured, _dump(netlink, rtnl.RTM_GETROUTE, 12, families, "routes"))
-    links = map(Link.parse, netlink.dump(rtnl.RTM_GETLINK, bytes(_LINK.size), _limit("links")))
-    return Snapshot(
-        {link.ifindex: link for link in links},
-        frozenset(map(Address.parse, _dump(netlink, rtnl.RTM_GETADDR, 8, families, "addresses"))),
-        frozenset(map(Route.parse, routes)),
-        frozenset(map(Rule.parse, _dump(netlink, rtnl.RTM_GETRULE, 12, families, "rules"))),
-    )
-
-
-def neighbours(netlink: Netlink, families: Collection[int]) -> frozenset[Neighbour]:
-    bodies = _dump(netlink, rtnl.RTM_GETNEIGH, 12, families, "neighbours")
-    return frozenset(map(Neighbour.parse, bodies))
-
-
-def permanent_neighbours(netlink: Netlink, links: Container[int]) -> set[Neighbour]:
-    def wanted(body: bytes) -> bool:
-        is_ip = body[0] in OF_AF
-        return is_ip and number(body[4:8]) in links and number(body[8:10]) == NUD_PERMANENT
-
-    return set(map(Neighbour.parse, netlink.search(rtnl.RTM_GETNEIGH, bytes(12), wanted)))
-
-
-def _dump(
-    netlink: Netlink, kind: int, header: int, families: Collection[int], what: str
-) -> Iterator[bytes]:
-    for af in (AF[family] for family in families):
-        # If the kernel does not support the requested family, it dumps all families.
-        dumped = netlink.dump(kind, bytes([af]).ljust(header, b"\0"), _limit(what))
-        yield from (body for body in dumped if body[0] == af)
-
-
-class TooLarge(KernelError):
-    """The dump was not read to its end, so its socket is of no more use."""
-
-
-def _limit(what: str) -> Callable[[bytes], bool]:
-    counted = itertools.count()
-
-    def keep(_: bytes) -> bool:
-        if next(counted) == MOST_IN_A_POD:
-            raise TooLarge(
-                f"the pod has more than {MOST_IN_A_POD} {what}, so ipamd does not look inside it",
-                "look with `ip` in the pod's namespace",
-            )
-        return True
-
-    return keep
-
-
-def search_links(netlink: Netlink, wanted: Callable[[Link], object]) -> dict[int, Link]:
-    bodies = netlink.search(rtnl.RTM_GETLINK, bytes(_LINK.size), lambda b: wanted(Link.parse(b)))
-    return {link.ifindex: link for link in map(Link.parse, bodies)}
-
-
-def link_at(netlink: Netlink, ifindex: int) -> Link | None:
-    query = request(rtnl.RTM_GETLINK, _LINK.pack(0, 0, ifindex, 0, 0))
-    return _find_link(netlink, query) if ifindex else None
-
-
-def link_named(netlink: Netlink, name: str) -> Link | None:
-    return _find_link(netlink, requests.find_link(name=name))
-
-
-def _find_link(netlink: Netlink, query: bytes) -> Link | None:
-    try:
-        return Link.parse(netlink.get("look up a link", query))
-    except KernelError as error:
-        if error.errno != errno.ENODEV:
-            raise
-        return None
-
-
-def is_local(netlink: Netlink, address: Ip) -> bool:
-    try:
-        route = netlink.get(f"look up {address}", requests.find_route(destination=address))
-    except KernelError as error:
-        if error.errno not in (errno.ENETUNREACH, errno.EHOSTUNREACH, errno.EINVAL, errno.EACCES):
-            raise
-        return False  # there is no route, or one that drops packets
-    return bool(route[7] == rtnl.rt_type["local"])

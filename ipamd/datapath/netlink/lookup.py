@@ -3,7 +3,7 @@
 import errno
 import struct
 from collections.abc import Iterator
-from socket import IPPROTO_TCP, IPPROTO_UDP
+from socket import IPPROTO_ICMPV6, IPPROTO_TCP, IPPROTO_UDP
 from typing import NamedTuple
 
 from pyroute2.netlink import rtnl
@@ -21,7 +21,8 @@ _RTM_F_LOOKUP_TABLE = 0x1000
 _RTMSG = struct.Struct("=BBB5xI")  # the family, the lengths of both addresses, and the flags
 _RTA_DST, _RTA_SRC, _RTA_IIF, _RTA_MARK = 1, 2, 3, 16
 _RTA_PROTOCOL_AND_PORTS = 27, 28, 29
-_FRA_PROTOCOL_AND_PORTS = {22, 23, 24}
+_FRA_IP_PROTO = 22
+_FRA_PROTOCOL_AND_PORTS = {_FRA_IP_PROTO, 23, 24}
 _REFUSALS = {
     errno.ENODEV: "the link has just been deleted",
     errno.ENETUNREACH: "no route leads there",
@@ -69,7 +70,10 @@ def route_get(
         values = bytes([ports[0]]), ports[1].to_bytes(2), ports[2].to_bytes(2)
         body += encode(*zip(_RTA_PROTOCOL_AND_PORTS, values, strict=True))
     # The kernel reports only the table, so assume the first matching rule that uses that table.
-    rules = list(_matching_rules(found, source, destination, mark))
+    link = found.links[arrives_on].name if arrives_on in found.links else "lo"
+    rules = [
+        r for r in _matching_rules(found, source, destination, mark) if r.arrives_on in ("", link)
+    ]
     try:
         answer = netlink.get(
             f"look up the route to {destination}", request(rtnl.RTM_GETROUTE, body)
@@ -93,7 +97,9 @@ def route_get(
 def any_rule_selects_by_port(netlink: Netlink, family: int) -> bool:
     """Or by protocol."""
     rules = netlink.search(rtnl.RTM_GETRULE, bytes([AF[family]]) + bytes(11), bool)
-    return any(_FRA_PROTOCOL_AND_PORTS & attributes(rule, 12).keys() for rule in rules)
+    found = (attributes(rule, 12) for rule in rules)
+    not_for_icmp = (each for each in found if each.get(_FRA_IP_PROTO) != bytes([IPPROTO_ICMPV6]))
+    return any(_FRA_PROTOCOL_AND_PORTS & each.keys() for each in not_for_icmp)
 
 
 def _matching_rules(found: Snapshot, source: Ip, destination: Ip, mark: int) -> Iterator[Rule]:

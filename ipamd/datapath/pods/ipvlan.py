@@ -12,7 +12,7 @@ from dataclasses import replace
 from ipamd.datapath import sysctl
 from ipamd.datapath.family import Ip
 from ipamd.datapath.namespace import PodNamespace, scratch
-from ipamd.datapath.netlink import kernel, nsids, requests
+from ipamd.datapath.netlink import nsids, queries, requests
 from ipamd.datapath.netlink.kernel import MAIN_TABLE, Link, Snapshot
 from ipamd.datapath.netlink.sockets import Netlink
 from ipamd.datapath.pods import ipvlan_declared, ipvlan_marks, naming, veth, veth_declared
@@ -83,7 +83,7 @@ def cut(host: Netlink, pod: WiredPod) -> None:
 
 def detach(host: Netlink, allocation: Allocation) -> None:
     """Disconnects the pod from its ENIs, even if the path of its namespace is no longer valid."""
-    unusable = contextlib.suppress(BadNamespace, kernel.TooLarge)
+    unusable = contextlib.suppress(BadNamespace, queries.TooLarge)
     with unusable, PodNamespace.of(allocation) as namespace:
         if _disconnect(namespace, allocation):
             return
@@ -100,7 +100,7 @@ def remove_strays(host: Netlink, known: Container[Sandbox]) -> list[Allocation]:
     strays = []
     for nsid in nsids.listed(host):
         for link in nsids.ipvlans_in(host, nsid):
-            named, parent = naming.from_alias(link.alias, ""), kernel.link_at(host, link.peer)
+            named, parent = naming.from_alias(link.alias, ""), queries.link_at(host, link.peer)
             if named and named.sandbox not in known and parent and parent.mac == link.mac:
                 deletion = requests.delete_link(index=link.ifindex, nsid=nsid)
                 host.change(f"take {named} off its ENI", [deletion], tolerate=_NAMESPACE_GONE)
@@ -117,7 +117,7 @@ def delete_pending(host: Netlink) -> None:
 def faults(found: Snapshot, namespace: PodNamespace, pod: WiredPod) -> Iterator[str]:
     """Describes each fault of one pod, on the host and inside it."""
     yield from veth.faults(found, namespace, pod)
-    inside = kernel.snapshot(namespace.netlink, pod.families)
+    inside = queries.snapshot(namespace.netlink, pod.families)
     if veth.ends(found, inside, pod):
         for uplink in pod.uplinks:
             for fault in _faults_of(uplink, namespace, inside, pod, found.links[pod.ifindex].peer):
@@ -128,7 +128,7 @@ def repair(host: Netlink, found: Snapshot, namespace: PodNamespace, pod: WiredPo
     """Repairs the inside of the pod without replacing its links, so its connections stay open."""
     veth.repair(host, found, namespace, pod)
     follow(host, namespace, pod)
-    links = links_of(kernel.snapshot(namespace.netlink, ()).links.values(), pod.allocation)
+    links = links_of(queries.snapshot(namespace.netlink, ()).links.values(), pod.allocation)
     for uplink in pod.uplinks:
         if link := links.get(first := uplink.addresses[0]):
             veth.restore_name(namespace, link, naming.ipvlan_name(pod.allocation, first))
@@ -137,7 +137,7 @@ def repair(host: Netlink, found: Snapshot, namespace: PodNamespace, pod: WiredPo
 
 def follow(host: Netlink, namespace: PodNamespace, pod: WiredPod) -> str | None:
     """Updates the pod for its ENIs and the VPC's CIDRs. Returns what it repaired."""
-    allocation, inside = pod.allocation, kernel.snapshot(namespace.netlink, pod.families)
+    allocation, inside = pod.allocation, queries.snapshot(namespace.netlink, pod.families)
     pair = namespace.netlink.ifindex(naming.pod_end(allocation))
     if not (pod.uplinks and pair and inside.links[pair].up):
         return None
@@ -189,7 +189,7 @@ def _faults_of(
     if link.mtu != allocation.mtu:
         yield f"{name} has MTU {link.mtu}, not {allocation.mtu}"
     links = PodLinks(pair, link.ifindex)
-    neighbours = kernel.neighbours(namespace.netlink, pod.families)
+    neighbours = queries.neighbours(namespace.netlink, pod.families)
     present = {*inside.addresses, *inside.routes, *inside.rules, *neighbours}
     for expected in ipvlan_declared.inside_pod(allocation, uplink, links):
         if expected not in present:
@@ -223,12 +223,12 @@ def _route_changes(
 def _attach(host: Netlink, namespace: PodNamespace, allocation: Allocation, uplink: Uplink) -> None:
     inside, first = namespace.netlink, uplink.addresses[0]
     name = naming.ipvlan_name(allocation, first)
-    if kernel.link_named(inside, name):
+    if queries.link_named(inside, name):
         veth.delete_pending(inside)  # a link that is pending deletion may still hold the name
-        if kernel.link_named(inside, name):
+        if queries.link_named(inside, name):
             raise veth.name_taken(name)
     # The kernel refuses a name that exists on the host, although the link is created in the pod.
-    made = naming.spare_name("new", allocation.sandbox) if kernel.link_named(host, name) else name
+    made = naming.spare_name("new", allocation.sandbox) if queries.link_named(host, name) else name
     parent, mtu = uplink.parent.ifindex, allocation.mtu
     creation = requests.add_ipvlan(name=made, parent=parent, netns=namespace.file, mtu=mtu)
     host.change(f"create an ipvlan link on {uplink.eni.id}", [creation])
@@ -268,7 +268,7 @@ def _configure(
 
 def _disconnect(namespace: PodNamespace, allocation: Allocation) -> bool:
     """Undoes `_attach`, but does not delete the links yet. False if none is in this namespace."""
-    inside = kernel.snapshot(namespace.netlink)
+    inside = queries.snapshot(namespace.netlink)
     indexes = [link.ifindex for link in links_of(inside.links.values(), allocation).values()]
     # No other link on the ENI can use a link's addresses, even while that link is down.
     changes = [own.delete() for own in inside.addresses if own.ifindex in indexes]

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from contextlib import closing, suppress
 
 from ipamd.datapath import namespace
-from ipamd.datapath.netlink import kernel, nsids
+from ipamd.datapath.netlink import nsids, queries
 from ipamd.datapath.netlink.kernel import Link
 from ipamd.datapath.netlink.sockets import Netlink
 from ipamd.datapath.pods import naming
@@ -20,7 +20,7 @@ def pod_veths(host: Netlink) -> dict[int, Link]:
         has_name = naming.prefix_of(link.name) or branches.vlan_of(link.name)
         return link.alias.startswith(naming.ALIAS_PREFIX) or bool(has_name)
 
-    return kernel.search_links(host, may_be_pods)
+    return queries.search_links(host, may_be_pods)
 
 
 def mounted(host: Netlink) -> Iterator[tuple[int, str, int]]:

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from ipamd.datapath import sysctl
 from ipamd.datapath.family import Ip, only
 from ipamd.datapath.namespace import PodNamespace, scratch
-from ipamd.datapath.netlink import kernel, requests
+from ipamd.datapath.netlink import kernel, queries, requests
 from ipamd.datapath.netlink.kernel import Link, Route, Rule, Snapshot
 from ipamd.datapath.netlink.sockets import Netlink
 from ipamd.datapath.pods import naming, veth_declared
@@ -169,7 +169,7 @@ def ends(found: Snapshot, inside: Snapshot, pod: WiredPod) -> Ends | None:
 
 def faults(found: Snapshot, namespace: PodNamespace, pod: WiredPod) -> Iterator[str]:
     """Describes each fault of one pod, on the host and inside it."""
-    inside = kernel.snapshot(namespace.netlink, pod.families)
+    inside = queries.snapshot(namespace.netlink, pod.families)
     pair = ends(found, inside, pod)
     if pair is None:
         yield f"no veth joins {pod.allocation.veth} to the pod's namespace"
@@ -180,7 +180,7 @@ def faults(found: Snapshot, namespace: PodNamespace, pod: WiredPod) -> Iterator[
     link, name = inside.links[found.links[pod.ifindex].peer], naming.pod_end(pod.allocation)
     if not link.up or link.name != name:
         yield f"in the pod, {name} is down or renamed"
-    neighbours = kernel.neighbours(namespace.netlink, pod.families)
+    neighbours = queries.neighbours(namespace.netlink, pod.families)
     # A chained plugin may have moved the main table's routes to another table or metric.
     moved = {_in_main(route) for route in inside.routes}
     present = {*inside.addresses, *inside.routes, *inside.rules, *neighbours}
@@ -196,7 +196,7 @@ def repair(host: Netlink, found: Snapshot, namespace: PodNamespace, pod: WiredPo
     """Repairs the inside of the pod without replacing its link, so its connections stay open."""
     allocation, host_end = pod.allocation, found.links[pod.ifindex]
     ifindex, name = host_end.peer, naming.pod_end(allocation)
-    inside = kernel.snapshot(namespace.netlink)
+    inside = queries.snapshot(namespace.netlink)
     restore_name(namespace, inside.links[ifindex], name)
     wanted = list(veth_declared.items(allocation, ifindex, host_end.mac))
     changes = [requests.set_link(True, index=ifindex, mtu=allocation.mtu)]

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from ipamd.datapath import sysctl
 from ipamd.datapath.family import is_single
 from ipamd.datapath.namespace import PodNamespace
-from ipamd.datapath.netlink import kernel, requests
+from ipamd.datapath.netlink import queries, requests
 from ipamd.datapath.netlink.kernel import Link, Route, Snapshot
 from ipamd.datapath.netlink.sockets import Netlink
 from ipamd.datapath.pods import veth
@@ -29,7 +29,7 @@ def wire(host: Netlink, namespace: PodNamespace, pod: WiredPod, keep_ipv6: bool)
     try:
         ifindex = _create(host, branches.vlan_link(allocation, branch, pod.trunk))
         changes = [requests.set_link(True, index=ifindex)]
-        for item in branches.on_vlan_link(allocation, branch, ifindex):
+        for item in branches.on_vlan_link(allocation, branch, ifindex, mtu=0):
             if isinstance(item, Sysctl):
                 sysctl.write(*item)
             elif isinstance(item, Route):
@@ -46,7 +46,7 @@ def wire(host: Netlink, namespace: PodNamespace, pod: WiredPod, keep_ipv6: bool)
 def cut(host: Netlink, pod: WiredPod) -> None:
     assert pod.allocation.branch
     veth.cut(host, pod)
-    if link := kernel.link_named(host, branches.link_name(pod.allocation.branch.vlan)):
+    if link := queries.link_named(host, branches.link_name(pod.allocation.branch.vlan)):
         discard(host, link)
 
 
@@ -86,7 +86,7 @@ def in_kernel(found: Snapshot) -> dict[Address, Branch]:
 
 def _create(host: Netlink, wanted: VlanLink) -> int:
     """A link of that name is an earlier pod's, since the caller has made sure that it is free."""
-    if old := kernel.link_named(host, wanted.name):
+    if old := queries.link_named(host, wanted.name):
         deletion = requests.delete_link(index=old.ifindex, nsid=None)
         host.change(f"delete the old {wanted.name}", [deletion], tolerate=GONE)
     try:

@@ -51,7 +51,8 @@ def rules(options: Options) -> list[bytes]:
     through_node = [messages.to(address, "dialled") for address in open_addresses]
     # kube-proxy is about to give such a packet the node's primary address as its source.
     as_node = [messages.TO_BE_MASQUERADED] if open_addresses else []
-    from_node = [messages.FROM_THE_NODE, messages.FROM_LINK_LOCAL, *as_node]
+    from_node = [messages.FROM_THE_NODE, messages.FROM_THE_NODE_BY_BRANCH]
+    from_node += [messages.FROM_LINK_LOCAL, *as_node]
     by_chain = {
         "sources": _source_rules(options),
         "to-node": _policy_rules("egress", options, messages.NEIGHBOUR_DISCOVERY, *to_node),

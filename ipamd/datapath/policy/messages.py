@@ -9,6 +9,7 @@ from ipamd.datapath.marks import KUBE_MASQUERADE
 from ipamd.datapath.netlink import nftcode as nft
 from ipamd.datapath.netlink.nftcode import data, encode, expression
 from ipamd.datapath.policy.presence import POLICY
+from ipamd.datapath.routing import branches
 from ipamd.policy.api import family_of
 from ipamd.policy.ruleset import Field, Set, View
 
@@ -152,13 +153,16 @@ KNOWN_CONNECTION = nft.connection(nft.STATE) + nft.has_any(nft.ESTABLISHED | nft
 UNTRACKED = nft.connection(nft.STATE) + nft.has_any(nft.UNTRACKED | nft.INVALID)
 REPLY = nft.connection(nft.DIRECTION) + nft.equals(b"\1")
 TO_BE_MASQUERADED = nft.packet(nft.MARK) + nft.has_any(KUBE_MASQUERADE)
+_SOURCE_IS_LOCAL = expression("fib", (1, nft.FIRST_REGISTER), (2, 3), (3, 1)) + nft.equals(
+    nft.word(2)
+)
 # The packet has no input link, and its source address is of type "local". The first test is not
 # enough, because IPVS forwards packets as if the node had sent them.
-FROM_THE_NODE = (
-    nft.packet(nft.IN_LINK)
-    + nft.equals(nft.word(0))
-    + expression("fib", (1, nft.FIRST_REGISTER), (2, 3), (3, 1))
-    + nft.equals(nft.word(2))
+FROM_THE_NODE = nft.packet(nft.IN_LINK) + nft.equals(nft.word(0)) + _SOURCE_IS_LOCAL
+# The node reaches a branch pod in strict mode through the VPC. If the node only forwarded the
+# packet and gave it its own address, the packet was checked on its way out.
+FROM_THE_NODE_BY_BRANCH = (
+    nft.packet(nft.IN_LINK_NAME) + nft.equals(branches.LINK_PREFIX.encode()) + _SOURCE_IS_LOCAL
 )
 _SOURCE6 = _family(6) + nft.address("source", 6)
 FROM_LINK_LOCAL = (

@@ -21,6 +21,7 @@ NO_OTHER_WAY = 21
 PRIORITIES = (KERNELS_LOCAL, BY_LINK, LOCAL, NO_OTHER_WAY)
 # How the names of VLAN links start, and those of the veths of pods in strict mode.
 PREFIX = "vlan"
+LINK_PREFIX = f"{PREFIX}.eth."
 
 _FIRST_TABLE = 100
 # The router's answers to neighbour discovery on a VLAN link are for the host, not for the pod.
@@ -38,11 +39,11 @@ def is_branch_table(table: int) -> bool:
 
 
 def link_name(vlan: int) -> str:
-    return f"{PREFIX}.eth.{vlan}"
+    return f"{LINK_PREFIX}{vlan}"
 
 
 def vlan_of(name: str) -> int | None:
-    match = re.fullmatch(rf"{PREFIX}\.eth\.([1-9][0-9]*)", name)
+    match = re.fullmatch(re.escape(LINK_PREFIX) + "([1-9][0-9]*)", name)
     return int(match[1]) if match and int(match[1]) in VLANS else None
 
 
@@ -65,7 +66,7 @@ def vlan_link(allocation: Allocation, branch: Branch, trunk: Link) -> VlanLink:
     return VlanLink(link_name(branch.vlan), trunk.ifindex, branch.vlan, branch.mac, mtu)
 
 
-def on_vlan_link(allocation: Allocation, branch: Branch, ifindex: int) -> Iterator[Item]:
+def on_vlan_link(allocation: Allocation, branch: Branch, ifindex: int, mtu: int) -> Iterator[Item]:
     """The sysctls come first, because they must be set before the link is up."""
     name, table = link_name(branch.vlan), table_of(branch.vlan)
     has_ipv6 = any(address.version == 6 for address in allocation.vpc_addresses)
@@ -74,7 +75,7 @@ def on_vlan_link(allocation: Allocation, branch: Branch, ifindex: int) -> Iterat
         yield from (items.without_dad(name), *items.ipv6_on(name))
     else:
         yield _no_advertisements(name)
-    yield LinkUp(ifindex, 0, mac=branch.mac)
+    yield LinkUp(ifindex, mtu, mac=branch.mac)
     if branch.gateway:
         yield Route(table, only(branch.gateway), ifindex)
         yield Route(table, ANYWHERE[4], ifindex, branch.gateway)
@@ -85,10 +86,10 @@ def on_vlan_link(allocation: Allocation, branch: Branch, ifindex: int) -> Iterat
 def for_branch(allocation: Allocation, trunk: Link | None, found: Snapshot) -> Iterator[Item]:
     """A pod's VLAN link. What is on the link is known only once the link exists."""
     if branch := allocation.branch:
-        if trunk and trunk.up:
-            yield vlan_link(allocation, branch, trunk)
+        wanted = vlan_link(allocation, branch, trunk) if trunk and trunk.up else None
+        yield from filter(None, [wanted])
         if link := found.link_named(link_name(branch.vlan)):
-            yield from on_vlan_link(allocation, branch, link.ifindex)
+            yield from on_vlan_link(allocation, branch, link.ifindex, wanted.mtu if wanted else 0)
 
 
 def for_trunk(link: Link, mtu: int) -> list[Item]:

@@ -15,7 +15,7 @@ from itertools import chain
 from pyroute2.netlink import rtnl
 
 from ipamd.datapath.family import AF, BOTH, is_single
-from ipamd.datapath.netlink import kernel
+from ipamd.datapath.netlink import kernel, queries
 from ipamd.datapath.netlink.kernel import MAIN_TABLE, Address, Link, Route, Rule, Snapshot
 from ipamd.datapath.netlink.sockets import Netlink
 from ipamd.datapath.routing import branches, declared
@@ -98,7 +98,7 @@ def read_links(links: dict[int, Link]) -> Snapshot:
 def read_all() -> Snapshot:
     """For `ipamctl`: all links, addresses and rules, and a limited number of each link's routes."""
     with closing(_filtering()) as netlink:
-        links = kernel.search_links(netlink, lambda _: True)
+        links = queries.search_links(netlink, lambda _: True)
         routes, crowded = _select(_routes(netlink, BOTH, ANY_TABLE, 0), links)
         addresses = netlink.search(rtnl.RTM_GETADDR, bytes(8), lambda body: body[0] in AF.values())
         rules = _dump(netlink, rtnl.RTM_GETRULE, BOTH, bytes(11))
@@ -117,18 +117,18 @@ def _has_address(pod: WiredPod) -> bool:
 
 
 def _links(netlink: Netlink, indexes: Iterable[int]) -> dict[int, Link]:
-    return {index: link for index in indexes if (link := kernel.link_at(netlink, index))}
+    return {index: link for index in indexes if (link := queries.link_at(netlink, index))}
 
 
 def _vlan_links(netlink: Netlink, vlans: Iterable[int]) -> dict[int, Link]:
-    found = (kernel.link_named(netlink, branches.link_name(vlan)) for vlan in vlans)
+    found = (queries.link_named(netlink, branches.link_name(vlan)) for vlan in vlans)
     return {link.ifindex: link for link in found if link}
 
 
 def _eni_links(netlink: Netlink, macs: Collection[str], known: Iterable[int]) -> dict[int, Link]:
     links = _links(netlink, known)
     if not set(macs) <= {link.mac for link in links.values()}:
-        links |= kernel.search_links(netlink, lambda link: link.mac in macs)
+        links |= queries.search_links(netlink, lambda link: link.mac in macs)
     found = map(Snapshot(links).link_with_mac, macs)
     return {link.ifindex: link for link in found if link}
 
@@ -196,5 +196,5 @@ def _sources_on_other_links(
     """A rule at FROM_ENI is not ours to remove while any link has its source address."""
     sources = {r.source for r in rules if r.priority == declared.FROM_ENI and is_single(r.source)}
     for address in {each.network_address for each in sources} - {each.address for each in known}:
-        if kernel.is_local(netlink, address):
+        if queries.is_local(netlink, address):
             yield Address(0, address, address.max_prefixlen)

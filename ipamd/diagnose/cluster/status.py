@@ -79,7 +79,7 @@ def _troubles(report: Report) -> Iterator[tuple[str, str | None]]:
         pools = (pool["trouble"] for pool in report["pools"] if not pool["name"])
         problems = (report.get("host_problem"), report.get("files_problem"), *pools, error)
         yield "not ready", _text(next(filter(None, problems), None))
-    if stranded := sum(not pod["eni"] for pod in report["pods"]):
+    if stranded := sum(not (pod["eni"] or pod.get("branch")) for pod in report["pods"]):
         yield "stranded", f"no ENI of the node has the address of {stranded} of its pods"
     if any(each["seconds"] >= _LONG_WAIT_SECONDS for each in report["waiting"]):
         yield "waiting", _text(error)

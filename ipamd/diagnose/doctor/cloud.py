@@ -30,7 +30,7 @@ def check_ec2(node: NodeSnapshot) -> Results:
     record = node.stored.node
     known = [eni for eni in record.confirmed.enis if eni.attachment] if record else []
     for address, pod in node.pod_addresses.items():
-        if not is_egress(address) and eni_with(described, address) is None:
+        if not (is_egress(address) or pod.branch) and eni_with(described, address) is None:
             former = eni_with(known, address)
             what = "detached" if former and former.id not in attached else "took it from"
             yield Finding(
@@ -52,9 +52,21 @@ def check_ec2(node: NodeSnapshot) -> Results:
                     cause = f"ipamd counts on {block}, which EC2 does not have on this ENI"
                     remedy = "restart ipamd, which asks EC2 afresh"
                     yield Finding(eni.id, cause, remedy, grace=EC2_GRACE)
+    yield from _lost_branches(node)
     yield from _outdated_groups(node, described)
     yield from _lasting_error(node)
     yield "every pod's address is on an attached ENI"
+
+
+def _lost_branches(node: NodeSnapshot) -> Results:
+    pods = {p.allocation.branch.mac: p.allocation for p in node.sandboxes if p.allocation.branch}
+    try:
+        found = node.cloud.ec2.branches(list(pods)) if pods else {}
+    except Ec2Error as error:
+        raise Unknown(error.cause, error.remedy) from None
+    for mac in sorted(pods.keys() - found.keys()):
+        cause = f"EC2 no longer has its branch ENI, with the MAC {mac}"
+        yield Finding(str(pods[mac]), cause, "recreate the pod", grace=EC2_GRACE)
 
 
 def _outdated_groups(node: NodeSnapshot, described: list[Eni]) -> Results:
@@ -215,7 +227,12 @@ def check_subnet(node: NodeSnapshot) -> Results:
 
 def _subnets_of_named_pools(node: NodeSnapshot) -> Results:
     pools = node.report["pools"] if node.report else []
-    named = [(p["name"], id) for p in pools if p["name"] != NODE_POOL for id in p["subnets"]]
+    named = [
+        (p["name"], id)
+        for p in pools
+        if not model.is_default_pool(p["name"])
+        for id in p["subnets"]
+    ]
     listed = {each.subnet.id: each for each in node.cloud.ec2.subnets()} if named else {}
     for name, found in ((name, listed[id]) for name, id in named if id in listed):
         if found.free:

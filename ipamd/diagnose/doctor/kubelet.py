@@ -37,7 +37,8 @@ def check(node: NodeSnapshot) -> Results:
     if found is None:
         raise Unknown("no kubelet can be seen from here", "run this on the host")
     addresses = capacity(node)
-    most = addresses + HOST_NETWORK_PODS
+    trunk = (node.report or {}).get("trunk") or {}
+    most = addresses + HOST_NETWORK_PODS + (trunk.get("most_branches") or 0)
     if found.value > most:
         prefixes = limits(node).prefixes and not node.settings.prefix_delegation
         yield Finding(

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from functools import partial
 
 from ipamd.datapath.family import VPC_GATEWAY6
-from ipamd.datapath.netlink import kernel, queues
+from ipamd.datapath.netlink import queries, queues
 from ipamd.datapath.netlink.kernel import LOCAL_TABLE, Link
 from ipamd.diagnose.doctor.finding import FIX, Finding, Results, Unjudged
 from ipamd.diagnose.doctor.routing import pods_on
@@ -37,7 +37,7 @@ def check(node: NodeSnapshot) -> Results:
             subject, name = ours[qdisc.ifindex][0], found.links[qdisc.ifindex].name
             remedy = f"look at `tc -s qdisc show dev {name}`, and remove what is not wanted"
             yield Finding(subject, drops, remedy, pods=pods_on(node, subject))
-    for entry in kernel.permanent_neighbours(node.netlink, ours):
+    for entry in queries.permanent_neighbours(node.netlink, ours):
         subject, needed = ours[entry.ifindex]
         if entry.address in needed:
             name = found.links[entry.ifindex].name
@@ -64,7 +64,7 @@ def what_may_drop(node: NodeSnapshot, link: Link) -> Iterator[str]:
         yield f"a BPF program on {link.name} cannot be examined"
     if link.master:
         yield f"{link.name} is a port of a bridge, a bond or a VRF"
-    for entry in kernel.permanent_neighbours(node.netlink, [link.ifindex]):
+    for entry in queries.permanent_neighbours(node.netlink, [link.ifindex]):
         yield f"{link.name} has a permanent {entry}, whose MAC may be wrong"
 
 

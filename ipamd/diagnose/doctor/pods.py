@@ -6,9 +6,9 @@ from functools import partial
 
 from cni import spool
 from ipamd.datapath.namespace import MOUNTED, PodNamespace
-from ipamd.datapath.netlink import kernel
+from ipamd.datapath.netlink import queries
 from ipamd.datapath.pods.interface import wirer
-from ipamd.datapath.routing import declared, drift
+from ipamd.datapath.routing import branches, declared, drift
 from ipamd.datapath.routing.declared import WiredPod
 from ipamd.diagnose.doctor.finding import FIX, START, Finding, Results
 from ipamd.diagnose.node_snapshot import NodeSnapshot, Unknown
@@ -52,8 +52,8 @@ def _unwired(node: NodeSnapshot) -> Results:
 
 
 def _pods(node: NodeSnapshot) -> Sequence[WiredPod]:
-    """Only ipvlan pods need their ENIs, and finding the ENIs may take a call to EC2."""
-    if any(pod.allocation.datapath == "ipvlan" for pod in node.sandboxes):
+    """Only ipvlan pods and branch pods need ENIs, and finding those may take a call to EC2."""
+    if any(pod.allocation.datapath == "ipvlan" or pod.allocation.branch for pod in node.sandboxes):
         with contextlib.suppress(Unknown):
             return node.declared.pods
     return node.sandboxes
@@ -66,9 +66,10 @@ def faults_inside(node: NodeSnapshot, pod: WiredPod) -> list[str] | None:
         return None
     with namespace:
         faults = list(wirer(pod).faults(node.kernel, namespace, pod))
-        link = kernel.snapshot(namespace.netlink).links.get(node.kernel.links[pod.ifindex].peer)
+        link = queries.snapshot(namespace.netlink).links.get(node.kernel.links[pod.ifindex].peer)
     # Leave out faults of the host's end of the veth: the routing check reports those.
-    outside = (drift.missing(item, "", node.kernel) for item in declared.for_pod(pod))
+    items = (*declared.for_pod(pod), *branches.for_branch(pod.allocation, pod.trunk, node.kernel))
+    outside = (drift.missing(item, "", node.kernel) for item in items)
     known = {difference.cause for difference in outside if difference}
     if link and link.mtu != pod.allocation.mtu:
         faults.append(f"in the pod, {link.name} has MTU {link.mtu}, not {pod.allocation.mtu}")

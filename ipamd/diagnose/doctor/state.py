@@ -58,6 +58,14 @@ def check_pools(node: NodeSnapshot) -> Results:
         else:
             families = " and ".join(f"IPv{family}" for family in pool["families"])
             yield f"{subject} gives {families}"
+    if trunk := node.report.get("trunk"):
+        if trouble := trunk["trouble"]:
+            yield Finding("the node", trouble["cause"], trouble["remedy"])
+        elif trunk["id"] and not trunk["up"]:
+            remedy = "look for the ENA driver's messages in `dmesg`"
+            yield Finding(trunk["id"], "the trunk has no link that is up", remedy, grace=EC2_GRACE)
+        elif trunk["id"]:
+            yield f"the trunk {trunk['id']} carries {trunk['branches']} branch pods"
 
 
 def check_store(node: NodeSnapshot) -> Results:

@@ -75,7 +75,9 @@ def _names(node: NodeSnapshot) -> dict[str, list[WiredPod]]:
     for pod in node.declared.pods:
         allocation = pod.allocation
         short = allocation.pod.name if allocation.pod else allocation.sandbox.container_id[:12]
-        for name in (str(allocation), short, *map(str, allocation.addresses)):
+        # An interface on a further network card is named by its address.
+        own = () if allocation.sandbox.position else (str(allocation), short)
+        for name in (*own, *map(str, allocation.addresses)):
             names.setdefault(name, []).append(pod)
     return names
 

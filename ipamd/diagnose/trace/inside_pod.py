@@ -11,7 +11,7 @@ from ipamd.datapath.firewall.hooks import Firewall, Hook
 from ipamd.datapath.firewall.host import Host
 from ipamd.datapath.firewall.packet import Action, Flow, Packet, Result
 from ipamd.datapath.nat import iptables, listing
-from ipamd.datapath.netlink import kernel, lookup
+from ipamd.datapath.netlink import kernel, lookup, queries
 from ipamd.datapath.netlink.lookup import Unroutable
 from ipamd.datapath.netlink.sockets import Netlink
 from ipamd.datapath.routing.declared import WiredPod
@@ -36,7 +36,7 @@ def obstacles(
         yield doubt(f"{where}, so large packets may be lost") if "MTU" in fault else drop(where)
     sent = flow if is_client else flow.reversed()
     with namespace, namespace.entered(), closing(Netlink(NETLINK_NETFILTER)) as netfilter:
-        inside = kernel.snapshot(namespace.netlink)
+        inside = queries.snapshot(namespace.netlink)
         way = lookup.route_get(namespace.netlink, inside, sent.source, sent.destination)
         if isinstance(way, Unroutable):
             yield drop(f"{name} cannot send to {sent.destination}: {way.reason}")

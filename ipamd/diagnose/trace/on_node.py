@@ -168,7 +168,7 @@ class _Tracer:
 
 
 def _leg(node: NodeSnapshot, leg: Leg) -> dict[str, Any]:
-    enis = {eni.mac: eni.id for eni in node.attached_enis}
+    enis = {eni.mac: eni.id for eni in (*node.attached_enis, *node.branch_enis)}
     way, rule = leg.way, leg.way.rule if leg.way else None
     return {
         "arrives_on": leg.arrives_on and leg.arrives_on.name,

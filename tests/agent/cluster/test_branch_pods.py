@@ -7,6 +7,7 @@ import hashlib
 import json
 import subprocess
 from ipaddress import ip_address
+from socket import SOCK_DGRAM
 
 import pytest
 
@@ -194,6 +195,16 @@ def test_an_adopted_strict_pod_gets_its_name_and_its_network_policy(join, space_
     eventually(reached)
     space.policy("closed", policyTypes=["Ingress"])
     eventually(lambda: not reached())
+    # The kubelet's probe comes back from the VPC with the node's address, and always passes.
+    node.sh(f"ip -n {vpc.name} address add {node.address} dev eth0")
+    with node.lab.socket(pod.target, type=SOCK_DGRAM) as server:
+        server.bind(("", 8080))
+        server.settimeout(10)
+        for source in ("10.0.0.1", str(node.address)):
+            with node.lab.socket(vpc.target, type=SOCK_DGRAM) as client:
+                client.bind((source, 0))
+                client.sendto(b"?", (str(address), 8080))
+        assert server.recvfrom(1)[1][0] == str(node.address)
     space.repeal("closed")
     eventually(reached)
 

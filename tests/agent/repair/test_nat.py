@@ -7,7 +7,7 @@ from ipaddress import IPv4Network
 import pytest
 
 from ipamd.datapath.nat import declared
-from ipamd.datapath.netlink import kernel
+from ipamd.datapath.netlink import queries
 from ipamd.datapath.routing.declared import Node
 from tests.agent.node import INSTANCE, eni, sh, stop_clock, until
 from tests.nodes import eventually
@@ -27,7 +27,7 @@ async def test_a_peered_vpc_is_excluded_from_snat_without_any_timer(node, backen
 
 async def test_a_change_that_comes_while_another_is_being_written_is_not_delayed(node):
     await node.start()
-    nat, found = node.agent.nat, kernel.snapshot(node.agent.wiring.host)
+    nat, found = node.agent.nat, queries.snapshot(node.agent.wiring.host)
 
     def rules(*peered):
         instance = replace(INSTANCE, peered_cidrs=peered)

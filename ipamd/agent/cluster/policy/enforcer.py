@@ -169,6 +169,10 @@ class Enforcer:
             with suppress(KernelError):  # which has been logged, and is tried again
                 self._enforce()
 
+    def update_rules(self, allocation: Allocation) -> None:
+        self._note_sandbox(allocation)
+        self._on_source_update()
+
     def remove_rules(self, allocation: Allocation) -> None:
         if self._by_veth.get(allocation.veth) == allocation.sandbox:
             del self._by_veth[allocation.veth]
@@ -348,7 +352,8 @@ class Enforcer:
 
     def _veths(self, allocation: Allocation) -> tuple[str, str]:
         """A running veth gets its spare name when a newer sandbox of the same pod is added."""
-        return allocation.veth, naming.spare_name(self._settings.veth_prefix, allocation.sandbox)
+        prefix = naming.prefix_for(self._settings.veth_prefix, allocation.branch)
+        return allocation.veth, naming.spare_name(prefix, allocation.sandbox)
 
     def _note_sandbox(self, allocation: Allocation) -> None:
         addresses = tuple(address.packed for address in allocation.addresses)
