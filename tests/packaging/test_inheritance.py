@@ -80,7 +80,8 @@ def test_env_from_is_kept_with_the_rights_that_its_settings_may_need(over):
     rendered = over(old(envFrom=sources))
     assert container(rendered)["envFrom"] == sources
     more = rights(rendered) - rights(over(old()))
-    assert more == {"patch pods", "list eniconfigs", "watch eniconfigs"}
+    cninodes = {f"{verb} cninodes" for verb in ("list", "watch", "patch")}
+    assert more == {"patch pods", "list eniconfigs", "watch eniconfigs", *cninodes}
 
 
 def test_the_web_identity_token_stays_mounted(over):
