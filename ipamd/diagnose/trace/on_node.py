@@ -5,6 +5,7 @@ from functools import cache
 from typing import Any
 
 from ipamd.datapath import conntrack
+from ipamd.datapath.firewall.packet import Flow
 from ipamd.datapath.netlink.kernel import LOCAL_TABLE, MAIN_TABLE
 from ipamd.diagnose import daemon
 from ipamd.diagnose.arguments import read_port
@@ -51,7 +52,7 @@ class _Tracer:
         self._source, self._destination = source, destination
         self.paths = Paths(node)
         self._comes_in = not ends.is_here(node, source)
-        self._inside = cache(lambda *given: list(inside_pod.obstacles(node, *given)))
+        self._inside = cache(self._inside_pod)
         self._explain = cache(daemon.explain)
         self._on_link = cache(lambda link: list(links.what_may_drop(node, link)))
 
@@ -118,8 +119,8 @@ class _Tracer:
             (self._source, packet.original, True),
             (path.flow.destination, path.flow, False),
         ):
-            if (pod := self.paths.pod_with(address)) and (is_client or not path.dropped):
-                yield from self._inside(pod, packet.protocol, flow, is_client)
+            if is_client or not path.dropped:
+                yield from self._inside(address, packet.protocol, flow, is_client)
         if path.dropped:
             yield drop(path.dropped)
         if path.unknown:
@@ -135,6 +136,12 @@ class _Tracer:
             yield doubt(f"conntrack has {fill.entries} of {fill.limit} entries, and may drop it")
         if table := self.paths.legs.firewall(self._source.version).filters_arp():
             yield doubt(f"the nftables table {table} filters ARP, which trace does not follow")
+
+    def _inside_pod(
+        self, address: Address, protocol: int, flow: Flow, is_client: bool
+    ) -> list[Obstacle]:
+        pod = self.paths.pod_with(address)
+        return list(inside_pod.obstacles(self._node, pod, protocol, flow, is_client)) if pod else []
 
     def _by_policy(self, path: PacketPath, entry: Json) -> Iterator[Obstacle]:
         ends = str(self._source), str(path.flow.destination)
