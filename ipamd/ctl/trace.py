@@ -14,7 +14,7 @@ from ipamd.errors import some
 app = typer.Typer()
 
 _SHOWN = 3  # of rules, endpoints and other nodes
-_COLOURS = {"passes": "green", "unknown": "yellow", "dropped": "red"}
+_COLOURS = {"translated": "yellow", "passes": "green", "unknown": "yellow", "dropped": "red"}
 _PROBE_RESULTS = {
     "connected": "was answered",
     "refused": "was refused",
@@ -44,7 +44,7 @@ def trace(
     namespace: where.Namespace = SYSTEM,
     output: Output = Format.TEXT,
 ) -> None:
-    """Show the path of a packet and its reply. Exits 1 if it is dropped, or if that is unknown.
+    """Show the path of a packet and its reply. Exits 1 if it is dropped.
 
     On a node it examines that node. Elsewhere it finds the pod's node, and those after it.
     """
@@ -58,8 +58,11 @@ def trace(
         from ipamd.diagnose.cluster.trace import across
 
         found = across(place.cluster, place.node() if node else None, pod, address, port, live)
+    is_translated = any(path["destination"] != found["destination"] for path in found["paths"])
+    if found["verdict"] == "unknown" and is_translated and not found["port"]:
+        found["verdict"] = "translated"
     show(output, found, [*_on_nodes(found), "", *_conclusion(found)])
-    raise typer.Exit(0 if found["verdict"] == "passes" else 1)
+    raise typer.Exit(1 if found["verdict"] == "dropped" else 0)
 
 
 def _on_nodes(found: dict[str, Any]) -> Iterator[str]:
@@ -141,7 +144,7 @@ def _conclusion(found: dict[str, Any]) -> Iterator[str]:
         error = f" ({found['groups_error']})" if found["groups_error"] else ""
         left_out = (each + error * (each == "security groups") for each in found["not_examined"])
         yield from wrapped("; ".join(left_out) + ".", "Not examined: ")
-    if verdict == "unknown" and (undecided := found["undecided"]):
+    if verdict in ("unknown", "translated") and (undecided := found["undecided"]):
         yield f"{len(undecided)} rule(s) may match or not, such as:"
         for rule in undecided[:_SHOWN]:
             yield from wrapped(rule, "  ", "    ")

@@ -53,7 +53,7 @@ class Legs:
         start = Leg(packet, link)
         if link is None:
             output = self._route, self._at(Hook.OUTPUT), self._route
-            return self._through(start, *output, self._leave)
+            return self._through(start, *output, self._not_for_ipvs, self._leave)
         if not link.up:
             return [replace(start, dropped=f"link {link.name} is down")]
         arrival = self._at(Hook.INGRESS), self._at(Hook.PREROUTING)
@@ -135,6 +135,21 @@ class Legs:
             yield replace(leg, unknown="IPVS serves this address on some ports, so give a port")
         else:
             yield from self._at(Hook.INPUT)(leg)
+
+    def _not_for_ipvs(self, leg: Leg) -> Iterator[Leg]:
+        header = leg.packet.header
+        served = (
+            address == header.destination and header.port in (None, port)
+            for _, address, port in self._virtual_services
+        )
+        if leg.packet.is_first and any(served):
+            leg = replace(leg, unknown="trace does not follow the host's own packets through IPVS")
+        yield leg
+
+    def on_link(self, packet: Packet, link: Link, hook: Hook) -> Leg | None:
+        """How a link's own ingress or egress chains can stop a packet that bypasses the host."""
+        start = Leg(replace(packet, arrives_on=link, leaves_by=link), link)
+        return next((leg for leg in self._at(hook)(start) if leg.is_stopped), None)
 
     def _leave(self, leg: Leg) -> Iterator[Leg]:
         last = Hook.EGRESS if leg.leaves_by else Hook.INPUT

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from socket import IPPROTO_TCP, IPPROTO_UDP
 
+from ipamd.datapath.firewall.hooks import Hook
 from ipamd.datapath.firewall.packet import Flow, Packet, RuleName
 from ipamd.datapath.netlink import lookup, queries
 from ipamd.datapath.netlink.kernel import Link
@@ -22,6 +23,8 @@ from ipamd.model import Address, Allocation, Eni
 
 # It stands for whichever port the client's kernel chooses.
 _CLIENT_PORT = 45678
+# The first and the last that Linux chooses by default.
+CLIENT_PORTS = 32768, 60999
 
 
 @dataclass(frozen=True)
@@ -52,7 +55,11 @@ class Paths:
         return self._pods.get(address)
 
     def follow(
-        self, source: Address, destination: Address, service: tuple[int, int] | None
+        self,
+        source: Address,
+        destination: Address,
+        service: tuple[int, int] | None,
+        client_port: int = _CLIENT_PORT,
     ) -> list[PacketPath]:
         """`service` is the protocol and the port. Without it, any port of TCP or UDP is meant."""
         paths = [
@@ -60,7 +67,7 @@ class Paths:
             for protocol, port in (
                 [service] if service else [(IPPROTO_TCP, None), (IPPROTO_UDP, None)]
             )
-            for path in self._of(protocol, Flow(source, _CLIENT_PORT, destination, port))
+            for path in self._of(protocol, Flow(source, client_port, destination, port))
         ]
         # A rule that stops the first packet can stop later ones too. Name the first packet.
         return sorted(paths, key=lambda path: path.back is not None)
@@ -83,7 +90,8 @@ class Paths:
             yield PacketPath(Leg(first, None), dropped=lacks)
         elif pod and pod.uplink_of(destination):  # ipvlan takes it before the host sees it
             dropped = None if link.up else f"link {link.name} is down"
-            yield PacketPath(Leg(first, link), dropped=dropped, by_ipvlan=True)
+            path = PacketPath(Leg(first, link), dropped=dropped, by_ipvlan=True)
+            yield self._on_parent(path, link, first, Hook.INGRESS, Hook.EGRESS)
         else:
             yield from self._from(link, first)
 
@@ -213,7 +221,17 @@ class Paths:
             return [replace(each, out=path.out, eni=eni, by_ipvlan=True) for each in onward]
         if isinstance(back, Unroutable):
             return [replace(path, dropped=f"the reply is lost: the pod drops it: {back.reason}")]
-        return [replace(path, back=Leg(first, parent, way=back, leaves_by=link))]
+        path = replace(path, back=Leg(first, parent, way=back, leaves_by=link))
+        return [self._on_parent(path, parent, first, Hook.EGRESS, Hook.INGRESS)]
+
+    def _on_parent(
+        self, path: PacketPath, parent: Link, first: Packet, forth: Hook, back: Hook
+    ) -> PacketPath:
+        """An ipvlan pod's packets skip the host's chains, but not those of its ENI's link."""
+        for packet, hook in (first, forth), (first.following(parent, is_reply=True), back):
+            if not path.dropped and (leg := self.legs.on_link(packet, parent, hook)):
+                return _stopped(path, leg, "")
+        return path
 
     def _veth_of(self, pod: WiredPod) -> Link:
         return self._node.kernel.links[pod.ifindex]

@@ -17,6 +17,10 @@ _UNITS = {
     **dict.fromkeys(("w", "week", "weeks"), 7 * 86400),
 }
 _AMOUNT = r"(\d{1,9}(?:\.\d+)?|an?\b) ?([a-z]+) ?"
+_TWO_CLOCKS = (
+    r"([^:]* )?(\d\d?:\d\d) ?(?:-|\u2013|\.\.|to) ?(\d\d?:\d\d)(z| [a-z]{3,5}| ?[+-]\d\d:?\d\d)?"
+)
+_WEEKDAYS = "monday", "tuesday", "wednesday", "thursday", "friday", "saturday", "sunday"
 _DAYS_AGO = {"today": 0, "yesterday": 1}
 _CLOCKS_DIFFER_SECONDS = 60
 _EXAMPLES = "write it like 2026-03-14T09:26:53Z, 'yesterday 14:30', '2h ago' or 1773480413"
@@ -38,6 +42,14 @@ def read(text: str, now: datetime) -> Span:
     # A flow log's record has two numbers, `start` and `end`.
     pair = re.fullmatch(rf"{_EPOCH}[ ,-]+{_EPOCH}", cleaned)
     parts = pair.groups() if pair else cleaned.split("..", 1)
+    if clocks := re.fullmatch(_TWO_CLOCKS, cleaned):  # the day and the zone are for both
+        day, first, last, zone = clocks.groups("")
+        parts = [f"{day}{first}{zone}", f"{day}{last}{zone}"]
+    elif len(parts) == 2 and (shared := re.search(r" (utc|gmt)$", cleaned)):
+        parts = [
+            parts[0] + shared[0] * bool(re.search(r"(^| )\d\d?:[\d:]+ ?$", parts[0])),
+            parts[1],
+        ]
     try:
         spans = [_one(part.strip(), now) for part in parts]
     except (ValueError, ArithmeticError, OSError):
@@ -78,12 +90,15 @@ def _seconds_ago(text: str) -> float | None:
 
 def _on_the_calendar(text: str, now: datetime) -> Span:
     day = now.replace(hour=0, minute=0, second=0, microsecond=0)
-    for word, days in _DAYS_AGO.items():
+    # A weekday is the last such day, unless a date comes with it.
+    named = () if re.search(r"\d{4}(?<![+-]\d{4})", text) else enumerate(_WEEKDAYS)
+    for word, days in (_DAYS_AGO | {name: (day.weekday() - n) % 7 for n, name in named}).items():
         if word in text:
             day -= timedelta(days=days)
             text = text.replace(word, day.date().isoformat() + " " * text.endswith(word)).strip()
             text = re.sub(r"^(.+) (\d{4}-\d\d-\d\d)$", r"\2 \1", text)
-    if re.fullmatch(r"[\d.+-]{0,7}", text):  # a bare number could be an hour, a day or a year
+    # A bare number could be an hour, a day or a year. A bare month would get today's day.
+    if re.fullmatch(r"[\d.+-]{0,7}|[a-z]+,?( \d{4})?", text):
         raise ValueError(text)
     if (date := re.match(r"(\d\d?)[/.-](\d\d?)[/.-]\d", text)) and (
         int(date[1]) != int(date[2]) and max(int(date[1]), int(date[2])) <= 12

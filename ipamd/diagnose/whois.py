@@ -40,11 +40,14 @@ def search(folder: Path, address: Address, span: Span | None) -> dict[str, Any]:
     """The holders at any moment of the span, or else all, with the latest first."""
     records: dict[tuple[Holder, float], Record] = {}
     text, complete_since, first_end = str(address), math.inf, None
+    booted = history.boot_time()
     for record in history.read(folder):
-        holder = record.holder
+        holder, first_end = record.holder, first_end or record.until
+        if holder.container_id and record.until is None and record.since < booted:
+            # No sandbox outlives a reboot, even if no daemon has run since to record that.
+            record = record._replace(until=round(booted, 3), exact=False)
         if holder.kind == "node":
             complete_since = min(complete_since, record.since)
-        first_end = first_end or record.until
         if holder.address == text or (holder.kind == "held" and _contains(holder.address, address)):
             records[holder, record.since] = record
     if first_end and history.has_older_file(folder):

@@ -56,7 +56,10 @@ class Compiler:
         logged: Logged = "off",
         is_loaded: Callable[[Collection[Need]], bool] = lambda _: True,
         most_members: float = math.inf,
+        previous: "Compiler | None" = None,
     ) -> None:
+        """`previous` has the rules that the kernel has now, for the pods that must keep them."""
+        self._previous = previous
         self.waiting: set[Packed] = set()  # the local addresses that keep older rules
         self._index = index
         self._builder = ChainBuilder(logged)
@@ -149,6 +152,11 @@ class Compiler:
                 if new and not (is_same or address in started or self._is_loaded(new.needs)):
                     self.waiting.add(address)
                     continue
+                if new and self._ran_before(endpoint) and not self._is_loaded(new.needs):
+                    assert self._previous
+                    self.waiting.add(address)
+                    new = self._previous._assigned[direction].get(address)
+                    is_same = new is None
                 if new:
                     by_address[address] = new
                 elif old:
@@ -158,6 +166,10 @@ class Compiler:
                     self._remap(address, direction, old, new, change)
         for compiled in replaced:  # last, so that a chain that is still needed is not recreated
             self._release(compiled, change)
+        self._previous = None
+
+    def _ran_before(self, endpoint: Endpoint | None) -> bool:
+        return bool(self._previous and self._previous._veths.keys() >= set(_veths(endpoint)))
 
     def _assignment(self, endpoint: Endpoint, direction: Direction) -> Assignment | None:
         tiers = self._index.tiers(endpoint, direction)

@@ -5,13 +5,15 @@ segment alone proves nothing: it could begin inside a TXT record that looks like
 """
 
 import struct
-from dataclasses import dataclass
+from collections import Counter
+from dataclasses import dataclass, field
 
 from ipamd.policy.api import Packed
 
 MOST_OF_A_POD = 64
 MOST_OF_THE_NODE = 256
 
+_MOST_REPEATS, _MOST_DROPPED = 3, 256
 _FIN, _SYN, _RST = 1, 2, 4
 _SEQUENCES = 1 << 32
 
@@ -20,6 +22,7 @@ _SEQUENCES = 1 << 32
 class _Stream:
     expected: int  # the sequence number of the next byte
     unread: bytes = b""
+    dropped: Counter[int] = field(default_factory=Counter)  # since the last progress, by sequence
 
 
 class Streams:
@@ -42,7 +45,14 @@ class Streams:
             return []
         seen = (stream.expected - sequence) % _SEQUENCES
         if seen > _SEQUENCES // 2 and not flags & _RST:
+            stream.dropped[sequence] += bool(data)
+            if stream.dropped[sequence] > _MOST_REPEATS or len(stream.dropped) > _MOST_DROPPED:
+                # The missing one has passed unseen, as when the queue was full. It will not come.
+                del self._streams[key]
+                return []
             return None if data else []
+        if data[seen:]:
+            stream.dropped.clear()
         stream.unread += data[seen:]
         stream.expected = (stream.expected + len(data[seen:])) % _SEQUENCES
         if flags & (_FIN | _RST):

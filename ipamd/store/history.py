@@ -4,8 +4,10 @@ Each line is a JSON object. One is written when a holder gets an address, and on
 it gives the address up. There are two files. When the newer one is full, it replaces the older one.
 """
 
+import errno
 import json
 import os
+import time
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Literal, NamedTuple
@@ -51,7 +53,7 @@ def append(
     """A new file begins with the `current` records, so that a long-lived pod is never forgotten."""
     place.mkdir(parents=True, exist_ok=True)
     newer, older = _paths(place)
-    if not newer.exists():
+    if not (newer.exists() and newer.stat().st_size):
         records = [*current, *records]
     if _write(newer, records) >= limit:
         draft = newer.with_suffix(".new")
@@ -80,6 +82,10 @@ def unfinished(place: Path) -> list[Record]:
     return list(filter(None, map(_decode, lines.values())))
 
 
+def boot_time() -> float:
+    return time.time() - time.clock_gettime(time.CLOCK_BOOTTIME)
+
+
 def has_older_file(place: Path) -> bool:
     return _paths(place)[1].exists()
 
@@ -99,12 +105,14 @@ def _lines(place: Path) -> Iterator[bytes]:
 
 def _write(path: Path, records: Iterable[Record]) -> int:
     """Returns the file's new size."""
-    with open(path, "a+b", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
-        # A power cut or a full disk can leave half a line.
-        if file.tell() and os.pread(file.fileno(), 1, file.tell() - 1) != b"\n":
-            file.write(b"\n")
-        file.writelines(map(_encode, records))
-        file.flush()
+    with open(path, "a+b", 0, opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
+        size = file.tell()
+        # A power cut can leave half a line.
+        is_cut = size and os.pread(file.fileno(), 1, size - 1) != b"\n"
+        lines = b"".join([b"\n" if is_cut else b"", *map(_encode, records)])
+        if file.write(lines) < len(lines):
+            file.truncate(size)  # or each try would take the room that has been freed since
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
         os.fdatasync(file.fileno())
         return file.tell()
 

@@ -3,6 +3,7 @@
 import time
 from ipaddress import ip_address
 
+from ipamd.agent.addresses import history as recording
 from ipamd.agent.addresses.history import History
 from ipamd.diagnose import whois
 from ipamd.diagnose.times import Span
@@ -100,3 +101,31 @@ async def test_a_folder_that_cannot_be_written_fails_no_pod_and_loses_nothing(no
     folder.unlink()
     await recorder.write()
     assert ("default/web", False) in holders(folder, pod.address)
+
+
+async def test_after_records_were_dropped_no_address_is_said_to_be_its_former_pods(
+    node, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(recording, "_MOST_WAITING", 6)
+    await node.start(eni(0, 2))
+    recorder, file = History(node.agent.state, tmp_path), tmp_path / history.FILE_NAME
+    old, other = await node.pod("old").add(), await node.pod("other").add()
+    await recorder.write()
+    file.rename(tmp_path / "away")
+    file.mkdir()
+    await old.call("DEL")
+    assert (await node.pod("new").add()).address == old.address
+    for number in range(5):
+        await other.call("DEL")
+        other = await node.pod(f"job-{number}").add()
+        await recorder.write()
+    file.rmdir()
+    (tmp_path / "away").rename(file)
+    await recorder.write()
+    assert holders(tmp_path, old.address, moment()) == [("default/new", True)]
+
+
+def test_a_pod_from_before_the_last_boot_has_ended_even_if_no_daemon_has_run(tmp_path):
+    holder = history.Holder("10.0.0.9", "pod", "eni-0", "default/web", None, "c")
+    history.append(tmp_path, [history.Record(holder, history.boot_time() - 60)], [])
+    assert holders(tmp_path, "10.0.0.9") == [("default/web", False)]

@@ -52,6 +52,23 @@ def test_changes_add_up_to_what_a_fresh_start_would_make():
         assert (changed.sets, changed.chains) == (fresh.sets, fresh.chains), seed
 
 
+def test_a_table_that_is_written_anew_keeps_the_rules_of_pods_whose_new_peers_are_not_listed():
+    waited = 0
+    for seed in seeds.some(60):
+        cluster, kept, anew, listed = RandomCluster(Random(seed)), Table(), Table(), [True]
+        compiler = Compiler(cluster.index, is_loaded=lambda _, listed=listed: listed[0])
+        kept.apply(compiler.advance())
+        listed[0] = False
+        for _ in range(5):
+            cluster.change()
+            kept.apply(compiler.advance())
+        waited += bool(compiler.waiting)
+        anew.apply(Compiler(cluster.index, "off", lambda _: False, previous=compiler).advance())
+        for connection in cluster.connections(30):
+            assert anew.passes(*connection) == kept.passes(*connection), (seed, connection)
+    assert waited > 5
+
+
 def test_an_explanation_names_the_policies_that_the_naive_evaluator_finds():
     named = 0
     for where, cluster, _ in histories(seeds.some(60), 4):

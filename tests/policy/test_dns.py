@@ -95,6 +95,13 @@ def test_a_segment_of_a_connection_whose_start_was_not_seen_teaches_nothing():
     assert dns_streams.Streams().feed(b"r", b"p", segment(7, b"\0\1x")) == []
 
 
+def test_a_connection_goes_on_after_a_segment_has_passed_unseen():
+    streams = dns_streams.Streams()
+    streams.feed(b"r", b"p", segment(0, flags=SYN | ACK))
+    tries = [streams.feed(b"r", b"p", segment(50, b"\0\1x")) for _ in range(5)]
+    assert tries == [None, None, None, [], []]
+
+
 def entries(pod, count):
     which = Domain("a.org").sets[4]
     return [Entry(which, pod, n.to_bytes(4)) for n in range(count)]

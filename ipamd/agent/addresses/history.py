@@ -36,6 +36,7 @@ class History:
         self._changes: deque[tuple[float, events.AllocationChanged, Eni | None]]
         self._changes = deque(maxlen=_MOST_WAITING)
         self._unwritten: deque[Record] = deque(maxlen=_MOST_WAITING)
+        self._for_gap: list[Record] = []
         self._enis: list[Eni] = []
         self._writing: asyncio.Future[None] | None = None
         self._is_loaded = self._is_failing = False
@@ -66,11 +67,14 @@ class History:
             if not self._is_loaded:
                 self._resume(await asyncio.to_thread(history.unfinished, self._folder))
             self._make_records()
-            if records := list(self._unwritten):
+            if len(self._unwritten) == _MOST_WAITING:
+                self._close_gap(await asyncio.to_thread(history.unfinished, self._folder))
+            if records := [*self._for_gap, *self._unwritten]:
                 # Nothing changes `_current` until the thread has finished.
                 held = (Record(*item) for each in self._current.values() for item in each.items())
                 await asyncio.to_thread(history.append, self._folder, records, held, self._limit)
                 self._unwritten.clear()
+                self._for_gap = []
             self._is_failing = False
         except OSError as error:
             metrics.ERRORS.labels("history").inc()
@@ -83,7 +87,7 @@ class History:
 
     def _resume(self, unfinished: list[Record]) -> None:
         """Continues the last daemon's records, and ends those whose holder has gone since."""
-        booted = time.time() - time.clock_gettime(time.CLOCK_BOOTTIME)
+        booted = history.boot_time()
         found = {record.holder: record for record in unfinished}
         allocations = [*self._state.allocations.values()]
         allocations += [event.allocation for _, event, _ in self._changes]
@@ -99,6 +103,15 @@ class History:
             latest = booted if ended_by_reboot else self._started
             self._unwritten.append(record._replace(until=round(latest, 3), exact=False))
         self._is_loaded = True
+
+    def _close_gap(self, unfinished: list[Record]) -> None:
+        """Records were dropped. This ends those in the file that are over, and adds today's."""
+        current = {Record(*item) for each in self._current.values() for item in each.items()}
+        oldest = self._unwritten[0]
+        latest = oldest.until or oldest.since
+        over = (record for record in unfinished if record not in current)
+        self._for_gap = [r._replace(until=max(latest, r.since), exact=False) for r in over]
+        self._for_gap += current.difference(unfinished)
 
     def _make_records(self) -> None:
         overflowed = len(self._changes) == _MOST_WAITING

@@ -4,6 +4,7 @@ This is what `nft monitor trace` shows. A temporary table turns tracing on for t
 """
 
 import errno
+import signal
 import socket
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
@@ -85,10 +86,13 @@ def watching(protocol: int, source: Ip, port: int) -> Iterator[Watch]:
             if error.errno not in (errno.EINVAL, errno.EOPNOTSUPP):
                 raise
             nft.commit(own, [table.create(), *content], what, remedy)  # before Linux 5.12
+        # Such an old kernel would keep the table of a process that one of these signals ended.
+        mask = signal.pthread_sigmask(signal.SIG_BLOCK, (signal.SIGTERM, signal.SIGHUP))
         try:
             yield Watch(events.socket, name, port)
         finally:
             nft.commit(own, [table.delete()], "end the trace", remedy)
+            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
 
 def _content(table: nft.Table, protocol: int, source: Ip, port: int) -> Iterator[bytes]:

@@ -119,8 +119,13 @@ def _next_question(addresses: Addresses, trace: Json, path: Json) -> Question | 
         port = [f"{path['port']}/{path['protocol']}"] if path["port"] else []
         return Question(node, ("trace", path["source"], path["destination"], *port))
     untranslated = path["destination"] == trace["destination"] and not destination.is_global
-    if untranslated and trace["port"] and (service := addresses.service_with(destination)):
-        why = f"{trace['node']} has no rule of kube-proxy for this port of the Service {service}"
+    # Without a port, one translated path shows that kube-proxy serves some port.
+    has_none = trace["port"] or all(
+        p["destination"] == trace["destination"] for p in trace["paths"]
+    )
+    if untranslated and has_none and (service := addresses.service_with(destination)):
+        what = "this port of the Service" if trace["port"] else "the Service"
+        why = f"{trace['node']} has no rule of kube-proxy for {what} {service}"
         verdicts.add(path, [drop(why)])
     return None
 

@@ -12,7 +12,7 @@ from ipamd.diagnose.arguments import read_port
 from ipamd.diagnose.doctor import links
 from ipamd.diagnose.node_snapshot import NodeSnapshot
 from ipamd.diagnose.packet_legs import Leg
-from ipamd.diagnose.packet_path import PacketPath, Paths
+from ipamd.diagnose.packet_path import CLIENT_PORTS, PacketPath, Paths
 from ipamd.diagnose.trace import ends, groups, inside_pod, probe, verdicts
 from ipamd.diagnose.trace.verdicts import DROPPED, PASSES, Json, Obstacle, doubt, drop
 from ipamd.errors import Problem
@@ -60,6 +60,14 @@ class _Tracer:
         node, source, service = self._node, self._source, self._service
         numbered = (_NUMBERS[service[0]], service[1]) if service else None
         followed = self.paths.follow(source, self._destination, numbered)
+        if not any(path.dropped or path.unknown for path in followed):
+            # A rule may select by the client's port.
+            others = (
+                self.paths.follow(source, self._destination, numbered, p) for p in CLIENT_PORTS
+            )
+            followed += [path for each in others for path in each if path.dropped or path.unknown][
+                :1
+            ]
         entries = [(self._entry(path), path) for path in followed]
         entries.sort(key=lambda pair: (pair[0]["verdict"] == PASSES, len(pair[1].assumed)))
         shown, path = entries[0]

@@ -93,7 +93,7 @@ def _with_probe(
                 "it was refused beyond this node: nothing listens, or a firewall rejects it",
             )
         return verdict, reason
-    if live["protocol"] == "UDP":  # a server need not answer
+    if live["protocol"] == "UDP" and result == "no answer":  # a server need not answer
         return verdict, reason
     silence = f"the probe left by {live['left_by'] or 'ipvlan'}, and the connection was not made"
     return DROPPED, explained or (f"{silence}; {reason}" if reason else silence)

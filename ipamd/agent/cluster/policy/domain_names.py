@@ -5,6 +5,7 @@ It is imported only once a rule of a local pod has a domain name.
 
 import asyncio
 import logging
+import time
 from collections.abc import Iterable, Mapping
 
 from ipamd import metrics
@@ -25,6 +26,8 @@ log = logging.getLogger(__name__)
 
 _UDP_HEADER = 8
 _PRUNE_SECONDS = 10.0
+# One pod's answers may take this much CPU, after a burst that is worth this long a time.
+_SHARE_OF_A_CORE, _BURST_SECONDS = 0.2, 10.0
 
 
 class DomainNames:
@@ -37,6 +40,7 @@ class DomainNames:
         self._domains: dict[Packed, Mapping[str, Domain]] = {}
         # The veths tell a pod from the next one that has its address.
         self._veths: dict[Packed, tuple[str, ...]] = {}
+        self._paid_at: dict[Packed, float] = {}  # when each pod's CPU time is paid off
         self._pruned_at = now()
         self._queue = QueuedPackets()
         try:
@@ -75,6 +79,7 @@ class DomainNames:
     def follow(self, compiler: Compiler) -> None:
         """Call this after each change that the kernel has taken."""
         self._domains = compiler.domains()
+        self._paid_at = {pod: at for pod, at in self._paid_at.items() if at > now()}
         self._veths = {pod: self._veths_at(pod) for pod in (*self._domains, *self.learnt.pods())}
 
     def patterns(self, pod: Packed, address: Packed) -> list[str]:
@@ -95,9 +100,15 @@ class DomainNames:
                 elif packet:
                     answers = [packet.segment[_UDP_HEADER:]]
                 if packet and answers:
-                    self._learn(packet, answers)
+                    self._learn_within_budget(packet, answers)
             finally:
                 self._queue.release(packet_id, accept=answers is not None)
+
+    def _learn_within_budget(self, packet: Packet, answers: list[bytes]) -> None:
+        pod, began = packet.destination, time.thread_time()
+        if (paid_at := max(self._paid_at.get(pod, 0), now())) < now() + _BURST_SECONDS:
+            self._learn(packet, answers)
+            self._paid_at[pod] = paid_at + (time.thread_time() - began) / _SHARE_OF_A_CORE
 
     def _learn(self, packet: Packet, answers: list[bytes]) -> None:
         domains = self._domains.get(packet.destination, {})

@@ -70,6 +70,7 @@ class Enforcer:
         dialect = Dialect(eks, (), open_addresses, resolvers)
         self._index = index = ClusterIndex(settings.enforcing_mode == "strict", dialect)
         self._allocations: Mapping[Sandbox, Allocation] = {}
+        self._last_compiler: Compiler | None = None  # the one whose rules the kernel last took
         self._by_veth: dict[str, Sandbox] = {}
 
         self._remote_conntrack = conntrack = RemoteConntrack(index)
@@ -266,7 +267,7 @@ class Enforcer:
     def _update_needs(self) -> None:
         if not self._needs_are_stale:
             return
-        older = self._compiler.needs_of_waiting() if self._compiler else set()
+        older = self._last_compiler.needs_of_waiting() if self._last_compiler else set()
         revision = self._index.policies.revision
         self._peers.estimates_service_range = self._sources.lack_service_ranges
         self._peers.want(self._needs.of_all() | older, revision != self._planned_revision)
@@ -281,7 +282,9 @@ class Enforcer:
                 log.debug("%s", error.cause)
         most_members = _MEMBERS_FOR_EACH_PEER * self._settings.policy_max_peers
         logged = self._logged if self.flows else "off"
-        self._compiler = Compiler(self._index, logged, self._is_loaded, most_members)
+        self._compiler = Compiler(
+            self._index, logged, self._is_loaded, most_members, self._last_compiler
+        )
         self._advance(self._compiler, is_whole=True)
         if self._in_force.is_set():
             metrics.REPAIRS.labels("policy").inc()
@@ -302,6 +305,7 @@ class Enforcer:
         if self._domain_names:
             self._domain_names.amend(change, is_whole)
         self._send(self._table.replace if is_whole else self._table.apply, change)
+        self._last_compiler = compiler
         if self._domain_names:
             self._domain_names.follow(compiler)
         if self.flows:

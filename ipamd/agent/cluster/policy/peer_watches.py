@@ -115,7 +115,11 @@ class PeerWatches:
         """A watch that these needs wait for. Call `want` with them first."""
         if not (real := self._real(wanted)):
             return None
-        held = {scope for scope, each in self._running.items() if each.watch.synced}
+        held = {
+            scope
+            for scope, each in self._running.items()
+            if each.watch.synced and not isinstance(each.watch.failure, TooMany)
+        }
         for need in real:
             if needs.is_held(need, narrowest := self._scopes(need), held):
                 continue

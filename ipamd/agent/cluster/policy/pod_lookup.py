@@ -5,6 +5,7 @@ Each question makes the API server read all pods in its cache, so their rate is 
 
 import asyncio
 import contextlib
+import random
 from collections.abc import Collection
 from typing import NamedTuple
 
@@ -31,8 +32,10 @@ class _Budget:
         """Whether a question may be asked, if the limit is one in `spacing` seconds."""
         if self._full_at > now() + _BURST_SECONDS:
             return False
+        # In a large cluster, one change of policy can make all nodes ask at the same moment.
+        may_ask = random.random() < _BURST_SECONDS / spacing
         self._full_at = max(self._full_at, now()) + spacing
-        return True
+        return may_ask
 
 
 class _Answer(NamedTuple):
