@@ -9,6 +9,7 @@ from ipamd.lab.client import Lab, LabSpec
 from tests import seeds
 from tests.kube.fixtures import admin, api, join  # noqa: F401
 from tests.nodes import LabNode
+from tests.thorough import THOROUGH
 from tests.vpc import Vpc
 
 settings.register_profile(
@@ -27,6 +28,12 @@ os.environ["PATH"] += ":/usr/sbin:/sbin"
 def pytest_configure(config):
     if seeds.SEED:
         config.option.hypothesis_seed = str(seeds.SEED)
+
+
+def pytest_collection_modifyitems(config, items):
+    if not THOROUGH:
+        config.hook.pytest_deselected(items=[i for i in items if i.get_closest_marker("thorough")])
+        items[:] = [item for item in items if not item.get_closest_marker("thorough")]
 
 
 @pytest.fixture(scope="session")

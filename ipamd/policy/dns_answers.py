@@ -77,16 +77,16 @@ def _parse(wire: bytes) -> _Answer | None:
     )
     if not is_success or questions != 1 or not 0 < records <= MOST_RECORDS:
         return None
-    answer = _Answer(_labels(parser.get_name()), {}, defaultdict(dict))
+    answer = _Answer(_labels(parser.get_name(decompress=True)), {}, defaultdict(dict))
     if parser.get_struct("!HH") not in ((A, IN), (AAAA, IN)):
         return None
     for _ in range(records):
-        name = _labels(parser.get_name())
+        name = _labels(parser.get_name(decompress=True))
         kind, network, ttl, size = parser.get_struct("!HHIH")
         ttl = ttl if ttl < 1 << 31 else 0  # RFC 2181
         with parser.restrict_to(size):
             if (kind, network) == (CNAME, IN):
-                answer.aliases[name] = _labels(parser.get_name()), ttl
+                answer.aliases[name] = _labels(parser.get_name(decompress=True)), ttl
             elif (data := parser.get_remaining()) and network == IN and _SIZES.get(kind) == size:
                 answer.addresses[name][data] = ttl
     return answer

@@ -94,12 +94,12 @@ def test_lab_kubectl_passes_stdin_and_the_exit_status(cluster, monkeypatch):
 
 def test_the_plugin_works_from_another_host_folder(cluster):
     at_once = "--set=updateStrategy.rollingUpdate.maxUnavailable=2"
-    cluster.install(
-        at_once, "--set=hostPaths.plugins=/opt/other/bin,hostPaths.configuration=/opt/other/net.d"
-    )
+    other = "/opt/cni/other"  # each node has its own /opt/cni, and they share the rest of /opt
+    folders = f"--set=hostPaths.plugins={other}/bin,hostPaths.configuration={other}/net.d"
+    cluster.install(at_once, folders)
     try:
         cluster.wait_for_daemons()
-        script = "echo {} | CNI_COMMAND=VERSION /opt/other/bin/aws-cni; ls /opt/other/net.d"
+        script = f"echo {{}} | CNI_COMMAND=VERSION {other}/bin/aws-cni; ls {other}/net.d"
         done = cluster.lab.run("node-1", ["sh", "-c", script])
         assert "supportedVersions" in done.stdout, done.stderr
         assert "10-aws.conflist" in done.stdout

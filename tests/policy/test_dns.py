@@ -80,9 +80,12 @@ def test_tcp_gives_each_message_once_however_it_is_cut_repeated_and_reordered():
         messages = [random.randbytes(random.randint(0, 60)) for _ in range(4)]
         sent = b"".join(len(each).to_bytes(2) + each for each in messages)
         streams.feed(b"r", b"p", segment(first - 1, flags=SYN | ACK))
-        found, received = [], 0
+        found, received, early = [], 0, set()
         while received < len(sent):
             start = random.randint(max(received - 20, 0), min(received + 10, len(sent) - 1))
+            if start > received and (start, received) in early:
+                continue  # a sender fills the gap before it repeats what comes after it
+            early.add((start, received))
             data = sent[start : start + random.randint(1, 40)]
             completed = streams.feed(b"r", b"p", segment(first + start, data))
             assert (completed is None) == (start > received)
