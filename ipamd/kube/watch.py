@@ -9,7 +9,7 @@ import time
 from collections import deque
 from collections.abc import Callable
 from contextlib import aclosing
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any, Generic, TypeVar
 
 from ipamd.errors import printable
@@ -161,7 +161,9 @@ class Watch(Generic[T]):
             listener()
 
     async def _list(self) -> None:
-        found: dict[Key, T] = {}
+        # To save memory, an object that has not changed is in neither of these once it is listed.
+        found: dict[Key, T | None] = {}
+        unlisted = self.objects.copy()
         faults: dict[Key, ApiError] = {}
         nameless = None
 
@@ -172,27 +174,24 @@ class Watch(Generic[T]):
             except shapes.FAULTS as fault:
                 nameless = self._report(f"one of the {self._resource}", fault)
                 return
-            known, value = self.objects.get(key), self._read(key, item, faults)
-            if value is None:
-                left_out.update([key] if known else ())
-                return
-            found[key] = known if known is not None and known == value else value  # to save memory
-            self._listed = len(found)
-            if not self._listed % _AT_ONCE:
-                self._admit(self._listed)
+            unlisted.pop(key, None)
+            value = self._read(key, item, faults)
+            if value != found.get(key, self.objects.get(key)):
+                found[key] = value
+            if value is not None:
+                self._listed += 1
+                if not self._listed % _AT_ONCE:
+                    self._admit(self._listed)
 
-        left_out: set[Key] = set()  # cached objects that are listed, but no longer to be cached
         version = None
         if self._paged:
             version = await streaming.read(self._client, self._resource, self._selectors, take)
         if version is None:
-            for partial_result in (found, faults, left_out):
-                partial_result.clear()
-            nameless = None
+            found, unlisted, faults, nameless, self._listed = {}, self.objects.copy(), {}, None, 0
             version = await self._pages(take)
-        self._admit(len(found))
+        self._admit(self._listed)
         # A cached object that the list seems to lack may be the one without a name.
-        gone = left_out if nameless else [key for key in self.objects if key not in found]
+        gone = () if nameless else unlisted
         self.unreadable, self.nameless = faults, nameless
         changes = itertools.chain(((key, None) for key in gone), found.items())
         for count, (key, value) in enumerate(changes, 1):
@@ -200,7 +199,7 @@ class Watch(Generic[T]):
             if self._paged and not count % _AT_ONCE:
                 await asyncio.sleep(0)
         self.synced, self.live, self.failure, self._listed = True, True, None, 0
-        log.debug("listed %d %s", len(found), self._resource)
+        log.debug("listed %d %s", len(self.objects), self._resource)
         for listener in self._list_listeners:
             listener()
         self._version, self._must_list = version, bool(faults or nameless)
@@ -308,7 +307,7 @@ class Watch(Generic[T]):
         metadata = item["metadata"]
         shapes.check(metadata, {"namespace": str, "name": str}, "metadata")
         namespace = metadata["namespace"] if self._namespaced else metadata.get("namespace", "")
-        return namespace, metadata["name"]
+        return _shared(namespace), metadata["name"]
 
     def _read(self, key: Key, item: Json, faults: dict[Key, ApiError]) -> T | None:
         try:
@@ -338,3 +337,9 @@ class Watch(Generic[T]):
         while self._undelivered:
             self._undelivered[0]()
             self._undelivered.popleft()
+
+
+@lru_cache(maxsize=256)
+def _shared(namespace: str) -> str:
+    """So that the keys of one namespace hold one copy of its name."""
+    return namespace

@@ -301,12 +301,12 @@ class Compiler:
         change.added |= filled.added
 
     def _fill_with_pods(self, group: Group, change: Change) -> None:
-        index, endpoints = self._index, self._index.endpoints
+        index = self._index
         keys: dict[int, list[bytes]] = {family: [] for family in group.sets}
-        for name, addresses in index.by_namespace.items():
+        for name, endpoints in index.by_namespace.items():
             if selectors := group.selectors(index.namespace(name)):
-                for address in addresses:
-                    if found := group.keys(address, endpoints[address], selectors):
+                for address, endpoint in endpoints.items():
+                    if found := group.keys(address, endpoint, selectors):
                         keys[family_of(address)] += found
         change.added |= {group.sets[family]: found for family, found in keys.items() if found}
 

@@ -45,7 +45,7 @@ class Endpoint(NamedTuple):
 class ClusterIndex:
     def __init__(self, strict: bool = False, dialect: Dialect = Dialect()) -> None:  # noqa: B008
         self.endpoints: dict[Packed, Endpoint] = {}
-        self.by_namespace: dict[str, set[Packed]] = {}
+        self.by_namespace: dict[str, dict[Packed, Endpoint]] = {}
         self.owners: dict[str, dict[OwnerKey, AddressOwner]] = {}  # by namespace
         # For the compiler's next run: the previous endpoint of each changed address, the previous
         # state of each changed owner, and the namespaces whose policies changed.
@@ -54,7 +54,8 @@ class ClusterIndex:
         self.namespaces_to_compile: set[str] = set()
         self.policies = Policies(strict, dialect)
         self.namespaces: dict[str, Namespace] = {}
-        self._claims: dict[Packed, tuple[Workload, ...]] = {}
+        # Pods of other nodes that report an address, but are not its endpoint.
+        self._outranked: dict[Packed, list[Workload]] = {}
         self._local_pods: dict[Pod, Workload] = {}
         self._sandboxes: dict[Sandbox, tuple[LocalSandbox, Workload]] = {}
         self._sandbox_at: dict[Packed, Sandbox] = {}
@@ -99,21 +100,13 @@ class ClusterIndex:
     def put_pod(self, old: Workload | None, new: Workload | None) -> None:
         if old and old.local:
             del self._local_pods[Pod(old.namespace, old.name)]
-        elif old:
-            for address in old.addresses:
-                if others := tuple(p for p in self._claims.pop(address) if p.uid != old.uid):
-                    self._claims[address] = others
         if new and new.local:
             self._local_pods[Pod(new.namespace, new.name)] = new
             for sandbox, (local, known) in list(self._sandboxes.items()):
                 if _is_sandbox_of(local, known, new):
                     self._bind(sandbox, local, new)
-        elif new:
-            for address in new.addresses:
-                self._claims[address] = (*self._claims.get(address, ()), new)
-        for pod in filter(None, (old, new)):
-            for address in pod.addresses:
-                self._refresh(address)
+        for address in {at for pod in (old, new) if pod for at in pod.addresses}:
+            self._refresh(address, old, new if new and not new.local else None)
 
     def put_sandbox(self, sandbox: Sandbox, local: LocalSandbox | None) -> None:
         """A sandbox that outlives its pod's object keeps the labels that it last had."""
@@ -181,31 +174,37 @@ class ClusterIndex:
         for address in local.addresses:
             self._refresh(address)
 
-    def _refresh(self, address: Packed) -> None:
-        old, new = self.endpoints.get(address), self._find(address)
-        if old == new:
-            return
+    def _refresh(
+        self, address: Packed, leaving: Workload | None = None, coming: Workload | None = None
+    ) -> None:
+        """`leaving` and `coming` are the old and the new form of a pod that has changed."""
+        old, claims = self.endpoints.get(address), self._outranked.pop(address, [])
+        claims += [old.pod] if old and not old.veths else []
+        claims = [pod for pod in claims if not (leaving and pod.uid == leaving.uid)]
+        claims += [coming] if coming and address in coming.addresses else []
+        claims.sort(key=lambda p: (not p.from_annotation, not p.terminating, p.created, p.uid))
+        new = None
+        if sandbox := self._sandbox_at.get(address):
+            local, pod = self._sandboxes[sandbox]
+            new = Endpoint(pod, self.namespace(pod.namespace), local.veths)
+        elif claims:
+            new = Endpoint(pod := claims.pop(), self.namespace(pod.namespace))
+        if claims:
+            self._outranked[address] = claims
+        if old != new:
+            self._replace(address, old, new)
+
+    def _replace(self, address: Packed, old: Endpoint | None, new: Endpoint | None) -> None:
         self.before.setdefault(address, old)
         if old:
-            del self.endpoints[address]
-            addresses = self.by_namespace[old.namespace.name]
-            addresses.remove(address)
-            if not addresses:
+            del self.by_namespace[old.namespace.name][address]
+            if not self.by_namespace[old.namespace.name]:
                 del self.by_namespace[old.namespace.name]
         if new:
             self.endpoints[address] = new
-            self.by_namespace.setdefault(new.namespace.name, set()).add(address)
-
-    def _find(self, address: Packed) -> Endpoint | None:
-        if sandbox := self._sandbox_at.get(address):
-            local, pod = self._sandboxes[sandbox]
-            return Endpoint(pod, self.namespace(pod.namespace), local.veths)
-        if claims := self._claims.get(address):
-            pod = max(
-                claims, key=lambda p: (not p.from_annotation, not p.terminating, p.created, p.uid)
-            )
-            return Endpoint(pod, self.namespace(pod.namespace))
-        return None
+            self.by_namespace.setdefault(new.namespace.name, {})[address] = new
+        else:
+            del self.endpoints[address]
 
     def namespace(self, name: str) -> Namespace:
         return self.namespaces.get(name) or Namespace(name, None)

@@ -65,7 +65,7 @@ def workload(item: Json, node: str, annotation: str = "") -> Workload | None:
     from_annotation = () if reported else _addresses(annotations.get(annotation, "").split(",")[:2])
     return Workload(
         _intern(metadata["namespace"]),
-        metadata["name"],
+        _intern(metadata["name"]),  # a StatefulSet's pod also has it as a label
         metadata["uid"],
         labels(item),
         reported or from_annotation,

@@ -79,6 +79,7 @@ def run(options: Options) -> list[Figure]:
         ratio = partial(_ratio, lab, on, off, rounds)
         stream = ratio(policy_traffic.bits_per_second)
         exchanges = ratio(policy_traffic.exchanges_per_second)
+        flooded = _flood(lab, on, rounds / 5)
         on.lab_node.stop()
         began = time.perf_counter()
         on.member.start(watching=False)
@@ -93,6 +94,7 @@ def run(options: Options) -> list[Figure]:
         Figure("TCP without policy", stream[1] / 1e9, "Gbit/s"),
         Figure("TCP with policy against without", stream[0], "x", at_least=0.9),
         Figure("small UDP exchanges, with against without", exchanges[0], "x"),
+        *flooded,
         Figure("ADD with policy, median", 1000 * median(on.add_seconds), "ms"),
         Figure("ADD without, median", 1000 * median(off.add_seconds), "ms"),
         Figure("daemon's start until it serves", start, "s"),
@@ -132,6 +134,20 @@ def _delays(lab: Lab, api: Any, server: End, rounds: int) -> dict[str, list[floa
                     delays[kind].append(1000 * probe.seconds_until(opened, act))
                     policy_cluster.check(connection)
     return delays
+
+
+def _flood(lab: Lab, on: _Node, seconds: float) -> list[Figure]:
+    node = on.lab_node
+    logged = node.log().count('"flow"')
+    drops, cpu = node.metric("ipamd_policy_drops"), nodes.cpu_seconds(lab, node)
+    policy_traffic.flood(lab, on.ends, seconds)
+    cpu, drops = nodes.cpu_seconds(lab, node) - cpu, node.metric("ipamd_policy_drops") - drops
+    logged = node.log().count('"flow"') - logged
+    return [
+        Figure("a flood: packets dropped", drops / seconds, "a second"),
+        Figure("a flood: flows logged", logged / seconds, "a second"),
+        Figure("a flood: the daemon's CPU", 100 * cpu / seconds, "%", 5),
+    ]
 
 
 def _ratio(

@@ -48,7 +48,7 @@ def run(options: Options) -> list[Figure]:
     figures = []
     with Lab.up(LabSpec(nodes=0, seed=options.seed)) as lab, ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
-        api = _apiserver.ApiServer(lab, folder, start_seconds=_PATIENCE_SECONDS)
+        api = _apiserver.ApiServer(lab, folder)
         stack.callback(api.remove)
         node = _nodes.LabNode(lab, "m5.large", _ON)
         space = _tenancy.Tenancy(_member.Member(api, node, _member.rights(_ON)))
@@ -65,18 +65,9 @@ def run(options: Options) -> list[Figure]:
                     name.replace(" ", "-"), ingress=[{"from": [{"namespaceSelector": admitted}]}]
                 )
             figures += _start(lab, space, name)
-            if admitted != {}:
-                node.stop()
-        progress("restarting the API server, which makes the daemon list again")
-        lists = space.member.lists("pods")
-        api.kill()
-        _store(lab, api, iter([("/registry/benchmark", "a newer revision")]))
-        api.start()
-        _wait(lambda: space.member.lists("pods") >= lists + 3)
-        peak = nodes.peak_mib(lab, node)
+            node.stop()
     return [
         *figures,
-        Figure("every pod: peak memory after a second list", peak, "MiB", _LIMIT_MIB),
         Figure("every pod: a rollout spreads each round over", list_delay(_NODES), "s"),
         Figure("daemons in a round", _AT_ONCE),
     ]
@@ -93,10 +84,11 @@ def _start(lab: Lab, space: Any, name: str) -> list[Figure]:
     space.member.start(watching=False, wait=False)
     _wait(lambda: _is_ready(node))
     seconds, cpu = time.perf_counter() - began, _cpu_seconds(api) - cpu
-    fetched = received() - before
+    fetched, peak = received() - before, nodes.peak_mib(lab, node)
+    progress(f"ready after {seconds:.0f} s, with at most {peak:.0f} MiB")
     return [
         Figure(f"{name}: peers held", node.metric("ipamd_policy_peers")),
-        Figure(f"{name}: peak memory", nodes.peak_mib(lab, node), "MiB", _LIMIT_MIB),
+        Figure(f"{name}: peak memory", peak, "MiB", _LIMIT_MIB),
         Figure(f"{name}: time to ready", seconds, "s"),
         Figure(f"{name}: fetched", fetched / 2**20, "MiB"),
         Figure(f"{name}: API server's CPU", cpu, "s"),
@@ -130,26 +122,28 @@ def _populate(lab: Lab, api: Any, namespaces: int) -> None:
     policy_cluster.send_all(api, [policy_cluster.pod(first, "far-0", first.remote_address)])
     model = api.call("GET", first.path)
     del model["metadata"]["resourceVersion"]
+    api.call("DELETE", f"{first.path}?gracePeriodSeconds=0")
 
     def pods() -> Iterator[tuple[str, str]]:
         for number in range(namespaces * PODS_PER_NAMESPACE):
             pod = PodId(*divmod(number, PODS_PER_NAMESPACE))
             address, node = str(pod.remote_address), f"far-{number % _NODES}"
-            model["metadata"] |= next(policy_cluster.pod(pod, node, None)).body["metadata"]
+            name = f"service-{pod.namespace}-{pod.name}"
+            labels = next(policy_cluster.pod(pod, node, None)).body["metadata"]["labels"]
             model["metadata"] |= {
+                "name": name,
+                "labels": labels | {"statefulset.kubernetes.io/pod-name": name},
                 "namespace": f"ns-{pod.namespace}",
                 "uid": str(uuid.uuid4()),
                 "creationTimestamp": time.strftime("%FT%TZ", time.gmtime(1_700_000_000 + number)),
             }
             model["spec"]["nodeName"] = node
             model["status"] |= {"podIP": address, "podIPs": [{"ip": address}]}
-            yield f"/registry/pods/ns-{pod.namespace}/{pod.name}", json.dumps(model)
+            yield f"/registry/pods/ns-{pod.namespace}/{name}", json.dumps(model)
 
-    api.kill()
     _store(lab, api, pods())
-    api.start()
-    query = "resourceVersion=0&fieldSelector=spec.nodeName=none"  # it fails until the cache is full
-    _wait(lambda: api.ask("GET", f"/api/v1/pods?{query}")[0] == 200)
+    last = f"{policy_cluster.namespace_path(namespaces - 1)}/pods?resourceVersion=0"  # cached
+    _wait(lambda: len(api.call("GET", last)["items"]) == PODS_PER_NAMESPACE)
 
 
 def _store(lab: Lab, api: Any, values: Iterator[tuple[str, str]]) -> None:

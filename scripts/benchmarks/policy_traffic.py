@@ -83,3 +83,12 @@ def exchanges_per_second(lab: Lab, client: End, server: End, seconds: float) -> 
             echo.sendto(*echo.recvfrom(1))
             count += len(asker.recv(1))
         return count / (time.perf_counter() - began)
+
+
+def flood(lab: Lab, servers: list[End], seconds: float) -> None:
+    """Datagrams that policy denies, from the peered VPC. No two in a row are of one connection."""
+    with lab.socket("peer", type=socket.SOCK_DGRAM) as client:
+        count, began = 0, time.perf_counter()
+        while time.perf_counter() - began < seconds:
+            count += 1
+            client.sendto(b"?", (servers[count % len(servers)].address, 10_000 + count % 50_001))
