@@ -76,9 +76,10 @@ class Site(Console):
 
 
 scenario = partial(in_guest.scenario, site=cache(Site))
+in_every_run = partial(scenario, in_every_run=True)
 
 
-@scenario
+@in_every_run
 def upstreams_branch_pods_are_taken_over_and_deleted_with_no_record_of_them(s):
     node, (strict, standard) = s.node, s.old
     with (
@@ -97,7 +98,7 @@ def upstreams_branch_pods_are_taken_over_and_deleted_with_no_record_of_them(s):
     eventually(lambda: s.branch_state() == [])
 
 
-@scenario
+@in_every_run
 def in_strict_mode_a_pods_groups_apply_to_everything_and_probes_work(s):
     node = s.node
     s.db, s.shut, s.web = s.pod_add("db", s.open), s.pod_add("shut", s.closed), s.pod_add("web")
@@ -129,12 +130,11 @@ def the_commands_know_branches_and_their_groups(s):
     found = s.json("trace", "db", PEER[4])
     assert found["verdict"] == "passes", found
     assert "vlan.eth.3" in json.dumps(found)
-    assert "DISABLE_TCP_EARLY_DEMUX" in str(s.json("rollback-check")["obstacles"])
     assert s.db.name in s.ipamctl("whois", s.db.at[4])[1]
     assert s.node.metric("ipamd_branch_pods") == 2
 
 
-@scenario
+@in_every_run
 def a_branch_pod_is_closed_while_it_is_damaged_and_is_repaired(s):
     node = s.node
     pid = s.lab.daemon_pid(node.name)

@@ -1,12 +1,11 @@
 """Scenarios that need ipvlan or IPVS. `guest_main` runs them in order, under `ipamctl lab guest`.
 
 Each start of a daemon or of ipamctl takes the emulator half a minute, so they share what they can.
-Those marked `thorough` would add minutes, and run only if ROUTED_ENI_THOROUGH is set.
+Even so they take minutes, and most run only if ROUTED_ENI_THOROUGH is set.
 """
 
 import contextlib
 import json
-import os
 import secrets
 import socket
 import subprocess
@@ -18,6 +17,7 @@ from ipamd.lab import demo
 from ipamd.lab.client import Lab, LabSpec
 from tests import nodes
 from tests.nodes import INTERNET, PEER, LabNode, Sandbox
+from tests.thorough import THOROUGH
 
 SCENARIOS = []
 SETTINGS = {
@@ -61,13 +61,10 @@ def lab():
     return Lab.up(LabSpec(nodes=0, ec2_latency="none"))
 
 
-def scenario(function, site=lambda: ipvlan_site()):
-    SCENARIOS.append((function, site))
+def scenario(function, site=lambda: ipvlan_site(), in_every_run=False):
+    if in_every_run or THOROUGH:
+        SCENARIOS.append((function, site))
     return function
-
-
-def thorough(function):
-    return scenario(function) if os.environ.get("ROUTED_ENI_THOROUGH") else function
 
 
 class Pod:
@@ -327,7 +324,7 @@ def check_and_doctor_pass_sound_pods_and_check_finds_a_missing_route(s):
     s.c.sh(f"ip route add {route}")
 
 
-@thorough
+@scenario
 def doctor_finds_damage_in_pods_and_repairs_it(s):
     s.a.sh("ip link delete eth0")
     assert s.remote.sees(s.a) == s.a.at[4]  # by the veth
@@ -344,7 +341,7 @@ def doctor_finds_damage_in_pods_and_repairs_it(s):
             assert s.remote.sees(pod) == pod.at[4]
 
 
-@thorough
+@scenario
 def pods_follow_a_bounced_eni_a_deleted_veth_and_a_new_cidr(s):
     link = s.node.link_of(s.node.enis()[1])
     s.node.sh(f"ip link set {link} down; ip link set {link} mtu 1500; ip link delete {s.b.veth}")
@@ -357,7 +354,7 @@ def pods_follow_a_bounced_eni_a_deleted_veth_and_a_new_cidr(s):
     eventually(lambda: "100.64.0.0/16 via 10.0.0.1 dev eth0" in s.c.sh("ip route"))
 
 
-@thorough
+@scenario
 def del_frees_the_address_on_the_eni_whatever_became_of_the_namespace(s):
     s.node.sh("ip link add eth0 type dummy")  # the name that the pod's link is to have
     kept, unnamed = Sandbox(s.node, "kept"), Sandbox(s.node, "unnamed")
@@ -380,7 +377,7 @@ def del_frees_the_address_on_the_eni_whatever_became_of_the_namespace(s):
     s.node.sh("ip link delete eth0")
 
 
-@thorough
+@scenario
 def a_failed_add_leaves_nothing(s):
     sandbox = Sandbox(s.node)
     eventually(lambda: len(s.node.veths()) == 5)
@@ -425,7 +422,7 @@ def an_address_that_another_link_has_claimed_is_not_tried_twice(s):
     eventually(lambda: len(s.node.veths()) == 5)
 
 
-@thorough
+@scenario
 def a_pods_second_interface_works_from_another_eni(s):
     env = {"CNI_CONTAINERID": "second", "CNI_NETNS": f"/run/netns/{s.a.name}", "CNI_IFNAME": "net1"}
     address = eventually(lambda: (a := s.node.cni("ADD", **env)).status == 0 and a).addresses[0]
@@ -481,7 +478,7 @@ def services_by_ipvs_work_for_veth_pods(s):
     s.services_work("IPVS", [s.c], [s.far])
 
 
-@thorough
+@scenario
 def ipv6_only_pods_have_ipvlan_and_egress_beside_the_older_pods(s):
     s.node.restart(ENABLE_IPv4="false")
     s.node.delete("far")
@@ -495,7 +492,7 @@ def ipv6_only_pods_have_ipvlan_and_egress_beside_the_older_pods(s):
     assert six.check().status == s.c.check().status == s.near.check().status == 0
 
 
-@thorough
+@scenario
 def a_pod_keeps_its_mtu_and_its_traffic_when_that_of_the_enis_is_lowered(s):
     s.node.restart(AWS_VPC_ENI_MTU=1500, POD_MTU=1500)
     assert s.c.check().status == 0, s.c.check().text
@@ -505,7 +502,7 @@ def a_pod_keeps_its_mtu_and_its_traffic_when_that_of_the_enis_is_lowered(s):
     assert s.remote.sees(s.c) == s.c.at[4]
 
 
-@thorough
+@scenario
 def uninstall_takes_pods_off_their_enis(s):
     assert s.node.stop() == 0
     assert "the ipvlan link of default/six" in s.json("uninstall", "--force")["removed"]

@@ -2,8 +2,10 @@
 
 from scripts.benchmarks import datapath
 from scripts.benchmarks.figures import Options
+from tests.thorough import thorough
 
 
+@thorough
 def test_the_datapath_benchmark_measures_each_path_or_says_that_it_left_it_out():
     figures = {figure.name: figure for figure in datapath.run(Options(seed=1, short=True))}
     left_out = figures.pop("ipvlan paths left out, for want of it in the kernel").value

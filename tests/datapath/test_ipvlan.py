@@ -25,14 +25,8 @@ users: [{name: it, user: {token: none}}]
 """
 
 
-def compile_for_the_guest():
-    """The guest would compile whatever is not yet, slowly, and again for each process."""
-    subprocess.run([sys.executable, "-m", "compileall", "-q", "cni", "ipamd"], cwd=ROOT, check=True)
-
-
 @pytest.fixture(scope="module")
 def outcome_of():
-    compile_for_the_guest()
     command = [*GUEST, sys.executable, "-m", "tests.datapath.guest_main"]
     outcomes = {}
     with subprocess.Popen(
@@ -50,6 +44,7 @@ def outcome_of():
         guest.kill()
 
 
+@pytest.mark.emulated
 @pytest.mark.xdist_group("ipvlan")
 @pytest.mark.timeout(1200)
 @pytest.mark.parametrize("name", [scenario.__name__ for scenario, _ in in_guest.SCENARIOS])

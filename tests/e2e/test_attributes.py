@@ -8,6 +8,7 @@ import json
 import pytest
 
 from tests.nodes import eventually
+from tests.thorough import thorough
 
 BRIDGE = "ip link add br0 up type bridge 2>/dev/null || true; "
 WRONG_MAC = "02:00:00:00:00:99"
@@ -155,7 +156,11 @@ def test_what_is_ours_is_put_right(scene):
     assert scene.node.run("ipamctl", "doctor").returncode == 0
 
 
-@pytest.mark.parametrize("half", [NAMED[:5], NAMED[5:]], ids=["queues", "links and routing"])
+@pytest.mark.parametrize(
+    "half",
+    [NAMED[:5], pytest.param(NAMED[5:], marks=thorough)],
+    ids=["queues", "links and routing"],
+)
 def test_doctor_names_the_rest(scene, half):
     for change, named, undo in half:
         print(change)

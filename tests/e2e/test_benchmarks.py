@@ -7,6 +7,8 @@ from xml.etree import ElementTree
 
 import pytest
 
+from tests.thorough import thorough
+
 BENCH = Path(__file__).parents[2] / "scripts/bench"
 pytestmark = pytest.mark.timeout(900)
 
@@ -25,6 +27,7 @@ def test_a_short_chaos_run_keeps_every_invariant():
     assert done.returncode == 0
 
 
+@thorough
 def test_the_add_benchmark_times_all_three_contenders_and_draws_them(tmp_path):
     _, figures = bench("add", "--charts", tmp_path)
     medians = [figure["value"] for figure in figures if figure["name"].endswith(", median")]

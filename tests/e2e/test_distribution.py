@@ -6,6 +6,8 @@ from pathlib import Path
 
 import pytest
 
+from tests.thorough import usually
+
 ROOT = Path(__file__).parents[2]
 UV = Path(sys.executable).with_name("uv")
 
@@ -26,7 +28,7 @@ def test_the_demo_fails_when_a_check_does(tmp_path):
     assert "pod to internet" in done.stdout
 
 
-@pytest.mark.parametrize("source", ["wheel", "git"])
+@pytest.mark.parametrize("source", usually(["wheel", "git"], 0))
 def test_the_demo_passes_from_an_installation(tmp_path, source):
     if source == "wheel":
         succeeds(UV, "build", "--wheel", "--out-dir", tmp_path, cwd=ROOT)

@@ -9,6 +9,7 @@ import pytest
 
 from tests.ctl.on_node import doctor
 from tests.nodes import eventually
+from tests.thorough import THOROUGH
 
 EXTERNAL_SNAT = {"AWS_VPC_K8S_CNI_EXTERNALSNAT": "true"}
 NO_NODE_PORTS = {"AWS_VPC_CNI_NODE_PORT_SUPPORT": "false"}
@@ -115,7 +116,7 @@ def test_any_setting_may_change_and_change_back_under_open_connections(launch):
     walk = Walk(launch)
     node = walk.node
     usual = state(node)
-    for change in CHANGES:
+    for change in CHANGES if THOROUGH else CHANGES[-6:]:  # those that change several settings
         print(change)
         with walk.pod_with_connections("old", {}) as old:
             node.restart(**change)

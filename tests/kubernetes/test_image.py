@@ -9,6 +9,7 @@ import pytest
 
 from ipamd.lab.spec import PEER_ADDRESS
 from tests.kubernetes.workloads import ON_THE_CLUSTER, in_daemons_pod
+from tests.thorough import thorough
 
 pytestmark = ON_THE_CLUSTER
 
@@ -92,6 +93,7 @@ def test_lab_kubectl_passes_stdin_and_the_exit_status(cluster, monkeypatch):
     assert kubectl("get", "configmap/note").returncode == 1
 
 
+@thorough
 def test_the_plugin_works_from_another_host_folder(cluster):
     at_once = "--set=updateStrategy.rollingUpdate.maxUnavailable=2"
     other = "/opt/cni/other"  # each node has its own /opt/cni, and they share the rest of /opt

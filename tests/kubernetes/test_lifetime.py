@@ -7,10 +7,12 @@ from ipamd.lab import cgroups
 from ipamd.lab.client import Lab, LabSpec
 from ipamd.lab.folder import StateFolder
 from tests.kubernetes.workloads import ON_THE_CLUSTER
+from tests.thorough import thorough
 
 pytestmark = ON_THE_CLUSTER
 
 
+@thorough
 def test_a_wrong_setting_ends_the_lab_with_the_daemons_words(tmp_path):
     spec = LabSpec(nodes=1, env={"WARM_IP_TARGET": "many"}, kubernetes=True)
     with pytest.raises(Problem, match=r"(?s)exited with status 1.*WARM_IP_TARGET"):
@@ -18,6 +20,7 @@ def test_a_wrong_setting_ends_the_lab_with_the_daemons_words(tmp_path):
     assert not (tmp_path / "lab").exists()
 
 
+@thorough
 def test_ending_a_lab_removes_its_cgroups(tmp_path):
     spec = LabSpec(nodes=1, start_daemons=False, kubernetes=True)
     with Lab.up(spec, tmp_path / "lab") as lab:

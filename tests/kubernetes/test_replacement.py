@@ -4,6 +4,7 @@ The other aws-node is the stand-in of tests/packaging/upstream.py. The commands 
 are those that `ipamctl preflight` prints.
 """
 
+import itertools
 import json
 import re
 
@@ -16,6 +17,7 @@ from ipamd.lab.kubernetes.cluster import RELEASE, VALUES
 from ipamd.lab.spec import CONTROL_PLANE
 from tests.kubernetes.workloads import ON_THE_CLUSTER, Space, is_ready
 from tests.packaging import upstream
+from tests.thorough import usually
 
 pytestmark = ON_THE_CLUSTER
 
@@ -126,8 +128,9 @@ def administrator(cluster, talk, tmp_path):
     return Administrator(cluster, tmp_path)
 
 
-@pytest.mark.parametrize("side", ["client", "server"])
-@pytest.mark.parametrize("way", upstream.WAYS)
+@pytest.mark.parametrize(
+    ("way", "side"), usually(itertools.product(upstream.WAYS, ["client", "server"]), 0, 3)
+)
 def test_an_apply_goes_over_each_kind_of_install(cluster, administrator, talk, way, side):
     apply, wait, follow = administrator.begin_with(way)["apply"]
     if side == "client":

@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 
 from tests.nodes import eventually
+from tests.thorough import thorough
 
 GUEST = [str(Path(sys.executable).with_name("ipamctl")), "lab", "guest", "--"]
 pytestmark = [pytest.mark.xdist_group("guest"), pytest.mark.timeout(900)]
@@ -39,6 +40,7 @@ def test_a_program_runs_here_under_another_kernel_and_changes_no_file(tmp_path):
     assert (folder / "file").read_text() == "the machine's\n"
 
 
+@thorough
 def test_a_closed_stdin_is_empty_signals_pass_and_sigkill_leaves_nothing(tmp_path):
     script = "trap 'echo caught' TERM; cat; echo ready; while :; do sleep 0.2; done"
     with subprocess.Popen(

@@ -1,7 +1,6 @@
 """The site on the lab's Kubernetes, with kube-proxy in iptables or nftables mode."""
 
 import json
-import os
 from ipaddress import ip_address
 
 from ipamd.lab.client import Lab, LabSpec
@@ -11,6 +10,7 @@ from tests.kubernetes.matrix import manifest
 from tests.kubernetes.workloads import is_ready
 from tests.nodes import eventually
 from tests.paths import table
+from tests.thorough import THOROUGH
 from tests.vpc import Vpc
 
 # Without kube-proxy, the daemon needs the API server's own address.
@@ -59,7 +59,7 @@ class OnKubernetes:
         self._on_nodes(RESTORE_HOST_PORTS)
         rows = list(self.site.rows(self.lab.nodes if external_snat else ()))
         failures = self.site.failures(rows)
-        if os.environ.get("ROUTED_ENI_THOROUGH") and first == "proxy":
+        if THOROUGH and first == "proxy":
             failures += self.site.wrong_traces(rows)
         return failures
 

@@ -2,15 +2,15 @@
 
 import itertools
 import json
-import os
 import subprocess
 import sys
 
 import pytest
 
-from tests.datapath.test_ipvlan import GUEST, ROOT, compile_for_the_guest
+from tests.datapath.test_ipvlan import GUEST, ROOT
 from tests.paths import in_guest
 from tests.paths.on_kubernetes import OnKubernetes
+from tests.thorough import thorough
 
 
 class InGuest:
@@ -38,7 +38,6 @@ def on_kubernetes():
 
 @pytest.fixture(scope="module")
 def under_the_guest_kernel():
-    compile_for_the_guest()
     command = [*GUEST, sys.executable, "-m", in_guest.__name__]
     pipes = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE}
     with subprocess.Popen(command, cwd=ROOT, **pipes) as guest:
@@ -46,18 +45,24 @@ def under_the_guest_kernel():
         guest.kill()
 
 
-def run(site, proxy, backend, external_snat, first):
+def run(site, *choices):
+    proxy, backend, external_snat, first = choices
     snat = "external SNAT" if external_snat else "SNAT"
     name = f"{proxy} proxy, {backend} back end, {snat}, {first} first"
-    marks = pytest.mark.xdist_group(site)
-    return pytest.param(site, proxy, backend, external_snat, first, id=name, marks=marks)
+    marks = [pytest.mark.xdist_group(site), *([] if choices in IN_EVERY_RUN else [thorough])]
+    if site == "under_the_guest_kernel":
+        marks.append(pytest.mark.emulated)
+    return pytest.param(site, *choices, id=name, marks=marks)
 
 
 MODES = ("iptables", "nftables")
-# The emulator needs a core for five minutes or more, which CI does not have to spare.
-IPVS_RUNS = in_guest.RUNS if os.environ.get("ROUTED_ENI_THOROUGH") else []
+IN_EVERY_RUN = [
+    (*each, first)
+    for each in (("iptables", "nftables", True), ("nftables", "iptables", False))
+    for first in ("proxy", "daemon")
+]
 RUNS = [
-    *(run("under_the_guest_kernel", "ipvs", *each, "daemon") for each in IPVS_RUNS),
+    *(run("under_the_guest_kernel", "ipvs", *each, "daemon") for each in in_guest.RUNS),
     *(
         run("on_kubernetes", *each)
         for each in itertools.product(MODES, MODES, (False, True), ("proxy", "daemon"))

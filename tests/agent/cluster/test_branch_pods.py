@@ -14,7 +14,7 @@ import pytest
 from ipamd.lab.controller import Controller
 from ipamd.lab.kubernetes.resource_controller import CNINODES, ResourceController
 from ipamd.model import POD_ENI
-from tests.ctl.on_node import doctor, named
+from tests.ctl.on_node import as_json, doctor, ipamctl, named
 from tests.kube.tenancy import Tenancy
 from tests.nodes import Sandbox, eventually
 
@@ -175,7 +175,8 @@ def test_an_adopted_strict_pod_gets_its_name_and_its_network_policy(join, space_
         ip link add vlan.eth.7 address 02:00:00:00:00:07 up type veth peer eth0 netns {vpc.name}
         ip -n {pod.name} link set eth0 up; ip -n {vpc.name} link set eth0 up
         ip -n {pod.name} address add {address} dev eth0
-        ip -n {pod.name} route add default via 169.254.1.1 dev eth0 onlink
+        ip -n {pod.name} route add 169.254.1.1 dev eth0
+        ip -n {pod.name} route add default via 169.254.1.1
         ip -n {pod.name} neighbour add 169.254.1.1 lladdr 02:00:00:00:00:01 dev eth0
         ip -n {vpc.name} address add 10.0.0.1/20 dev eth0
         ip -n {vpc.name} neighbour add {address} lladdr 02:00:00:00:00:07 dev eth0
@@ -193,6 +194,14 @@ def test_an_adopted_strict_pod_gets_its_name_and_its_network_policy(join, space_
     eventually(lambda: [each["name"] for each in node.report()["pods"]] == ["db"])
     assert node.report()["pods"][0]["branch"].items() >= {("vlan", 7), ("mode", "strict")}
     eventually(reached)
+    assert "branch on VLAN 7, strict" in ipamctl(node, "pods").stdout
+    assert "Trunk    the node has no trunk ENI" in ipamctl(node, "status").stdout
+    traced = as_json(node, "trace", "db", "10.1.0.10", "80")[1]
+    assert (traced["verdict"], traced["out"]["leaves_by"]) == ("passes", "vlan.eth.7"), traced[
+        "reason"
+    ]
+    assert "strict mode" in as_json(node, "trace", "db", node.address, "80")[1]["reason"]
+    assert "DISABLE_TCP_EARLY_DEMUX" in str(as_json(node, "rollback-check")[1]["obstacles"])
     space.policy("closed", policyTypes=["Ingress"])
     eventually(lambda: not reached())
     # The kubelet's probe comes back from the VPC with the node's address, and always passes.
