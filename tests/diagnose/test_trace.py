@@ -211,6 +211,17 @@ def test_a_configuration_ahead_of_ours_that_calls_a_missing_plugin_is_found(plac
     assert "calls /opt/cni/bin/cilium-cni, which is missing" in finding["cause"]
 
 
+def test_trace_follows_a_host_port_inward_and_back(launch):
+    node = launch()
+    address = node.add("web", host_ports=[(9001, 8080)])["web"]
+    status, found = as_json(node, "trace", "outside", node.address, 9001)
+    [path] = found["paths"]
+    assert (status, path["destination"], path["port"]) == (0, str(address), 8080)
+    assert found["back"]["leaves_by_eni"] == node.primary_eni
+    via = {"port": 8080, "via": (node.address, 9001), "timeout": 20}
+    assert node.lab.connect("internet", f"{node.name}/web", address, **via) == INTERNET_ADDRESS
+
+
 @pytest.mark.timeout(seeds.scaled(300))
 def test_after_random_damage_the_verdict_agrees_with_a_real_connection(place):
     chance, verdicts = random.Random(seeds.SEED), Counter()

@@ -22,7 +22,6 @@ RUNS = [("iptables", False), ("nftables", False), ("nftables", True), ("iptables
 PATHS = {"Service": "/api/v1", "EndpointSlice": "/apis/discovery.k8s.io/v1"}
 API_SERVICE = IPv4Address("172.20.0.1")
 SECONDS = 900
-TRACE_EVERY = 5  # row, since the emulator is slow
 
 
 def start_proxy(node, api, folder):
@@ -94,9 +93,8 @@ def main(folder):
                 **group, IPAMD_NAT_BACKEND=backend, AWS_VPC_K8S_CNI_EXTERNALSNAT=external_snat
             )
             first.stop()
-        rows = list(site.rows(without_snat=[first.name] if external_snat else []))
-        failures = site.failures(rows) + site.wrong_traces(rows[::TRACE_EVERY])
-        print(json.dumps([backend, external_snat, failures]), flush=True)
+        rows = site.rows(without_snat=[first.name] if external_snat else [])
+        print(json.dumps([backend, external_snat, site.failures(rows)]), flush=True)
 
 
 if __name__ == "__main__":

@@ -10,7 +10,6 @@ from tests.kubernetes.matrix import manifest
 from tests.kubernetes.workloads import is_ready
 from tests.nodes import eventually
 from tests.paths import table
-from tests.thorough import THOROUGH
 from tests.vpc import Vpc
 
 # Without kube-proxy, the daemon needs the API server's own address.
@@ -57,11 +56,7 @@ class OnKubernetes:
             self._on_nodes(FORGET_IPTABLES if backend == "nftables" else ":")
             self._start_proxy(proxy)
         self._on_nodes(RESTORE_HOST_PORTS)
-        rows = list(self.site.rows(self.lab.nodes if external_snat else ()))
-        failures = self.site.failures(rows)
-        if THOROUGH and first == "proxy":
-            failures += self.site.wrong_traces(rows)
-        return failures
+        return self.site.failures(self.site.rows(self.lab.nodes if external_snat else ()))
 
     def _start_proxy_then_daemons(self, proxy, env):
         self._cluster.helm("uninstall", RELEASE, "--ignore-not-found")

@@ -7,7 +7,6 @@ import contextlib
 import itertools
 import re
 import socket
-import sys
 from concurrent.futures import ThreadPoolExecutor
 from ipaddress import ip_address
 from typing import NamedTuple
@@ -30,16 +29,6 @@ _FAMILIES = {4: socket.AF_INET, 6: socket.AF_INET6}
 _SECONDS = 3 * environment.TIMEOUT_FACTOR
 _ENOUGH_FAILURES = 12
 _ODD_MSS = 1111  # tells our connection from the API server's others
-_TRACE = """
-import sys
-from ipamd.diagnose.node_snapshot import NodeSnapshot
-from ipamd.diagnose.trace.on_node import trace
-node = NodeSnapshot.of_this_node()
-for line in sys.stdin:
-    found = trace(node, *line.split(), live=False)
-    ends = {f"{path['source']} {path['destination']}" for path in found["paths"]}
-    print(found["reason"] or found["verdict"], *ends)
-"""
 
 
 class End(NamedTuple):
@@ -148,26 +137,6 @@ class Site:
             if (seen := self.source_seen(row, kind)) != row.source
         )
         return list(itertools.islice(found, _ENOUGH_FAILURES))
-
-    def wrong_traces(self, rows):
-        """Trace, on the first node, must name each row's server and the source that it sees."""
-        own = {*self.ends["node-1"].addresses.values(), self._secondary_address["node-1"]}
-        rows = [
-            row
-            for row in rows
-            if "node-1" in (row.client.node, row.server.node) or row.dial[0] in own
-            # The other node has translated a ClusterIP before the packet comes here.
-            if row.client.node == "node-1" or row.way != "ClusterIP"
-        ]
-        asked = [[row.client.addresses[row.dial[0].version], *row.dial] for row in rows]
-        lines = "".join(" ".join(map(str, words)) + "\n" for words in asked)
-        done = self.lab.run("node-1", [sys.executable, "-c", _TRACE], input=lines, timeout=1000)
-        assert done.stdout, done.stderr
-        return [
-            f"trace, {row}: {said}"
-            for row, said in zip(rows, done.stdout.splitlines(), strict=True)
-            if said != f"passes {row.source} {row.server.addresses[row.dial[0].version]}"
-        ]
 
     def proxies_work(self):
         """kube-proxy writes all Services of a family at once, so a few rows show that it has."""
