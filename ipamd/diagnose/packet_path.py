@@ -109,12 +109,21 @@ class Paths:
                     yield _stopped(answered, back, "the reply is lost: ")
                     continue
                 for later in self.legs.of(back.packet.following(link, is_reply=False)):
-                    yield self._with_later(answered, self._checked(later))
+                    yield self._with_later(answered, self._checked(later), link)
 
-    def _with_later(self, path: PacketPath, later: Leg) -> PacketPath:
+    def _with_later(self, path: PacketPath, later: Leg, came_by: Link | None) -> PacketPath:
         path = replace(path, assumed=later.packet.assumed)
         if later.is_stopped:
             return _stopped(path, later, "the packets after the first are lost: ")
+        if later.packet.protocol == IPPROTO_TCP:  # the server's later packets have other flags
+            for back in self.legs.of(later.packet.later_reply(self._way_in(path))):
+                if (back := self._checked_reply(back, came_by)).is_stopped:
+                    path = replace(path, assumed=back.packet.assumed)
+                    lost = _stopped(path, back, "the replies after the first are lost: ")
+                    is_certain = back.packet.assumed == later.packet.assumed
+                    if is_certain or lost.unknown:
+                        return lost
+                    return replace(lost, dropped=None, unknown=f"perhaps {lost.dropped}")
         return path
 
     def _way_in(self, path: PacketPath) -> Link | None:

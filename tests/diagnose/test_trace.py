@@ -158,6 +158,21 @@ def test_a_firewall_in_a_table_of_its_own_is_named_by_doctor_trace_and_the_kerne
     assert "routed-eni-trace" not in node.sh("nft list tables")
 
 
+@pytest.mark.parametrize("hook", ["input", "forward"], ids=["in the pod", "on the node"])
+def test_a_rule_that_drops_only_the_servers_later_packets_is_found(place, hook):
+    node, pod = place.node, place.on[0]
+    nft = f"ip netns exec {pod} nft" if hook == "input" else "nft"
+    rule = f"ip daddr {place.addresses[pod]} tcp flags & (syn | ack) == ack drop"
+    node.sh(
+        f"{nft} 'table ip late {{ chain c {{ type filter hook {hook} priority 9; {rule}; }}; }}'"
+    )
+    try:
+        assert as_json(node, "trace", pod, INTERNET_ADDRESS, 80)[1]["verdict"] == "dropped"
+        assert node.seen_by_internet(pod, 0.4) is None
+    finally:
+        node.sh(f"{nft} delete table ip late")
+
+
 def test_a_service_with_one_failing_endpoint_never_passes_even_if_the_probe_connects(place):
     node, good, bad = place.node, place.addresses[place.on[1]], place.addresses[place.on[2]]
     node.sh(f"""nft 'table ip two {{

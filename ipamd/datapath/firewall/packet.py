@@ -54,6 +54,7 @@ class Packet:
     leaves_by: Link | None = None
     is_reply: bool = False
     is_first: bool = True
+    is_open: bool = False  # TCP's handshake is over
     is_tracked: bool = False  # conntrack has seen it
     by_ipvs: bool = False
     mark: int = 0
@@ -70,6 +71,9 @@ class Packet:
         header = self.translated.reversed() if is_reply else self.original
         fresh = replace(self, is_first=False, is_tracked=False, leaves_by=None, mark=0)
         return replace(fresh, header=header, arrives_on=arrives_on, is_reply=is_reply)
+
+    def later_reply(self, arrives_on: Link | None) -> Self:
+        return replace(self.following(arrives_on, is_reply=True), is_open=True)
 
     def with_dnat(self, address: Ip, port: int | None) -> Self:
         flow = self.header._replace(destination=address, port=port or self.header.port)
@@ -95,7 +99,7 @@ class Packet:
     def tcp_flags(self) -> int | None:
         if self.protocol != IPPROTO_TCP:
             return None
-        return SYN if self.is_first else SYN | ACK if self.is_reply else ACK
+        return SYN if self.is_first else SYN | ACK if self.is_reply and not self.is_open else ACK
 
 
 class Action(Enum):

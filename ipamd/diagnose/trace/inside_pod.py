@@ -48,7 +48,8 @@ def obstacles(
         firewall = Firewall(family, netfilter, host, listing.read(family), _is_ours)
         first = Packet.opening(protocol, flow, None if is_client else link)
         reply = first.following(link if is_client else None, is_reply=True)
-        for packet in (first, reply, first.following(first.arrives_on, is_reply=False)):
+        later = first.following(first.arrives_on, is_reply=False)
+        for packet in (first, reply, later, first.later_reply(reply.arrives_on)):
             results = _follow(firewall, packet, link)
             odd = [
                 r for r in results if r.action is not Action.ACCEPT or r.packet.translated != flow
