@@ -131,7 +131,7 @@ def _trunk(trunk: dict[str, Any]) -> str:
         return "none is attached"
     most = "" if trunk["most_branches"] is None else f" of {trunk['most_branches']}"
     state = f"{trunk['mode']} mode" if trunk["up"] else "no link"
-    return f"{trunk['id']}: {trunk['branches']}{most} branches in use; {state}"
+    return f"{trunk['id']}; branches in use: {trunk['branches']}{most}; {state}"
 
 
 def _slots(eni: dict[str, Any], pool: dict[str, Any]) -> Iterator[str]:

@@ -125,7 +125,7 @@ def in_strict_mode_a_pods_groups_apply_to_everything_and_probes_work(s):
 @scenario
 def the_commands_know_branches_and_their_groups(s):
     eventually(lambda: s.open in s.ipamctl("pods")[1])
-    assert "2 branch" in s.ipamctl("status")[1]
+    assert "branches in use: 2" in s.ipamctl("status")[1]
     assert s.json("doctor")["findings"] == []
     found = s.json("trace", "db", PEER[4])
     assert found["verdict"] == "passes", found

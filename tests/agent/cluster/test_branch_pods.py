@@ -22,6 +22,7 @@ pytestmark = pytest.mark.xdist_group("apiserver")
 
 ON = {"instance_type": "m5.large", "ENABLE_POD_ENI": "true", "IPAMD_ADD_TIMEOUT": 3}
 ASKS = [{"name": "c", "image": "i", "resources": {"limits": {POD_ENI: "1"}}}]
+POLICIES = "/apis/vpcresources.k8s.aws/v1beta1/namespaces/{}/securitygrouppolicies"
 PROBE = "ip link add name aa type veth peer name bb && ip link add link aa name vv type vlan id 1"
 
 
@@ -38,7 +39,7 @@ def controller_of(member):
 
 
 def select_all(space, group):
-    path = f"/apis/vpcresources.k8s.aws/v1beta1/namespaces/{space.name}/securitygrouppolicies"
+    path = POLICIES.format(space.name)
     policy = {
         "apiVersion": "vpcresources.k8s.aws/v1beta1",
         "kind": "SecurityGroupPolicy",
@@ -77,6 +78,7 @@ def space_on():
     yield lambda member: spaces.append(Tenancy(member)) or spaces[-1]
     for each in spaces:
         each.remove()
+        each.member.api.ask("DELETE", POLICIES.format(each.name))
 
 
 def test_a_branch_pod_waits_and_each_timeout_says_what_is_missing(join, group, space_on):
@@ -170,9 +172,14 @@ def test_an_adopted_strict_pod_gets_its_name_and_its_network_policy(join, space_
     pod, vpc, address = Sandbox(node), Sandbox(node), ip_address("10.0.9.9")
     space.schedule("db", {}, annotation(7, address), containers=ASKS)
     veth = "vlan" + hashlib.sha1(f"{space.name}.db".encode()).hexdigest()[:11]
+    ec2 = Controller(lambda action, params: node.lab.ec2(action, **params))
+    mac = ec2.trunk(node.instance_id)["MacAddress"]
+    # A veth reports its peer's index where a VLAN link reports its parent's.
+    [index] = (link["ifindex"] for link in node.ip("link") if link["address"] == mac)
+    peer = f"peer name eth0 index {index} netns {vpc.name}"
     node.sh(f"""
         ip link add name {veth} address 02:00:00:00:00:01 up type veth peer eth0 netns {pod.name}
-        ip link add vlan.eth.7 address 02:00:00:00:00:07 up type veth peer eth0 netns {vpc.name}
+        ip link add vlan.eth.7 index 900 address 02:00:00:00:00:07 up type veth {peer}
         ip -n {pod.name} link set eth0 up; ip -n {vpc.name} link set eth0 up
         ip -n {pod.name} address add {address} dev eth0
         ip -n {pod.name} route add 169.254.1.1 dev eth0
@@ -195,7 +202,7 @@ def test_an_adopted_strict_pod_gets_its_name_and_its_network_policy(join, space_
     assert node.report()["pods"][0]["branch"].items() >= {("vlan", 7), ("mode", "strict")}
     eventually(reached)
     assert "branch on VLAN 7, strict" in ipamctl(node, "pods").stdout
-    assert "Trunk    the node has no trunk ENI" in ipamctl(node, "status").stdout
+    assert "branches in use: 1; strict mode" in ipamctl(node, "status").stdout
     traced = as_json(node, "trace", "db", "10.1.0.10", "80")[1]
     assert (traced["verdict"], traced["out"]["leaves_by"]) == ("passes", "vlan.eth.7"), traced[
         "reason"
