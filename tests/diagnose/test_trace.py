@@ -13,6 +13,7 @@ from tests import seeds
 from tests.ctl.on_node import as_json, besides_daemon, check, doctor, fits, ipamctl, populated
 from tests.diagnose import damage
 from tests.nodes import LabNode
+from tests.thorough import THOROUGH
 from tests.vpc import permission
 
 BURST = 200
@@ -241,7 +242,7 @@ def test_trace_follows_a_host_port_inward_and_back(launch):
 def test_after_random_damage_the_verdict_agrees_with_a_real_connection(place):
     chance, verdicts = random.Random(seeds.SEED), Counter()
     with damage.site(place) as site:
-        for number in range(seeds.scaled(45)):
+        for number in range(seeds.scaled(45 if THOROUGH else 20)):
             flow = chance.choice(site.flows)
             with site.damaged(chance, flow) as script:
                 found = site.trace(flow, live=False)

@@ -11,6 +11,7 @@ from ipamd.lab.kubernetes import programs
 from ipamd.lab.spec import CONTROL_PLANE, PEER_ADDRESS
 from tests.kubernetes.workloads import ON_THE_CLUSTER
 from tests.nodes import eventually
+from tests.thorough import thorough
 
 pytestmark = ON_THE_CLUSTER
 
@@ -105,6 +106,7 @@ def test_the_account_commands_work_there_too(cluster):
     assert run(cluster, "cleanup", "--cluster", "lab").returncode == 0
 
 
+@thorough
 def test_trace_follows_a_service_to_the_other_node_beside_each_kube_proxy(cluster, space):
     space.deploy("web", 2)
     client, server = sorted(space.ready("web", 2), key=lambda pod: pod.node)
