@@ -132,8 +132,13 @@ def test_a_service_is_judged_by_its_endpoint_and_a_pod_reaches_itself_through_on
     assert f"egress from z/a is denied: it is isolated by {denying}," in " ".join(said.split())
     # The block lets z/a out, and x/a's own policy then denies it.
     flows = ["ipamctl", "flows", "z/a", "--node", matrix.nodes["xa"]]
-    said = " ".join(matrix.cluster.lab.run("control-plane", flows).stdout.split())
-    assert f"x/a ({matrix.addresses['xa'][family]}) 80/TCP ingress, tier network-policy" in said
+    denial = f"x/a ({matrix.addresses['xa'][family]}) 80/TCP ingress, tier network-policy"
+
+    def is_logged():
+        matrix.callers(service, 99)  # earlier probes may have used up the log's rate
+        return denial in " ".join(matrix.cluster.lab.run("control-plane", flows).stdout.split())
+
+    eventually(is_logged, 60)
 
 
 def test_a_host_port_is_no_way_round_a_policy(matrix):
