@@ -15,7 +15,7 @@ COMPATIBLE = {
     "counter": "add_ip_req_count del_ip_req_count{reason} no_available_ip_addresses "
     "ipamd_error_count{fn} reconcile_count{fn} ec2api_req_count{fn} ec2api_error_count{fn} "
     "aws_api_error_count{api,error} aws_utils_error_count{error,fn} force_removed_enis "
-    "force_removed_ips connmark_reconcile_total{result}",
+    "force_removed_ips connmark_reconcile_total{result} pod_eni_error_count{fn}",
     "histogram": "ipamd_startup_duration_seconds{failure_reason,success,with_api_server} "
     "ipamd_node_initialization_duration_seconds{success}",
     "summary": "aws_api_latency_ms{api,error,status}",
