@@ -69,7 +69,8 @@ def answer_chain() -> list[bytes]:
 
 def answer_rules(queue: bytes) -> list[bytes]:
     """Gives the daemon each answer of a cluster resolver to a pod whose rules have domain names."""
-    found = []
+    # Every packet passes this chain, and nearly all of them leave it at this first rule.
+    found = [messages.not_dialled(_DNS_PORT) + nft.ACCEPT]
     for family, clients in ruleset.DNS_CLIENTS.items():
         resolvers = ruleset.RESOLVERS[family]
         # Conntrack knows that the pod itself opened this connection, and to which address.

@@ -134,6 +134,11 @@ def ports(first: int, last: int, view: View = "translated") -> bytes:
     return _port(view) + nft.between(first.to_bytes(2), last.to_bytes(2))
 
 
+def not_dialled(port: int) -> bytes:
+    """The connection was opened to another port. An untracked packet does not match."""
+    return _port("dialled") + nft.differs(port.to_bytes(2))
+
+
 def to(address: bytes, view: View) -> bytes:
     family = family_of(address)
     return _family(family) + _destination(family, view) + nft.equals(address)
