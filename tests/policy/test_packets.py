@@ -205,7 +205,11 @@ def test_a_retired_table_filters_until_its_time_is_over_or_a_daemon_returns(wire
 def test_a_deaf_monitor_asks_the_kernel_for_no_notices_and_then_hears_again(wire, table):
     monitor, heard = listen(table)
     enforce(table)
-    with monitor.unsubscribed():
+    with monitor.unsubscribed(table.generation):
+        enforce(table)
+    assert heard() == []
+    with monitor.unsubscribed(table.generation):
+        enforce(table)
         nft("flush", "ruleset")
     assert heard() == [False]
     assert not table.has_all_rules()

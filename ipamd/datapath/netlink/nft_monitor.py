@@ -38,9 +38,7 @@ class TableMonitor:
         # Our own changes would overflow the socket's buffer.
         own = socket_filter.Clause(False, [socket_filter.comes_from(*self._own_ports)])
         socket_filter.attach(self._socket, [own], otherwise=True)
-        self._socket.setsockopt(
-            netlink.SOL_NETLINK, netlink.NETLINK_ADD_MEMBERSHIP, _NFTABLES_GROUP
-        )
+        self._set_membership(netlink.NETLINK_ADD_MEMBERSHIP)
 
     def read(self) -> None:
         changed: set[Listener] = set()
@@ -57,23 +55,29 @@ class TableMonitor:
                 listener(listener in changed)
 
     @contextmanager
-    def unsubscribed(self) -> Iterator[None]:
-        """Unsubscribes during a large change of our own. Then calls each listener with False.
+    def unsubscribed(self, generation: Callable[[], int]) -> Iterator[None]:
+        """Unsubscribes during one large transaction of our own.
+
+        Each transaction adds 1 to the ruleset's `generation`. Unless that shows that ours was the
+        only one, each listener is then called with False.
 
         While a subscriber exists, the kernel allocates 8 KiB for each set element's notification,
         and keeps them all until the transaction ends. The socket filter drops them only then.
         """
-        self._socket.setsockopt(
-            netlink.SOL_NETLINK, netlink.NETLINK_DROP_MEMBERSHIP, _NFTABLES_GROUP
-        )
+        before, was_alone = generation(), False
+        self._set_membership(netlink.NETLINK_DROP_MEMBERSHIP)
         try:
-            yield
+            try:
+                yield
+            finally:
+                self._set_membership(netlink.NETLINK_ADD_MEMBERSHIP)
+            was_alone = generation() == before + 1
         finally:
-            self._socket.setsockopt(
-                netlink.SOL_NETLINK, netlink.NETLINK_ADD_MEMBERSHIP, _NFTABLES_GROUP
-            )
-            for listener in self._listeners:
+            for listener in () if was_alone else self._listeners:
                 listener(False)
+
+    def _set_membership(self, option: int) -> None:
+        self._socket.setsockopt(netlink.SOL_NETLINK, option, _NFTABLES_GROUP)
 
 
 def _concerns(data: bytes, table: Table) -> bool:

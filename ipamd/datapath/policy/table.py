@@ -63,6 +63,9 @@ class PolicyTable:
             self._commit([POLICY.delete(), POLICY.create(exclusively=False), *content])
         self._rules = len(fixed) + len(answers) + _growth(whole)
 
+    def generation(self) -> int:
+        return nft.generation(self._netlink)
+
     def has_all_rules(self) -> bool:
         return len(self._dump(nft.GET_RULE)) == self._rules
 

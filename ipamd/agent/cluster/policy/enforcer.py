@@ -351,7 +351,7 @@ class Enforcer:
         if change.elements < _MANY_ELEMENTS:
             send(change)
             return
-        with self._monitor.unsubscribed():
+        with self._monitor.unsubscribed(self._table.generation):
             send(change)
 
     def _veths(self, allocation: Allocation) -> tuple[str, str]:
