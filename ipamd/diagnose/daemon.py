@@ -70,21 +70,17 @@ def explain(
 
 def flows(cursor: str = "") -> dict[str, Any]:
     """The flows that the daemon has logged since the answer that had this cursor."""
-    try:
-        answer = _call(grpc.SOCKET_PATH, "Flows", grpc.encode(1, cursor.encode()))
-    except OSError as error:
-        raise Problem(
-            f"ipamd does not answer at {grpc.SOCKET_PATH} ({error.strerror or error})",
-            "run this as root, on the node or in its aws-node pod, while ipamd runs",
-        ) from None
-    if "cause" in answer:
-        raise Problem(answer["cause"], answer["remedy"])
-    return answer
+    return _ask("Flows", cursor)
 
 
 def free(address: str) -> dict[str, Any]:
+    return _ask("Free", address)
+
+
+def _ask(method: str, argument: str) -> dict[str, Any]:
+    """Raises Problem if the daemon does not answer, or refuses."""
     try:
-        answer = _call(grpc.SOCKET_PATH, "Free", grpc.encode(1, address.encode()))
+        answer = _call(grpc.SOCKET_PATH, method, grpc.encode(1, argument.encode()))
     except OSError as error:
         raise Problem(
             f"ipamd does not answer at {grpc.SOCKET_PATH} ({error.strerror or error})",
