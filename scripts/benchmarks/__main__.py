@@ -11,6 +11,7 @@ from scripts.benchmarks.figures import Figure, Options
 
 NAMES = (
     "add",
+    "footprint",
     "burst",
     "idle",
     "repair",

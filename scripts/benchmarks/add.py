@@ -1,7 +1,7 @@
 """One node: a warm ADD and a DEL, beside Debian's ptp with host-local and a bare interpreter."""
 
 from ipamd.lab.client import Lab, LabSpec
-from scripts.benchmarks import add_crowd, add_footprint, nodes
+from scripts.benchmarks import add_crowd, nodes
 from scripts.benchmarks.figures import Figure, Options, median, percentile, progress
 
 _LABELS = {"ours": "aws-cni", "ptp": "ptp + host-local"}
@@ -14,7 +14,6 @@ def run(options: Options) -> list[Figure]:
         add_crowd.at_once,
         add_crowd.crowded,
         add_crowd.restart,
-        add_footprint.measure,
     )
     for part in parts:
         progress(part.__doc__ or "")

@@ -10,7 +10,7 @@ from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
-from ipamd.lab.client import Lab, Node
+from ipamd.lab.client import Lab, LabSpec, Node
 from scripts.benchmarks import nodes
 from scripts.benchmarks.figures import Figure, Options, progress, wait_for
 
@@ -24,8 +24,12 @@ _BATCH = 100
 _SETTINGS = {"IP_COOLDOWN_PERIOD": "1"}
 
 
-def measure(lab: Lab, options: Options) -> list[Figure]:
-    """Memory and CPU."""
+def run(options: Options) -> list[Figure]:
+    with Lab.up(LabSpec(nodes=0, instance_type="m5.4xlarge", seed=options.seed)) as lab:
+        return _measure(lab, options)
+
+
+def _measure(lab: Lab, options: Options) -> list[Figure]:
     pods, churned, quiet = (5, 20, 1) if options.short else (110, 10_000, 120)
     with ExitStack() as stack:
         api = _apiserver.ApiServer(lab, Path(stack.enter_context(tempfile.TemporaryDirectory())))
