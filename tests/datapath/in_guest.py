@@ -302,7 +302,7 @@ def node_ports_and_host_ports_answer_clients_inside_and_outside_the_vpc_until_de
 def trace_and_pods_tell_which_link_a_pod_takes(s):
     eni = s.node.enis()[1]
     for to, direct in (s.remote.at[4], 1), (s.d.name, 1), (INTERNET[4], 0):
-        # Without a port, the node port of the scenario before this one would count too.
+        # Without a port, the verdict would be "translated", for the previous scenario's node port.
         found = s.json("trace", s.c.name, to, "--port", "8080")
         assert found["verdict"] == "passes", found
         assert found["out"]["arrives_on"] == ("eth0" if direct else s.c.veth), found

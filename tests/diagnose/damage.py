@@ -80,7 +80,8 @@ class Site:
 
     @contextmanager
     def damaged(self, chance, flow):
-        kinds = chance.choices((self._nftables, self._iptables, self._routing), (5, 3, 2), k=2)
+        every = self._nftables, self._iptables, self._routing, self._translation
+        kinds = chance.choices(every, (5, 3, 2, 2), k=2)
         scripts = [kind(chance, flow) for kind in dict.fromkeys(kinds)]
         script = "\n".join(make for make, _ in scripts)
         try:
@@ -163,6 +164,14 @@ class Site:
         make += [f"{tool} -I {rule}" for rule in rules]
         undo = [*(f"{tool} -D {rule}" for rule in rules), "ipset destroy junk"]
         return "\n".join(make), "\n".join(undo)
+
+    def _translation(self, chance, flow):
+        """Sends another port than the flow's to a pod."""
+        match = chance.choice(["", "-d {network}", "-d {address}", "-s {address}", "-i {link}"])
+        match = match.format(**self._names(chance, flow))
+        pod = self._place.addresses[self._place.on[2]]
+        rule = f"PREROUTING {match} -p tcp --dport 22 -j DNAT --to {pod}:{PORT}"
+        return f"iptables -t nat -I {rule}", f"iptables -t nat -D {rule}"
 
     def _routing(self, chance, flow):
         names = self._names(chance, flow)

@@ -8,7 +8,7 @@ from functools import partial
 
 import pytest
 
-from ipamd.lab.client import INTERNET_ADDRESS
+from ipamd.lab.client import INTERNET_ADDRESS, PEER_ADDRESS
 from tests import seeds
 from tests.ctl.on_node import as_json, besides_daemon, check, doctor, fits, ipamctl, populated
 from tests.diagnose import damage
@@ -133,12 +133,29 @@ def test_a_packet_that_is_lost_is_said_to_be(place, make, undo, reason):
 
 
 def test_a_rule_that_needs_a_port_is_named_and_not_guessed_at(place):
-    rule = "PREROUTING -d 172.20.0.10/32 -p udp -m udp --dport 53 -j DNAT --to-destination 10.0.0.2"
+    match = '-d 172.20.0.10/32 -p udp -m comment --comment "kube-system/dns cluster IP"'
+    rule = f"PREROUTING {match} -m udp --dport 53 -j DNAT --to-destination 10.0.0.2"
     place.node.sh(f"iptables -t nat -A {rule}")
     status, found = as_json(place.node, "trace", place.on[0], "172.20.0.10")
     assert (status, found["verdict"], found["undecided"]) == (0, "translated", [f"-A {rule}"])
     _, found = as_json(place.node, "trace", place.on[0], "172.20.0.10", "53/tcp")
     assert (found["verdict"], "not on 53/TCP" in found["reason"]) == ("dropped", True)
+
+
+@pytest.mark.parametrize(
+    ("match", "verdict"),
+    [("", "passes"), ("-d 10.0.0.0/8", "passes"), (f"-d {PEER_ADDRESS}", "unknown")],
+    ids=["any address", "a network", "this address"],
+)
+def test_a_host_is_not_called_unreachable_because_another_port_is_translated(place, match, verdict):
+    node, pod = place.node, place.on[0]
+    rule = f"PREROUTING {match} -p tcp --dport 30081 -j DNAT --to {place.addresses[place.on[1]]}"
+    node.sh(f"iptables -t nat -A {rule}")
+    try:
+        assert as_json(node, "trace", pod, PEER_ADDRESS, 8080)[1]["verdict"] == verdict
+        assert node.lab.connect(f"{node.name}/{pod}", "peer", PEER_ADDRESS, port=8080)
+    finally:
+        node.sh(f"iptables -t nat -D {rule}")
 
 
 def test_a_firewall_in_a_table_of_its_own_is_named_by_doctor_trace_and_the_kernel(place):

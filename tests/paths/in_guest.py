@@ -93,8 +93,11 @@ def main(folder):
                 **group, IPAMD_NAT_BACKEND=backend, AWS_VPC_K8S_CNI_EXTERNALSNAT=external_snat
             )
             first.stop()
-        rows = site.rows(without_snat=[first.name] if external_snat else [])
-        print(json.dumps([backend, external_snat, site.failures(rows)]), flush=True)
+        rows = list(site.rows(without_snat=[first.name] if external_snat else []))
+        failures = site.failures(rows)
+        if (backend, external_snat) == RUNS[0]:
+            failures += site.wrong_traces(rows)
+        print(json.dumps([backend, external_snat, failures]), flush=True)
 
 
 if __name__ == "__main__":

@@ -10,6 +10,7 @@ from tests.kubernetes.matrix import manifest
 from tests.kubernetes.workloads import is_ready
 from tests.nodes import eventually
 from tests.paths import table
+from tests.thorough import THOROUGH
 from tests.vpc import Vpc
 
 # Without kube-proxy, the daemon needs the API server's own address.
@@ -56,7 +57,9 @@ class OnKubernetes:
             self._on_nodes(FORGET_IPTABLES if backend == "nftables" else ":")
             self._start_proxy(proxy)
         self._on_nodes(RESTORE_HOST_PORTS)
-        return self.site.failures(self.site.rows(self.lab.nodes if external_snat else ()))
+        rows = list(self.site.rows(self.lab.nodes if external_snat else ()))
+        traces = self.site.wrong_traces(rows) if THOROUGH and first == "proxy" else []
+        return self.site.failures(rows) + traces
 
     def _start_proxy_then_daemons(self, proxy, env):
         self._cluster.helm("uninstall", RELEASE, "--ignore-not-found")

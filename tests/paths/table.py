@@ -5,6 +5,7 @@ The sockets are the test's own, made in the network namespaces of the pods and h
 
 import contextlib
 import itertools
+import json
 import re
 import socket
 from concurrent.futures import ThreadPoolExecutor
@@ -137,6 +138,32 @@ class Site:
             if (seen := self.source_seen(row, kind)) != row.source
         )
         return list(itertools.islice(found, _ENOUGH_FAILURES))
+
+    def wrong_traces(self, rows):
+        """Traces one IPv4 row of each way between two pods, from the first node."""
+        chosen = {
+            row.way: row
+            for row in rows
+            if (row.client.name, row.dial[0].version) == ("far", 4)
+            if row.server.name == ("near" if row.way == "host port" else "remote-far")
+            if row.dial[0] != self._secondary_address["node-1"]
+        }
+        wrong = []
+        for row in chosen.values():
+            [path, *_] = self._trace(row.client, *row.dial)["paths"]
+            said = path["verdict"], path["source"], path["destination"]
+            if said != ("passes", str(row.source), str(row.server.addresses[4])):
+                wrong.append(f"trace, {row}: {path}")
+        service = chosen["ClusterIP"]
+        if (found := self._trace(service.client, service.dial[0], 81))["verdict"] != "dropped":
+            wrong.append(f"trace to a port that the Service lacks: {found['paths']}")
+        return wrong
+
+    def _trace(self, client, address, port):
+        words = ["ipamctl", "trace", client.addresses[4], address, port, "-ojson"]
+        done = self.lab.run(client.node, list(map(str, words)), timeout=100 * _SECONDS)
+        assert done.stdout, done.stderr
+        return json.loads(done.stdout)
 
     def proxies_work(self):
         """kube-proxy writes all Services of a family at once, so a few rows show that it has."""

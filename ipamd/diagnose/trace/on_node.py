@@ -5,7 +5,7 @@ from functools import cache
 from typing import Any
 
 from ipamd.datapath import conntrack
-from ipamd.datapath.firewall.packet import Flow
+from ipamd.datapath.firewall.packet import Flow, RuleName
 from ipamd.datapath.netlink.kernel import LOCAL_TABLE, MAIN_TABLE
 from ipamd.diagnose import daemon
 from ipamd.diagnose.arguments import read_port
@@ -14,7 +14,7 @@ from ipamd.diagnose.node_snapshot import NodeSnapshot
 from ipamd.diagnose.packet_legs import Leg
 from ipamd.diagnose.packet_path import CLIENT_PORTS, PacketPath, Paths
 from ipamd.diagnose.trace import ends, groups, inside_pod, probe, verdicts
-from ipamd.diagnose.trace.verdicts import DROPPED, PASSES, Json, Obstacle, doubt, drop
+from ipamd.diagnose.trace.verdicts import PASSES, Json, Obstacle, doubt, drop
 from ipamd.errors import Problem
 from ipamd.model import Address
 
@@ -23,6 +23,8 @@ _NUMBERS = {"TCP": 6, "UDP": 17, "SCTP": 132}
 _NAMES = {number: name for name, number in _NUMBERS.items()}
 _LIVE_PORT = "TCP", 80
 _BEYOND = "the VPC's route tables and network ACLs"
+# The end of kube-proxy's comment in iptables mode. In its other modes, it rejects the other ports.
+_CLUSTER_IP = ' cluster IP"'
 
 
 def trace(node: NodeSnapshot, sender: str, to: str, port: str | None, live: bool) -> Json:
@@ -175,11 +177,20 @@ class _Tracer:
             if path.flow.destination != destination and path.assumed:
                 yield doubt("a rule gives it another destination on some ports, so give a port")
         elif path.flow.destination == destination and not path.dropped:
-            others = self.paths.follow(self._source, destination, None)
-            if any(each.flow.destination != destination for each in others):
-                protocol, port = self._service
-                why = f"{destination} is translated like a Service, but not on {port}/{protocol}"
-                yield Obstacle(verdicts.UNKNOWN if destination.is_global else DROPPED, why)
+            # A rule that treats the next address alike is about a port or a network, not a Service.
+            beside = type(destination)(int(destination) ^ 1)
+            own = self._translations(destination) - self._translations(beside)
+            protocol, port = self._service
+            why = f"{destination} is translated like a Service, but not on {port}/{protocol}"
+            if any(_CLUSTER_IP in rule.text for _, rules in own for rule in rules):
+                yield drop(why)
+            elif own:
+                yield doubt(f"{why}, so it works only if a host has that address")
+
+    def _translations(self, address: Address) -> set[tuple[Address, tuple[RuleName, ...]]]:
+        """Where packets to this address go instead on some ports, and by which rules."""
+        paths = self.paths.follow(self._source, address, None)
+        return {(p.flow.destination, p.assumed) for p in paths if p.flow.destination != address}
 
 
 def _leg(node: NodeSnapshot, leg: Leg) -> dict[str, Any]:
