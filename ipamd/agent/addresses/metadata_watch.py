@@ -17,6 +17,9 @@ from ipamd.model import Block, Eni, is_prefix
 log = logging.getLogger(__name__)
 
 _POLL_SECONDS = 5.0
+# A node is quiet once its pods, its ENIs and its metadata have not changed for this long.
+_QUIET_AFTER_SECONDS = 60.0
+_QUIET_POLL_SECONDS = 15.0
 # A difference that ends sooner is only metadata catching up with a change of ours.
 _CONFIRM_SECONDS = 2.0
 # How soon EC2 is asked again about a difference that it did not confirm.
@@ -64,11 +67,14 @@ async def watch(metadata: Metadata, state: NodeState, ipv6: bool) -> None:
     held: _Holdings = {}
     unconfirmed: _Differences = set()
     checked: _Differences = set()
-    checked_at = answered_at = now()
+    checked_at = answered_at = changed_at = now()
+    last_seen: object = None
     down = False
     groups_watch = _GroupsWatch(state)
     while True:
-        await asyncio.sleep(_CONFIRM_SECONDS if unconfirmed else _POLL_SECONDS)
+        is_quiet = not down and now() - changed_at > _QUIET_AFTER_SECONDS
+        period = _QUIET_POLL_SECONDS if is_quiet else _POLL_SECONDS
+        await asyncio.sleep(_CONFIRM_SECONDS if unconfirmed else period)
         enis = state.attached_enis()
         prefixes = state.targets.prefixes or not state.targets.changes_ec2
         prefixes = prefixes or any(is_prefix(block) for eni in enis for block in eni.blocks)
@@ -89,6 +95,8 @@ async def watch(metadata: Metadata, state: NodeState, ipv6: bool) -> None:
             state.add_vpc_cidrs(added)
 
         ours = _held(enis, ipv6)
+        if (seen := (ours, listed, groups, set(state.allocations))) != last_seen:
+            last_seen, changed_at = seen, now()
         if ours != held or now() - checked_at > _RECHECK_SECONDS:
             held, checked, checked_at = ours, set(), now()
         differences = _differences(held, listed) - checked

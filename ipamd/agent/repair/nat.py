@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 
 from ipamd import metrics
@@ -78,7 +78,7 @@ class NatRepair:
 
     async def run_legacy(self) -> None:
         """A task of its own, so that a wait for the xtables lock delays no repair of our table."""
-        while True:
+        while self._backend.name == "nftables":  # the other back end compares both modes itself
             await self._legacy_wakeup.wait(now() + _POLL_SECONDS)
             await self._converge_legacy()
 
@@ -101,10 +101,14 @@ class NatRepair:
             raise
         self._applied = wanted
         nothing = backend.nothing(cleared)
+
+        def compare_others() -> Iterator[Change]:
+            yield from postponed
+            yield from self._backend.compare(nothing)
+            yield from self._backend.compare_other_nftables(nothing | wanted)
+
         try:
-            others = await _apply(lambda: postponed)
-            others += await _apply(partial(self._backend.compare, nothing))
-            others += await _apply(partial(self._backend.compare_other_nftables, nothing | wanted))
+            others = await _apply(compare_others)
             self._to_clear -= cleared
             self._failure = ""
             metrics.NAT_RECONCILES.labels("success").inc()

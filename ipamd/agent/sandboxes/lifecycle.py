@@ -23,7 +23,7 @@ from ipamd.pool.eni_states import EniState
 
 log = logging.getLogger(__name__)
 
-_SPOOL_SECONDS = 2.0
+_SPOOL_SECONDS, _LONGEST_SPOOL_SECONDS = 2.0, 20.0
 
 
 class Sandboxes:
@@ -156,9 +156,11 @@ class Sandboxes:
                 log.error("cannot finish the DEL of %s: %s", container_id, error)
 
     async def watch_spool(self) -> None:
-        """A plugin can spool a DEL just as the daemon comes back."""
+        """A plugin can spool a DEL just as the daemon comes back. Later on, that is rare."""
+        pause = _SPOOL_SECONDS
         while True:
-            await asyncio.sleep(_SPOOL_SECONDS)
+            await asyncio.sleep(pause)
+            pause = min(pause + _SPOOL_SECONDS, _LONGEST_SPOOL_SECONDS)
             self.finish_spooled_dels()
 
     def _finish_spooled_del(self, sandbox: Sandbox) -> None:

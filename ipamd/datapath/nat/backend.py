@@ -1,5 +1,6 @@
 """One interface to both NAT back ends. It compares the kernel's rules with the declared ones."""
 
+import hashlib
 from collections.abc import Iterable, Iterator
 from functools import partial
 
@@ -42,6 +43,8 @@ class Backend:
     def __init__(self, name: str) -> None:
         self.name = name
         self.netlink = Netlink(NETLINK_NETFILTER)
+        # The declared rules, and the digest of iptables' chains, when they last agreed.
+        self._agreed: tuple[RulesByFamily, bytes] | None = None
 
     def close(self) -> None:
         self.netlink.close()
@@ -49,7 +52,7 @@ class Backend:
     def compare(self, wanted: RulesByFamily, rewrite: bool = False) -> list[Change]:
         """Compares the tables in which this back end keeps its rules."""
         if self.name == "iptables":
-            return iptables.compare(wanted)
+            return self._compare_iptables(wanted)
         return nft_table.compare(self.netlink, wanted, rewrite)
 
     def compare_elsewhere(self, wanted: RulesByFamily) -> Iterator[Change]:
@@ -81,6 +84,27 @@ class Backend:
             return nft.generation(self.netlink)
         except (KernelError, OSError):  # a kernel without nftables
             return None
+
+    def _compare_iptables(self, wanted: RulesByFamily) -> list[Change]:
+        """Runs no program if the chains that we use are as they were at the last comparison."""
+        if not wanted or self.generation() is None:
+            return iptables.compare(wanted)
+        before = self._digest(wanted)
+        if (wanted, before) == self._agreed:
+            return []
+        changes = iptables.compare(wanted)
+        is_proven = not changes and self._digest(wanted) == before
+        self._agreed = (wanted, before) if is_proven else None
+        return changes
+
+    def _digest(self, families: Iterable[int]) -> bytes:
+        """Of iptables-nft's chains that we use. kube-proxy's own chains are not read."""
+        digest = hashlib.blake2b()
+        for family in families:
+            for chain in declared.CHAINS:
+                for part in nft.Table(family, chain.table).contents(self.netlink, chain.name):
+                    digest.update(part)
+        return digest.digest()
 
 
 def nothing(families: Iterable[int]) -> dict[int, Rules]:

@@ -170,6 +170,8 @@ def jump(chain: str) -> bytes:
 
 
 ACCEPT, DROP, RETURN = map(_verdict_expression, (_ACCEPT, _DROP, _RETURN))
+_COUNTER = encode((1, "counter"))  # how an expression that counts packets begins
+_CHAIN_COUNTERS = 8  # NFTA_CHAIN_COUNTERS
 
 
 class Hook(NamedTuple):
@@ -258,6 +260,17 @@ class Table:
             found = attributes(body, 4)
             comment = text(found.get(_RULE_COMMENT, b"")[2:])
             yield FoundRule(found[3], *summary(comment, found.get(4, b"")))
+
+    def contents(self, netfilter: Netlink, chain: str) -> Iterator[bytes]:
+        """The kernel's description of a chain and its rules, without the counters of packets."""
+        if (found := self._find(netfilter, GET_CHAIN, (3, chain))) is None:
+            return
+        yield from (value for kind, value in found.items() if kind != _CHAIN_COUNTERS)
+        for body in netfilter.bodies(_SUBSYSTEM << 8 | GET_RULE, self.start + encode((2, chain))):
+            rule = attributes(body, 4)
+            steps = attribute_list(rule.pop(4, b""))
+            yield from (step for _, step in steps if not step.startswith(_COUNTER))
+            yield from rule.values()
 
     def _find(self, netfilter: Netlink, kind: int, *fields: Attribute) -> dict[int, bytes] | None:
         try:
