@@ -1,5 +1,6 @@
 """The text of /metrics: the counters, and gauges read from the pool."""
 
+import asyncio
 import re
 import time
 from collections.abc import Iterable
@@ -58,6 +59,7 @@ class _Gauges(Collector):
             ("ipamd_branch_pods", "Pods on branch ENIs", sum(bool(a.branch) for a in allocations)),
             ("ipamd_trunk_up", "1 if the trunk ENI's link is up", self._agent.wiring.trunk_is_up()),
             ("ipamd_waiting_adds", "ADDs waiting for an address", waiting),
+            ("ipamd_tasks", "Tasks of the event loop", len(asyncio.all_tasks())),
         ):
             yield GaugeMetricFamily(name, text, value)
 

@@ -21,6 +21,7 @@ NAMES = (
     "datapath",
     "fleet",
     "chaos",
+    "soak",
 )
 _VERDICTS = {None: "", True: "met", False: "MISSED"}
 

@@ -22,7 +22,7 @@ class Figure(NamedTuple):
 
     @property
     def shown(self) -> str:
-        return f"{round(self.value, 2):g} {self.unit}"
+        return f"{round(self.value, 2 if abs(self.value) >= 0.2 else 3):g} {self.unit}"
 
     @property
     def target(self) -> str:

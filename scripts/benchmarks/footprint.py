@@ -1,85 +1,90 @@
-"""The daemon's memory and idle CPU, on a node of a real API server, with its watches on."""
+"""The daemon's memory and idle CPU at 110 pods, with its watches on and kube-proxy running."""
 
-import importlib
 import itertools
-import tempfile
+import subprocess
+import sys
 import time
-from contextlib import ExitStack
-from functools import partial
-from pathlib import Path
-from types import SimpleNamespace
-from typing import Any
+from collections.abc import Callable, Iterator
 
-from ipamd.lab.client import Lab, LabSpec, Node
-from scripts.benchmarks import nodes
+from scripts.benchmarks import cluster_node, nodes
+from scripts.benchmarks.cluster_node import ClusterNode
 from scripts.benchmarks.figures import Figure, Options, progress, wait_for
 
-# The tests are not typed, and an import statement would bring them under mypy's strict rules.
-_apiserver = importlib.import_module("tests.kube.apiserver")
-_member = importlib.import_module("tests.kube.member")
-
-_PODS = "/api/v1/namespaces/default/pods"
 _BATCH = 100
 # Pods come and go faster here than the node could replace addresses that cool for 30 s.
 _SETTINGS = {"IP_COOLDOWN_PERIOD": "1"}
+_ENDPOINT_SECONDS = 10
+# How the names of grpcio's own threads begin.
+_GRPC_THREADS = ("grpc_", "event_engine", "lifeguard")
+# No daemon that is built on these libraries can be smaller than this program.
+_LIBRARIES = """
+import asyncio, sqlite3
+import boto3, grpc.aio, grpc_health.v1.health, prometheus_client, pyroute2
+from pydantic import BaseModel, Field, TypeAdapter
+print(open("/proc/self/status").read())
+"""
 
 
 def run(options: Options) -> list[Figure]:
-    with Lab.up(LabSpec(nodes=0, instance_type="m5.4xlarge", seed=options.seed)) as lab:
-        return _measure(lab, options)
-
-
-def _measure(lab: Lab, options: Options) -> list[Figure]:
-    pods, churned, quiet = (5, 20, 1) if options.short else (110, 10_000, 120)
-    with ExitStack() as stack:
-        api = _apiserver.ApiServer(lab, Path(stack.enter_context(tempfile.TemporaryDirectory())))
-        stack.callback(api.remove)
-        node = lab.add_node(env=_SETTINGS, start_daemon=False)
-        handle = SimpleNamespace(lab=lab, name=node.name, path=partial(lab.path, node.name))
-        member = _member.Member(api, handle, _member.rights({}))
-        stack.callback(member.relay.close)
-        service = {
-            "KUBERNETES_SERVICE_HOST": "127.0.0.1",
-            "KUBERNETES_SERVICE_PORT": str(_apiserver.PORT),
-        }
-        lab.daemon_start(node.name, service | {"MY_NODE_NAME": member.name})
-        member.watches()
-
+    pods, churned, seconds = (5, 20, 2) if options.short else (110, 10_000, 120)
+    with cluster_node.running(options.seed, _SETTINGS) as own:
+        lab, node = own.lab, own.node
         residents = [f"resident-{number}" for number in range(pods)]
-        _schedule(api, member.name, residents, "resident")
+        own.schedule(residents, "resident")
         nodes.stopwatch(lab, node, "settle", residents)
         wait_for(lambda: nodes.at_rest(lab, node), 60)
-        memory = nodes.resident_mib(lab, node)
-        time.sleep(quiet / 2)  # the pool gives back what the burst left over
-        idle = _cpu_share(lab, node, quiet)
-
-        during = []
-        names = (f"job-{number}" for number in range(churned))
-        while batch := list(itertools.islice(names, min(_BATCH, churned // 10))):
-            _schedule(api, member.name, batch, "job")
-            nodes.stopwatch(lab, node, "churn", batch)
-            api.call("DELETE", f"{_PODS}?labelSelector=kind%3Djob&gracePeriodSeconds=0")
-            during.append(nodes.resident_mib(lab, node))
-            if not len(during) % 10:
-                progress(f"after {batch[-1]}: {during[-1]:.1f} MiB")
+        progress(f"{seconds} s to become quiet, then twice {seconds} s of watching")
+        _idle(own, seconds)
+        idle, in_grpc = _idle(own, seconds)
+        probed, _ = _idle(own, seconds, _probe)
+        resident, anonymous = nodes.resident_mib(lab, node), nodes.anonymous_mib(lab, node)
+        during = list(_churn(own, churned))
     growth = during[-1] / during[len(during) // 10 - 1]
+    least = subprocess.check_output([sys.executable, "-c", _LIBRARIES], text=True)
     return [
-        Figure(f"resident memory at {pods} pods, with watches", memory, "MiB", 92),
+        Figure(f"resident memory at {pods} pods, with watches", resident, "MiB", 75),
+        Figure("of that anonymous", anonymous, "MiB", 42),
+        Figure("resident memory of the libraries alone", nodes.mib_in(least, "VmRSS"), "MiB"),
+        Figure("of that anonymous, in the libraries", nodes.mib_in(least, "RssAnon"), "MiB"),
         Figure(f"resident memory during {churned} pods of churn, most", max(during), "MiB", 92),
         Figure("resident memory after the churn against after its first tenth", growth, "x", 1.02),
-        Figure("idle CPU", idle * 100, "%", 0.2),
+        Figure("idle CPU, with kube-proxy running", idle, "%", 0.03),
+        Figure("of that in grpcio's own threads", in_grpc, "%"),
+        Figure("idle CPU with the chart's probes too", probed, "%"),
     ]
 
 
-def _schedule(api: Any, node_name: str, names: list[str], kind: str) -> None:
-    spec = {"nodeName": node_name, "containers": [{"name": "c", "image": "i"}]}
-    for name in names:
-        api.call(
-            "POST", _PODS, {"metadata": {"name": name, "labels": {"kind": kind}}, "spec": spec}
-        )
+def _idle(
+    own: ClusterNode, seconds: int, each_second: Callable[[ClusterNode, int], None] | None = None
+) -> tuple[float, float]:
+    """The daemon's percent of a core: in all, and in grpcio's threads.
+
+    Meanwhile kube-proxy keeps changing its rules, as it does in any cluster that is in use.
+    """
+    before, began = nodes.cpu_by_thread(own.lab, own.node), time.monotonic()
+    for second in range(seconds):
+        if not second % _ENDPOINT_SECONDS:
+            own.move_endpoint()
+        if each_second:
+            each_second(own, second)
+        time.sleep(max(began + second + 1 - time.monotonic(), 0))
+    used = nodes.cpu_by_thread(own.lab, own.node) - before
+    in_grpc = sum(value for name, value in used.items() if name.startswith(_GRPC_THREADS))
+    percent = 100 / 1e9 / (time.monotonic() - began)
+    return used.total() * percent, in_grpc * percent
 
 
-def _cpu_share(lab: Lab, node: Node, seconds: float) -> float:
-    before, began = nodes.cpu_seconds(lab, node), time.monotonic()
-    time.sleep(seconds)
-    return (nodes.cpu_seconds(lab, node) - before) / (time.monotonic() - began)
+def _probe(own: ClusterNode, second: int) -> None:
+    for path, period in (("/readyz", 2), ("/livez", 10)):
+        if not second % period:
+            own.get(path)
+
+
+def _churn(own: ClusterNode, pods: int) -> Iterator[float]:
+    """Yields the resident memory after each batch."""
+    names = (f"job-{number}" for number in range(pods))
+    while batch := list(itertools.islice(names, min(_BATCH, pods // 10))):
+        own.schedule(batch, "job")
+        nodes.stopwatch(own.lab, own.node, "churn", batch)
+        own.unschedule("job")
+        yield nodes.resident_mib(own.lab, own.node)

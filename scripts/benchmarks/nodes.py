@@ -6,6 +6,7 @@ import os
 import shutil
 import sys
 import tempfile
+from collections import Counter
 from ipaddress import IPv4Address, IPv4Network, IPv6Network
 from typing import Any
 
@@ -78,16 +79,38 @@ def at_rest(lab: Lab, node: Node) -> bool:
 
 
 def resident_mib(lab: Lab, node: Node) -> float:
-    return int(_of_daemon(lab, node, "status").partition("VmRSS:")[2].split()[0]) / 1024
+    return mib_in(_of_daemon(lab, node, "status"), "VmRSS")
+
+
+def anonymous_mib(lab: Lab, node: Node) -> float:
+    return mib_in(_of_daemon(lab, node, "status"), "RssAnon")
 
 
 def peak_mib(lab: Lab, node: Node) -> float:
-    return int(_of_daemon(lab, node, "status").partition("VmHWM:")[2].split()[0]) / 1024
+    return mib_in(_of_daemon(lab, node, "status"), "VmHWM")
+
+
+def mib_in(status: str, field: str) -> float:
+    """`status` is the text of a process's `status` in /proc."""
+    return int(status.partition(f"{field}:")[2].split()[0]) / 1024
 
 
 def cpu_seconds(lab: Lab, node: Node) -> float:
     """The daemon's, and those of the programs that it has run."""
     return sum(map(int, daemon_stat(lab, node)[11:15])) / os.sysconf("SC_CLK_TCK")
+
+
+def cpu_by_thread(lab: Lab, node: Node) -> Counter[str]:
+    """Nanoseconds, by each thread's name and ID. "programs" are those that the daemon has run.
+
+    The kernel sums up the programs' time exactly too, but shows that sum only in ticks of 10 ms.
+    """
+    ticks = sum(map(int, daemon_stat(lab, node)[13:15]))
+    used = Counter(programs=ticks * 10**9 // os.sysconf("SC_CLK_TCK"))
+    for thread in lab.path(node.name, f"/proc/{lab.daemon_pid(node.name)}/task").iterdir():
+        name = f"{(thread / 'comm').read_text().strip()} {thread.name}"
+        used[name] = int((thread / "schedstat").read_text().split()[0])
+    return used
 
 
 def daemon_stat(lab: Lab, node: Node) -> list[str]:
