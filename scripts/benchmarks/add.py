@@ -4,7 +4,7 @@ from ipamd.lab.client import Lab, LabSpec
 from scripts.benchmarks import add_crowd, nodes
 from scripts.benchmarks.figures import Figure, Options, median, percentile, progress
 
-_LABELS = {"ours": "aws-cni", "ptp": "ptp + host-local"}
+_LABELS = {"ours": "aws-cni", "whole": "the whole configuration", "ptp": "ptp + host-local"}
 
 
 def run(options: Options) -> list[Figure]:
@@ -45,8 +45,9 @@ def one_pod(lab: Lab, options: Options) -> list[Figure]:
         *figures,
         Figure("bare interpreter, median", bare, "ms"),
         Figure("bare interpreter, 99th", percentile(samples["bare ADD"], 99), "ms"),
-        Figure("ADD against ptp + host-local", add / ptp, "x", 1.35),
-        Figure("ADD against the interpreter", add / bare, "x", 1.6),
+        Figure("ADD against ptp + host-local", add / ptp, "x", 1.15),
+        Figure("ADD against the interpreter", add / bare, "x", 1.3),
+        Figure("the whole configuration against ptp", middle["whole ADD"] / ptp, "x", 1.7),
         Figure(
             "dual-stack ADD against the interpreter", dual_add / median(dual["bare ADD"]), "x", 1.6
         ),

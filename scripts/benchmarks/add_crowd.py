@@ -18,7 +18,7 @@ def at_once(lab: Lab, options: Options) -> list[Figure]:
     return [
         Figure(f"{count} ADDs at once, aws-cni", ours, "s"),
         Figure(f"{count} ADDs at once, ptp + host-local", ptp, "s"),
-        Figure(f"{count} ADDs at once against ptp + host-local", ours / ptp, "x"),
+        Figure(f"{count} ADDs at once against ptp + host-local", ours / ptp, "x", 1.2),
     ]
 
 

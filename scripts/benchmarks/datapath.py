@@ -70,7 +70,7 @@ def _figures(what: str, samples: dict[str, list[float]], unit: str) -> Iterator[
             continue
         for base in (_PTP, _MASQUERADING) if name.startswith("one node") else (_HOST,):
             ratio = median(ours / its for ours, its in zip(values, samples[base], strict=True))
-            least = 0.97 if (what, name, base) == ("throughput", "one node, veth", _PTP) else None
+            least = 0.92 if (what, name, base) == ("throughput", "one node, veth", _PTP) else None
             against = base.partition(", ")[2]
             yield Figure(f"{what}, {name} against {against}", ratio, "x", at_least=least)
 

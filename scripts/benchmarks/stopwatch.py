@@ -15,8 +15,8 @@ from typing import NamedTuple
 
 from ipamd.datapath.namespace import PodNamespace
 
-PLUGIN = "/opt/cni/bin/aws-cni"
-_REFERENCE = "/opt/cni/bin/reference"  # see `nodes.for_timing`
+_BIN = "/opt/cni/bin"
+_REFERENCE = f"{_BIN}/reference"  # see `nodes.for_timing`
 _WARM_UP = 5
 _SIDE_BY_SIDE = 50
 _IMPORTS = """
@@ -41,15 +41,24 @@ class Started(NamedTuple):
     stdout: int
 
 
-def ours() -> Contender:
+def _configured() -> list[Contender]:
+    """Each plugin of the node's network configuration."""
     conflist = json.loads(Path("/etc/cni/net.d/10-aws.conflist").read_text())
-    config = conflist["plugins"][0] | {"cniVersion": conflist["cniVersion"]}
-    return Contender([PLUGIN], json.dumps(config).encode())
+    shared = {key: conflist[key] for key in ("cniVersion", "name")}
+    return [
+        Contender([f"{_BIN}/{entry['type']}"], json.dumps(entry | shared).encode())
+        for entry in conflist["plugins"]
+    ]
+
+
+def ours() -> Contender:
+    return _configured()[0]
 
 
 def bare() -> Contender:
-    """The interpreter that the plugin's was copied from, with the plugin's flags, doing nothing."""
-    return Contender([os.path.realpath(sys.executable), "-ISc", "pass"], b"")
+    """The plugin's own interpreter, with the plugin's flags, doing nothing."""
+    first_word = Path(ours().argv[0]).read_bytes().split()[0]
+    return Contender([first_word.removeprefix(b"#!").decode(), "-ISc", "pass"], b"")
 
 
 def ptp() -> Contender:
@@ -102,20 +111,42 @@ def _start(contender: Contender, command: str, sandbox: dict[str, str]) -> Start
     return Started(pid, drain)
 
 
-def _failure(started: Started) -> str | None:
+def _ended(started: Started) -> tuple[int, str]:
     _, status = os.waitpid(started.pid, 0)
     with open(started.stdout) as stdout:
-        return f"exit {status}: {stdout.read()}" if status else None
+        return status, stdout.read()
+
+
+def _failure(started: Started) -> str | None:
+    status, said = _ended(started)
+    return f"exit {status}: {said}" if status else None
+
+
+def _call(contender: Contender, command: str, sandbox: dict[str, str]) -> tuple[float, str]:
+    """Milliseconds, and the plugin's result."""
+    with contender.at_home():
+        began = time.perf_counter()
+        status, said = _ended(_start(contender, command, sandbox))
+        elapsed = time.perf_counter() - began
+    if status:
+        sys.exit(f"{command} by {contender.argv[0]} failed: exit {status}: {said}")
+    return elapsed * 1000, said
 
 
 def _timed(contender: Contender, command: str, sandbox: dict[str, str]) -> float:
-    with contender.at_home():
-        began = time.perf_counter()
-        failure = _failure(_start(contender, command, sandbox))
-        elapsed = time.perf_counter() - began
-    if failure:
-        sys.exit(f"{command} by {contender.argv[0]} failed: {failure}")
-    return elapsed * 1000
+    return _call(contender, command, sandbox)[0]
+
+
+def _timed_in_turn(plugins: list[Contender], command: str, sandbox: dict[str, str]) -> float:
+    """As in a runtime, an ADD gets the result of the one before, and a DEL goes in reverse."""
+    total, said = 0.0, ""
+    for plugin in plugins if command == "ADD" else reversed(plugins):
+        if said:
+            config = json.loads(plugin.config) | {"prevResult": json.loads(said)}
+            plugin = plugin._replace(config=json.dumps(config).encode())
+        elapsed, said = _call(plugin, command, sandbox)
+        total += elapsed
+    return total
 
 
 def _pod_links() -> set[str]:
@@ -134,7 +165,7 @@ def _until_links_are_gone() -> Iterator[None]:
 
 def interleaved(rounds: int, seed: int) -> dict[str, list[float]]:
     """Milliseconds, by "contender command". Each round takes the contenders in a new order."""
-    contenders = {"ours": ours(), "ptp": ptp(), "bare": bare()}
+    contenders = {"ours": [ours()], "whole": _configured(), "ptp": [ptp()], "bare": [bare()]}
     samples: dict[str, list[float]] = {}
     order = random.Random(seed)
     for number in range(-_WARM_UP, rounds):
@@ -143,7 +174,7 @@ def interleaved(rounds: int, seed: int) -> dict[str, list[float]]:
             with _until_links_are_gone():
                 for command in ("ADD", "DEL"):
                     time.sleep(0.01)
-                    elapsed = _timed(contenders[name], command, sandbox)
+                    elapsed = _timed_in_turn(contenders[name], command, sandbox)
                     if number >= 0:
                         samples.setdefault(f"{name} {command}", []).append(elapsed)
                 _remove([sandbox])
