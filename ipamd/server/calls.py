@@ -3,7 +3,7 @@
 import asyncio
 import logging
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -31,13 +31,12 @@ _CODES: dict[type[Exception], int] = {
 
 
 class Calls:
-    def __init__(self, agent: Agent) -> None:
+    def __init__(self, agent: Agent, why_not_ready: Callable[[], Problem | None]) -> None:
         self._agent = agent
+        self._why_not_ready = why_not_ready
         self._adds = self._large_bytes = 0  # of the ADDs in progress
 
-    async def answer(
-        self, environment: dict[bytes, bytes], stdin: bytes, not_ready: Problem | None
-    ) -> tuple[int, bytes]:
+    async def answer(self, environment: dict[bytes, bytes], stdin: bytes) -> tuple[int, bytes]:
         """The plugin's exit status and stdout."""
         if environment.get(b"CNI_COMMAND") == b"VERSION":
             return 0, spec.version_document(stdin)
@@ -57,7 +56,7 @@ class Calls:
                         call.network, results.valid_attachments(call)
                     )
                 case _:
-                    self._status(not_ready)
+                    self._status()
             return 0, b""
         except CniError as refusal:
             error = refusal
@@ -153,8 +152,8 @@ class Calls:
                 "ipamd repairs the host's side by itself; if this lasts, delete the pod",
             )
 
-    def _status(self, not_ready: Problem | None) -> None:
-        if problem := self._agent.why_add_fails() or not_ready:
+    def _status(self) -> None:
+        if problem := self._agent.why_add_fails() or self._why_not_ready():
             raise CniError(spec.NOT_AVAILABLE, problem.cause, problem.remedy)
 
     def _note(self, call: Call, allocation: Allocation, began: float) -> None:

@@ -43,7 +43,7 @@ class Rpc(ipamd_pb2_grpc.IpamdServicer):
         self._started = False
         self._files_problem: Problem | None = None
         self._agent = agent
-        self._calls = Calls(agent)
+        self._calls = Calls(agent, lambda: self.why_not_ready)
         self._health = health.aio.HealthServicer()
         self._server: grpc.aio.Server | None = None
 
@@ -102,7 +102,7 @@ class Rpc(ipamd_pb2_grpc.IpamdServicer):
 
     async def Cni(self, request: ipamd_pb2.CniRequest, context: Any) -> ipamd_pb2.CniReply:
         environment = dict(entry.partition(b"=")[::2] for entry in request.environment)
-        status, stdout = await self._calls.answer(environment, request.stdin, self.why_not_ready)
+        status, stdout = await self._calls.answer(environment, request.stdin)
         return ipamd_pb2.CniReply(exit_status=status, stdout=stdout)
 
     async def Report(self, request: ipamd_pb2.ReportRequest, context: Any) -> ipamd_pb2.ReportReply:

@@ -194,7 +194,7 @@ class Node:
     async def call(self, command, config=None, **env):
         stdin = json.dumps({"cniVersion": "1.1.0", "name": "aws-cni"} | (config or {})).encode()
         variables = {k.encode(): v.encode() for k, v in (env | {"CNI_COMMAND": command}).items()}
-        status, stdout = await Calls(self.agent).answer(variables, stdin, not_ready=None)
+        status, stdout = await Calls(self.agent, lambda: None).answer(variables, stdin)
         return Answer(status, json.loads(stdout) if stdout else None)
 
     def report(self):

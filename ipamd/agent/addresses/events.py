@@ -2,12 +2,13 @@
 call one another.
 """
 
+import asyncio
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, TypeVar
 from weakref import WeakKeyDictionary
 
-from ipamd.agent.wakeup import Wakeup
+from ipamd.agent.wakeup import AFTER_REPLY, Wakeup
 from ipamd.errors import NoAddress
 from ipamd.model import Allocation, Pod
 
@@ -70,7 +71,10 @@ class Events:
         self._listeners.append((kind, listener))
 
     def wakeup(self, *kinds: type[Event]) -> Wakeup:
-        """It is notified of these events for as long as the caller keeps it."""
+        """It is notified of these events for as long as the caller keeps it.
+
+        Allocations change during CNI calls, so it hears of those only after the reply.
+        """
         wakeup = Wakeup()
         self._wakeups[wakeup] = kinds
         return wakeup
@@ -79,6 +83,12 @@ class Events:
         for kind, listener in self._listeners:
             if isinstance(event, kind):
                 listener(event)
+        if isinstance(event, AllocationChanged):
+            asyncio.get_running_loop().call_later(AFTER_REPLY, self._wake, event)
+        else:
+            self._wake(event)
+
+    def _wake(self, event: Event) -> None:
         for wakeup, kinds in self._wakeups.items():
             if isinstance(event, kinds):
                 wakeup.notify()

@@ -5,7 +5,7 @@ import logging
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, closing
 
-from ipamd.agent.wakeup import Wakeup
+from ipamd.agent.wakeup import AFTER_REPLY, Wakeup
 from ipamd.datapath.netlink.sockets import Netlink
 from ipamd.datapath.pods.interface import WIRERS
 from ipamd.errors import KernelError
@@ -55,3 +55,4 @@ class LinkDeleter:
                 for name in names:
                     self._deleted.pop(name).set_result(None)
                 await self._wakeup.wait()
+                await asyncio.sleep(AFTER_REPLY)
