@@ -217,6 +217,12 @@ class AddressTable:
             if (found := self._locations.get(address)) and pool in (None, found[0].pool)
         )
 
+    def returning(self, pool: str) -> int:
+        """Counts a pool's cooling IPv4 addresses, without those kept for sticky pods."""
+        kept = (found[0] for found in map(self._locations.get, self.kept) if found)
+        cooling = sum(entry.cooling for entry in self.entries_of(pool))
+        return cooling - sum(entry.pool == pool for entry in kept)
+
     def _add_block(self, entry: EniAddresses, block: Block) -> None:
         for address in _addresses(block):
             if address == entry.eni.address:

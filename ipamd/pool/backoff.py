@@ -8,13 +8,14 @@ from ipamd.pool.steps import GROWTH, Assign, AssignPrefix6, Attach, Create, Desc
 
 _FIRST_SECONDS = 0.5
 _TRANSIENT_SECONDS = 30.0
-_OUTAGE_SECONDS = 120.0  # the longest pause, once failures have lasted twice this long
+_OUTAGE_SECONDS = 120.0  # the longest pause, once failures have lasted this long
 _URGENT_SECONDS = 5.0  # the longest pause while a pod waits
 _LASTING_SECONDS = 300.0
 # A lasting refusal is retried for each pod that finds no address, but at most this often.
 _RETEST_SECONDS = 1.0
-# After this many failures a full subnet is retried less often, since all its nodes are retrying.
-_QUICK_RETESTS, _SLOWEST_RETEST_SECONDS = 6, 30.0
+# All nodes of a full subnet keep retrying. So after this many failures, or this long after the
+# first, a node retries only this often.
+_QUICK_RETESTS, _QUICK_SECONDS, _SLOW_RETEST_SECONDS = 8, 45.0, 60.0
 # For this long after a call was throttled, the pool makes as few calls as it can.
 _THROTTLED_SECONDS = 240.0
 # A Create replaces a throttled Assign only this often, since nodes with full ENIs need that rate.
@@ -57,10 +58,11 @@ class Failure(NamedTuple):
 
     def due(self, last_waiter: float | None) -> float:
         """When to retry. `last_waiter` is when the newest waiting pod arrived."""
-        if self.error.transient:
-            usual = min(max(_TRANSIENT_SECONDS, (self.at - self.since) / 2), _OUTAGE_SECONDS)
-            longest = usual if last_waiter is None else _URGENT_SECONDS
-            return self.at + pause(self.failures, self.jitter, longest)
+        if self.error.transient and last_waiter is not None:
+            return self.at + pause(self.failures, self.jitter, _URGENT_SECONDS)
+        if self.error.transient:  # no pod waits, so the pause doubles twice with each failure
+            longest = min(max(_TRANSIENT_SECONDS, self.at - self.since), _OUTAGE_SECONDS)
+            return self.at + pause(2 * self.failures - 1, self.jitter, longest)
         if last_waiter is not None and last_waiter > self.at:
             return self.at + self._retest()
         return self.at + pause(self.failures + 4, self.jitter, _LASTING_SECONDS)
@@ -70,9 +72,9 @@ class Failure(NamedTuple):
         return arrived <= self.at or arrived + _RETEST_SECONDS < self.at + self._retest()
 
     def _retest(self) -> float:
-        if self.error.code not in SHORTAGES or self.failures <= _QUICK_RETESTS:
-            return _RETEST_SECONDS
-        return min(2.0 ** min(self.failures - _QUICK_RETESTS, 20), _SLOWEST_RETEST_SECONDS)
+        is_new = self.failures <= _QUICK_RETESTS and self.at - self.since < _QUICK_SECONDS
+        is_quick = is_new or self.error.code not in SHORTAGES
+        return _RETEST_SECONDS if is_quick else _SLOW_RETEST_SECONDS
 
 
 class Backoff:

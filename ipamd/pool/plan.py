@@ -11,7 +11,7 @@ from typing import NamedTuple
 from ipamd import model
 from ipamd.model import Block, Eni, Limits, Place, PoolSpec, Subnet, block_size
 from ipamd.pool.steps import Assign, AssignPrefix6, Attach, Create, Reclaim, Remove, Step, Unassign
-from ipamd.pool.targets import Counts, Demand, Sizing, Targets, by_demand, shortfall
+from ipamd.pool.targets import Counts, Demand, Sizing, Targets, by_demand, headroom, shortfall
 
 # An ENI that is created while pods wait gets this many addresses for each of them. That costs no
 # more calls, and more pods usually follow.
@@ -48,6 +48,7 @@ class PoolView:
     places: tuple[Place, ...] = ()  # where more ENIs can be attached
     may_attach: bool = True
     detached: tuple[Eni, ...] = ()
+    cooling: int = 0  # addresses that will be spare when their cooldown ends
     pending: int = 0  # addresses that running steps will add
     pending_room: int = 0  # empty slots of ENIs that are being created or attached
     growing: bool = False  # addresses or ENIs are being added
@@ -132,7 +133,8 @@ class _Draft:
     def counts(self, less: int = 0) -> Counts:
         spare = self.pending + sum(map(self.spare, self.attached)) - less
         fragments = sum(v.fragments for v in self.attached) if self.targets.prefixes else 0
-        return Counts(spare + sum(v.taken for v in self.attached), spare, fragments)
+        held = spare + sum(v.taken for v in self.attached)
+        return Counts(held, spare, fragments, self.pool.cooling)
 
     def available_without_new_eni(self) -> int:
         size = block_size(self.targets.prefixes)
@@ -237,29 +239,50 @@ class _Draft:
 
     def grow(self, short: int, demand: Demand) -> None:
         adaptive = self.targets.sizing is Sizing.DEMAND
-        # Under throttling, a pool with no spare address fills a whole ENI with one call.
-        urgent = adaptive and demand.throttled and not self.targets.prefixes and short > 0
+        fills = adaptive and not self.targets.prefixes and short > 0
+        # A new node's pods cannot ask before it has an address, so they are not in `wanted`.
+        needed_now = demand.wanted > 0 or not any(v.taken for v in self.attached)
+        # Under throttling, such a pool asks only for what it must, and gets all that a call can.
+        urgent = fills and demand.throttled and needed_now
         urgent = urgent and sum(map(self.spare, self.attached)) <= demand.wanted
-        whole = urgent or self.targets.sizing is Sizing.ENIS
         if urgent:
             short = max(demand.wanted, 1) - self.counts().spare
-        # Calls to a subnet that is running out go one at a time: each reply limits the next.
-        one_at_a_time = self.pool.growing
+        # A call that is needed anyway asks for more, so that the next one comes later or never.
+        extra = headroom(demand, self.limits, self.targets)
+        if urgent or (fills and demand.burst) or self.targets.sizing is Sizing.ENIS:
+            extra = self.limits.slots
+        added = self.assign(short, extra, urgent)
+        short -= added
+        if adaptive and not urgent:
+            # An ENI takes three calls, so it is added only if the assigns leave the pool short.
+            after = self.counts(less=-added)
+            short = min(short, shortfall(after, demand, self.limits, self.targets))
+        least = _BURST_FACTOR * demand.wanted if adaptive else 0
+        self.add_enis(short, extra, least, growing=self.pool.growing or added > 0)
+
+    def assign(self, short: int, extra: int, urgent: bool) -> int:
+        """Asks for addresses on the attached ENIs, and returns how many."""
+        added = 0
         for v in self.attached:
+            if added >= short and self.targets.sizing is not Sizing.ENIS:
+                break
             # EC2 throttles each action separately, so Create may work while Assign does not.
-            if urgent and (short <= 0 or (v.throttled and self.places)):
+            if urgent and v.throttled and self.places:
                 continue
             prefixes, size, ceiling = self.request_for(v.eni.subnet)
-            count = self.room[v.eni.id] if whole else min(self.room[v.eni.id], -(-short // size))
+            count = min(self.room[v.eni.id], -(-(max(short - added, 0) + extra) // size))
             if ceiling is not None:
                 count = min(count, ceiling)
             if count > 0:
-                if ceiling is not None and one_at_a_time:
+                # Calls to a subnet that is running out go one at a time: each limits the next.
+                if ceiling is not None and (self.pool.growing or added):
                     self.busy.add(v.eni.id)
                 self.change(Assign(v.eni.id, count, prefixes), count)
-                short -= count * size
-                one_at_a_time = True
+                added += count * size
+        return added
 
+    def add_enis(self, short: int, extra: int, least: int, growing: bool) -> None:
+        """Each new ENI gets `extra` addresses more than are short, and at least `least`."""
         if (subnet := self.subnet_for_eni()) is None:
             return
         prefixes, size, ceiling = self.request_for(subnet)
@@ -268,20 +291,20 @@ class _Draft:
             if self.detached:
                 self.attach(self.detached[0])
             else:
-                extra = _BURST_FACTOR * demand.wanted if adaptive else 0
-                count = self.limits.slots if whole else -(-max(short, extra // size) // size)
-                count = min(count, self.limits.slots)
+                count = min(-(-max(short + extra, least // size) // size), self.limits.slots)
                 if ceiling is not None:
                     # The ENI's own address comes out of the subnet too.
-                    count = 0 if one_at_a_time else min(count, ceiling if prefixes else ceiling - 1)
+                    count = 0 if growing else min(count, ceiling if prefixes else ceiling - 1)
                 if count <= 0:
                     return
                 self.create(subnet, count, prefixes)
-                one_at_a_time = True
+                growing = True
             short -= self.limits.slots * size
 
     def shrink(self, demand: Demand) -> Iterator[Step]:
         surplus = -shortfall(self.counts(), demand, self.limits, self.targets)
+        if surplus <= 0 and headroom(demand, self.limits, self.targets):
+            return  # an idle ENI may soon be needed again
         size = block_size(self.targets.prefixes and not self.pool.lacks_prefixes)
         kept = list(self.attached)
         removed = 0

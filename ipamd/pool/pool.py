@@ -18,6 +18,7 @@ from ipamd.pool.resync import Resync
 from ipamd.pool.scheduler import Scheduler
 from ipamd.pool.state import PoolState, Unavailable
 from ipamd.pool.steps import (
+    RELEASE,
     Assign,
     AssignPrefix6,
     Attach,
@@ -93,7 +94,13 @@ class Pool(PoolState):
             self._refresh(now)
 
     def arrive(self, name: str, now: float) -> None:
-        self._scheduler.arrivals[name].note(now)
+        self._scheduler.activity[name].arrive(now)
+
+    def refuse(self, name: str) -> None:
+        self._scheduler.activity[name].refuse()
+
+    def depart(self, name: str, now: float) -> None:
+        self._scheduler.activity[name].depart(now)
 
     def pick(
         self, name: str = NODE_POOL, pod: model.Pod | None = None
@@ -146,8 +153,8 @@ class Pool(PoolState):
         `wanted` counts, by pool, the pods that need an address, and `last_waiter` is when the
         newest waiting ADD arrived. From here on, no pod gets what a returned step releases.
         """
-        if last_waiter is None and self.backoff.refusals and self.pick() is None:
-            last_waiter = -NEVER  # retry as if a pod waited: the next one would have to
+        if last_waiter is None and self.backoff.refusals and self._is_urgent(bool(wanted)):
+            last_waiter = -NEVER  # retry as if a pod waited
         begun = []
         # Most ADDs and DELs change nothing that a plan depends on.
         inputs = None if wanted or self.running else self._scheduler.plan_inputs(now)
@@ -233,6 +240,8 @@ class Pool(PoolState):
             if step.count:
                 return
         self.backoff.refused(step, error, now, jitter)
+        if isinstance(step, RELEASE) and error.code == THROTTLED:
+            self._scheduler.release_throttled(step, now)
         if isinstance(step, Describe):
             self._resync.failed(jitter)
             self.resync_at(now)
@@ -275,6 +284,12 @@ class Pool(PoolState):
 
     def subnet_of(self, step: Assign | Create) -> Subnet:
         return step.subnet if isinstance(step, Create) else self.inventory.enis[step.eni_id].subnet
+
+    def _is_urgent(self, pods_expected: bool) -> bool:
+        """Whether pods need EC2 although no ADD waits. A new node gets no ADD until it is ready."""
+        table = self.table
+        is_new = not (table.allocations and table.entries)
+        return bool(table.stranded) or ((pods_expected or is_new) and self.pick() is None)
 
     def _declare(self, name: str, state: PoolSpec | Unavailable | None) -> None:
         if isinstance(state, Unavailable):

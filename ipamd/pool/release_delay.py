@@ -32,5 +32,8 @@ class ReleaseDelay:
 
     def grew(self, last_arrival: float, now: float) -> None:
         if self._released_at < last_arrival and now - self._released_at < _PREMATURE_SECONDS:
-            self._seconds = min(2 * self._seconds, _LONGEST_SECONDS)
-            self._released_at, self._doubled_at = float("-inf"), now
+            self.double(now)
+
+    def double(self, now: float) -> None:
+        self._seconds = min(2 * self._seconds, _LONGEST_SECONDS)
+        self._released_at, self._doubled_at = float("-inf"), now

@@ -6,12 +6,13 @@ from collections.abc import Iterator, Mapping
 from functools import cache
 
 from ipamd.model import NODE_POOL, PREFIX_SIZE, block_size, card_of_pool, is_default_pool
+from ipamd.pool.activity import Activity
 from ipamd.pool.eni_states import LEAVING, EniState
 from ipamd.pool.plan import plan, release_unused
 from ipamd.pool.release_delay import ReleaseDelay
 from ipamd.pool.state import PoolState
 from ipamd.pool.steps import GROWTH, Attach, Create, Remove, SetDeleteOnTermination, Step, Unassign
-from ipamd.pool.targets import Arrivals, Counts, Demand, shortfall
+from ipamd.pool.targets import Counts, Demand, shortfall
 from ipamd.pool.view import LINK_LATE_SECONDS, NodeView
 
 # An ENI whose link is not up after this long is removed. The time doubles with each such ENI.
@@ -20,7 +21,7 @@ _LINK_TIMEOUT_SECONDS = 180.0
 
 class Scheduler:
     def __init__(self, node: PoolState) -> None:
-        self.arrivals: defaultdict[str, Arrivals] = defaultdict(Arrivals)
+        self.activity: defaultdict[str, Activity] = defaultdict(Activity)
         self._node = node
         # By pool; None is for the ENIs that are in none.
         self._release_delays: defaultdict[str | None, ReleaseDelay] = defaultdict(ReleaseDelay)
@@ -54,15 +55,19 @@ class Scheduler:
 
     def demand(self, name: str, wanted: int, now: float) -> Demand:
         throttled = now < self._node.backoff.throttled_until
-        return Demand(wanted, self.arrivals[name].recent(now), throttled)
+        return self.activity[name].demand(wanted, throttled, now)
 
     def begun(self, step: Step, now: float) -> None:
         node = self._node
         if isinstance(step, GROWTH):
             name = step.pool if isinstance(step, Create) else node.inventory.enis[step.eni_id].pool
-            self._release_delays[name].grew(self.arrivals[name].last, now)
+            self._release_delays[name].grew(self.activity[name].last_arrival, now)
         elif isinstance(step, Remove) and self._link_timed_out(step.eni_id, now):
             self._link_timeout *= 2
+
+    def release_throttled(self, step: Unassign | Remove, now: float) -> None:
+        node = self._node
+        self._release_delays[node.pool_of(node.inventory.enis[step.eni_id])].double(now)
 
     def times(self) -> list[float]:
         """The times at which a step may become due without any other event."""
@@ -72,8 +77,8 @@ class Scheduler:
         return times
 
     def demand_ends(self, now: float) -> float:
-        ends = [arrivals.ends for arrivals in self.arrivals.values() if arrivals.ends > now]
-        return min(ends, default=math.inf)
+        ends = (end for activity in self.activity.values() for end in activity.ends())
+        return min((end for end in ends if end > now), default=math.inf)
 
     def plan_inputs(self, now: float) -> object:
         """A summary of what `due` depends on, while no pod waits and no step runs.
@@ -100,14 +105,15 @@ class Scheduler:
                 emptied = True
         size, targets = block_size(prefixes), node.targets_of(NODE_POOL)
         spare, demand = whole * size + fragments, self.demand(NODE_POOL, 0, now)
-        short = shortfall(Counts(spare + taken, spare, fragments), demand, node.limits, targets)
+        counts = Counts(spare + taken, spare, fragments, table.returning(NODE_POOL))
+        short = shortfall(counts, demand, node.limits, targets)
         full = slots == node.limits.enis * node.limits.slots
         if not emptied and (short <= 0 or full):
             return node.targets, node.cordoned, bool(whole) and -short >= size
         if prefixes or table.kept:
             return None
-        entries = table.entries.values()
-        return node.targets, node.cordoned, demand, [(len(e.singles), e.used6) for e in entries]
+        by_eni = [(len(e.singles), e.cooling, e.used6) for e in table.entries.values()]
+        return node.targets, node.cordoned, demand, by_eni
 
     def _link_timed_out(self, eni_id: str, now: float) -> bool:
         return self._node.states.unlinked_since().get(eni_id, now) + self._link_timeout <= now

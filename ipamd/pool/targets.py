@@ -1,6 +1,5 @@
 """How many addresses a node is short of, or has too many of."""
 
-from collections import deque
 from dataclasses import dataclass, replace
 from enum import Enum
 from typing import NamedTuple, Self
@@ -11,8 +10,9 @@ from ipamd.model import PREFIX_SIZE, Limits, Ownership
 
 # When sizing by demand, this many addresses above the target are not worth an EC2 call.
 SLACK = 2
-DEMAND_SECONDS = 30.0
 _LEAST_RESERVE = 3
+# With fewer warm addresses than this, the pool does not rely on cooldowns to end in time.
+_LEAST_WARM = 2
 
 
 class Sizing(Enum):
@@ -115,8 +115,10 @@ def check_prefixes(settings: Settings, instance_type: str, limits: Limits) -> No
 
 class Demand(NamedTuple):
     wanted: int = 0  # pods that need an address and have none
-    recent: int = 0  # pods that arrived in the last DEMAND_SECONDS
+    recent: int = 0  # pods that arrived lately
     throttled: bool = False  # EC2 has throttled the node lately
+    active: bool = False  # pods are being added or replaced, so more are likely to come
+    burst: bool = False  # pods come faster than EC2 answers
 
 
 class Counts(NamedTuple):
@@ -125,6 +127,7 @@ class Counts(NamedTuple):
     held: int
     spare: int
     fragments: int = 0  # the spare ones whose prefix is partly taken
+    cooling: int = 0  # without those that are kept for sticky pods
 
 
 def shortfall(counts: Counts, demand: Demand, limits: Limits, targets: Targets) -> int:
@@ -138,11 +141,20 @@ def shortfall(counts: Counts, demand: Demand, limits: Limits, targets: Targets) 
             beyond_fragments = max(demand.wanted - counts.fragments, 0)
             return targets.warm * PREFIX_SIZE + beyond_fragments - (counts.spare - counts.fragments)
         case Sizing.DEMAND:
-            target, left = by_demand(demand, limits, targets), counts.spare - demand.wanted
-            # Under throttling, leave the account's calls to nodes whose pods are waiting.
-            low = min(targets.reserve(limits), 1) if demand.throttled else target / 2
-            # From `low` to a little above the target, a call would change too little.
-            return 0 if low <= left <= target + SLACK else target - left
+            return _shortfall_by_demand(counts, demand, limits, targets)
+
+
+def _shortfall_by_demand(counts: Counts, demand: Demand, limits: Limits, targets: Targets) -> int:
+    """It is 0 over a wide range around the target, where a call would change too little."""
+    target, left = by_demand(demand, limits, targets), counts.spare - demand.wanted
+    if demand.throttled:  # leave the account's calls to nodes whose pods are waiting
+        enough = left >= min(targets.reserve(limits), 1)
+    elif demand.burst and not targets.prefixes:  # a new ENI is slow, so ask for it early
+        enough = left >= target
+    else:  # cooling addresses will refill the pool without a call
+        enough = left >= target / 2 or (left >= _LEAST_WARM and left + counts.cooling >= target / 2)
+    too_many = left > target + headroom(demand, limits, targets) + SLACK
+    return 0 if enough and not too_many else target - left
 
 
 def by_demand(demand: Demand, limits: Limits, targets: Targets) -> int:
@@ -152,23 +164,7 @@ def by_demand(demand: Demand, limits: Limits, targets: Targets) -> int:
     return min(reserve + demand.recent, min(reserve, _LEAST_RESERVE) + most)
 
 
-class Arrivals:
-    """When pods arrived lately."""
-
-    def __init__(self) -> None:
-        self._times: deque[float] = deque(maxlen=64)  # more than any target counts
-        self.last = float("-inf")
-
-    def note(self, now: float) -> None:
-        self._times.append(now)
-        self.last = now
-
-    def recent(self, now: float) -> int:
-        while self._times and self._times[0] + DEMAND_SECONDS <= now:
-            self._times.popleft()
-        return len(self._times)
-
-    @property
-    def ends(self) -> float:
-        """When the last arrival stops counting as recent."""
-        return self.last + DEMAND_SECONDS
+def headroom(demand: Demand, limits: Limits, targets: Targets) -> int:
+    """What a pool may hold above its target while it is active. It makes no call only for these."""
+    applies = targets.sizing is Sizing.DEMAND and demand.active and not targets.prefixes
+    return targets.reserve(limits) if applies else 0

@@ -68,6 +68,7 @@ class NodeView:
             places=() if cordoned else node.free_places(card)[len(unclaimed) :],
             may_attach=(Attach, card or None) not in self._lasting and late < 2,
             detached=tuple(self.detached(name)),
+            cooling=node.table.returning(name),
             pending=sum(step.count * block_size(step.prefixes) for step in ordered)
             + sum(block.num_addresses for eni in arriving for block in eni.blocks),
             pending_room=sum(slots - step.count for step in creates)

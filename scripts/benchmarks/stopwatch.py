@@ -9,6 +9,7 @@ import subprocess
 import sys
 import time
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import Path
 from typing import NamedTuple
@@ -185,6 +186,20 @@ def at_once(name: str, count: int) -> tuple[float, list[str]]:
     """Seconds from the first ADD's start to the last one's end, and the failures."""
     contender = {"ours": ours, "ptp": ptp}[name]()
     return _together(contender, "ADD", _sandboxes(count))
+
+
+def each_at_once(count: int) -> tuple[list[float], list[str]]:
+    """Seconds from each ADD's own start to its end, and the failures."""
+    plugin, sandboxes = ours(), _sandboxes(count)
+
+    def add(sandbox: dict[str, str]) -> tuple[float, str | None]:
+        began = time.perf_counter()
+        failure = _failure(_start(plugin, "ADD", sandbox))
+        return time.perf_counter() - began, failure
+
+    with ThreadPoolExecutor(count) as threads:
+        ended = list(threads.map(add, sandboxes))
+    return [seconds for seconds, _ in ended], [failure for _, failure in ended if failure]
 
 
 def _together(

@@ -109,3 +109,10 @@ def test_an_address_that_is_handed_out_too_soon_ends_the_run(monkeypatch):
     monkeypatch.setattr(daemon, "_SETTINGS", config.load({"IP_COOLDOWN_PERIOD": "0"}))
     with pytest.raises(AssertionError, match="while it was cooling"):
         simulate(one_node(0, [Arrival(0, 0, 1), *[Arrival(5, 0)] * 10]), OURS, 1)
+
+
+def test_a_node_whose_addresses_keep_changing_lists_the_subnets_every_fifteen_minutes():
+    waves = [Arrival(at, 0, 100) for at in range(0, 3600, 700) for _ in range(10)]
+    calls = simulate(one_node(0, waves, seconds=3600), OURS, 1).calls
+    assert calls["AssignPrivateIpAddresses"] + calls["UnassignPrivateIpAddresses"] > 8
+    assert 3 <= calls["DescribeSubnets"] <= 4

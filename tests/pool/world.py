@@ -267,6 +267,7 @@ class World:
         keep_until = self.now + STICKY_SECONDS if gone.pod else None
         if gone.pod:
             self.kept[gone.pod] = gone.addresses, keep_until
+        self.pool.depart(gone.pool, self.now)
         self.pool.table.release(sandbox, self.now + self.targets.cooldown, keep_until)
         self.turn()
 
@@ -325,6 +326,7 @@ class World:
                 self.pool, "t", 0, arrived, self.now + 60, self.now, name
             ):
                 self.refused.append(why)
+                self.pool.refuse(name)
             else:
                 blocked.add(name)
                 continue

@@ -14,7 +14,7 @@ from ipamd.agent.addresses.events import EnisChanged
 from ipamd.agent.addresses.node_state import NodeState
 from ipamd.agent.wakeup import now
 from ipamd.aws.ec2 import Ec2
-from ipamd.errors import ENI_NOT_FOUND, Ec2Error
+from ipamd.errors import ENI_NOT_FOUND, THROTTLED, Ec2Error
 from ipamd.model import Eni
 from ipamd.pool.backoff import pause
 from ipamd.pool.subnets import with_outdated_groups
@@ -24,6 +24,7 @@ log = logging.getLogger(__name__)
 # The longest pause after a failure that will pass, and after one that will last.
 _GROUPS_SECONDS = (10.0, 60.0)
 _TAGS_SECONDS = (300.0, 3600.0)
+_THROTTLED_DOUBLINGS = 6
 
 
 async def follow_primary_groups(ec2: Ec2, state: NodeState) -> None:
@@ -87,7 +88,9 @@ async def _keep(
             level = logging.DEBUG if known or error.code == ENI_NOT_FOUND else logging.WARNING
             log.log(level, "cannot update the %s of %s: %s", what, due.id, error)
             if error.transient:
-                seconds = pause(times + 1, random.random(), longest[0])
+                # A throttled call starts with a longer pause, since many nodes are making it.
+                doublings = _THROTTLED_DOUBLINGS if error.code == THROTTLED else 1
+                seconds = pause(times + doublings, random.random(), longest[0])
             else:
                 seconds = longest[1] * random.uniform(0.5, 1)
             failed[due.id] = error, times, now() + seconds

@@ -112,7 +112,10 @@ class Reconciler:
             metrics.RECONCILES.labels("ec2").inc()
         else:
             log.info("%s", _done(step, reply))
-            self._subnets.may_have_changed()
+        if isinstance(step, Create):
+            self._subnets.list_soon()
+        elif isinstance(step, Assign | Reclaim | Unassign | Remove):
+            self._subnets.list_later()
         state.step_succeeded(step, reply)
 
     def _store_before(self, step: Step) -> None:
@@ -151,8 +154,8 @@ class Reconciler:
             )
         elif isinstance(step, Create) and (spec := state.spec(step.pool)) and spec.origin:
             message = f"{spec.origin}: {error}"
-        if isinstance(step, Create) and not error.transient:
-            self._subnets.may_have_changed()  # its subnet may be gone
+        if isinstance(step, Create) and not error.transient and error.code not in SHORTAGES:
+            self._subnets.list_soon()  # its subnet may be gone
         log.log(_level(error, last), "%s", message)
         state.step_failed(step, error, subnet_free)
 

@@ -15,7 +15,7 @@ from ipamd.agent.addresses.warm_pool import WarmPool
 from ipamd.agent.wakeup import now
 from ipamd.aws.ec2 import Ec2
 from ipamd.config import Settings
-from ipamd.errors import Ec2Error, Problem
+from ipamd.errors import THROTTLED, Ec2Error, Problem
 from ipamd.model import NODE_POOL, PoolChoice, PoolSpec, Subnet, SubnetInfo
 from ipamd.pool import subnets
 from ipamd.pool.backoff import pause
@@ -25,6 +25,8 @@ log = logging.getLogger(__name__)
 
 # Changes that come this close together share one listing.
 _GATHER_SECONDS = 5.0
+# Changes other than a new ENI are frequent, so they cause a listing at most this often.
+_RECOUNT_SECONDS = 900.0
 _RETEST_SECONDS = 1.0
 _FIRST_SECONDS = 2.0
 
@@ -44,7 +46,8 @@ class SubnetDiscovery:
         self._choices: dict[str, PoolChoice | Problem] = {}
         self._subnets: list[SubnetInfo] | None = None
         self._error: Ec2Error | None = None
-        self._asked_at = -math.inf
+        self._asked_at = self._answered_at = -math.inf
+        self._reading = asyncio.Lock()
         self._due = math.inf
         self._retries = 0
         self._failures = 0  # listings in a row that failed with the code of `_error`
@@ -87,8 +90,12 @@ class SubnetDiscovery:
         if name == NODE_POOL and name in self._state.unavailable:
             self._due, self._retries = self._asked_at + _RETEST_SECONDS, 0  # its subnet may be new
 
-    def may_have_changed(self) -> None:
+    def list_soon(self) -> None:
         self._due = min(self._due, now() + _GATHER_SECONDS)
+
+    def list_later(self) -> None:
+        at = max(now() + _GATHER_SECONDS, self._asked_at + _RECOUNT_SECONDS)
+        self._due = min(self._due, at)
 
     async def start(self) -> None:
         if self._settings.metadata_only:
@@ -99,9 +106,14 @@ class SubnetDiscovery:
             self._due = now()
 
     async def read(self, subnet_id: str) -> int | None:
-        """A subnet's free addresses now; None if the call fails."""
-        await self._list()
-        return None if self._error else self._free_in(subnet_id)
+        """A subnet's free addresses now, or the last count if EC2 throttles. Else None."""
+        arrived = now()
+        async with self._reading:
+            if self._answered_at <= arrived:  # steps that run side by side share one listing
+                await self._list()
+                self._answered_at = now()
+        failed = self._error and self._error.code != THROTTLED
+        return None if failed else self._free_in(subnet_id)
 
     async def run(self) -> None:
         unavailable = self._state.unavailable
@@ -140,13 +152,16 @@ class SubnetDiscovery:
         if self._error and self._error.transient:
             self._retest = pause(self._retries + 2, random.random(), longest=8)
         trouble = self._state.unavailable.get(NODE_POOL)
-        if (trouble and trouble.at < math.inf) or (self._error and self._error.transient):
+        may_pass = self._error and self._error.transient
+        if (trouble and trouble.at < math.inf) or (may_pass and (trouble or self._subnets is None)):
             self._retries += 1
             self._due = min(
                 self._due, now() + pause(self._retries + 2, random.random(), longest=60)
             )
         else:
             self._retries = 0
+            if may_pass:
+                self.list_later()  # the last listing serves until then
         self._wakeup.notify()
 
     def _configure(self, name: str) -> None:

@@ -101,6 +101,7 @@ class WarmPool:
         try:
             return await self._wait(waiter, queue)
         except NoAddress as error:
+            self._state.note_refusal(pool)
             self._state.events.publish(AddressRefused(claim.pod, pool, error))
             raise
         finally:
