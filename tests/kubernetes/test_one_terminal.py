@@ -1,6 +1,7 @@
 """ipamctl on the administrator's machine, against the real image on real nodes."""
 
 import json
+import sys
 import tarfile
 import time
 from functools import partial
@@ -48,8 +49,15 @@ def test_the_cluster_at_a_glance_with_a_node_that_does_not_answer(cluster, absen
     assert (found["nodes"][0]["name"], found["nodes"][0]["room"]) == (absent_node, None)
     assert sorted(row["name"] for row in found["nodes"] if row["ready"]) == ["node-1", "node-2"]
     assert (found["subnets"][0]["size"], found["subnets"][0]["nodes"]) == (4091, 2)
-    as_plugin = run(cluster, "routed-eni", "cluster", "status", program=programs.find("kubectl"))
-    assert as_plugin.stdout.splitlines()[1].startswith("node-9  no answer")
+    on_terminal = (
+        "import os, pty, sys; os.environ.update(TERM='xterm', NO_COLOR='1'); "
+        "pty.spawn(sys.argv[1:])"
+    )
+    as_plugin = programs.find("kubectl"), "routed-eni", "cluster", "status"
+    shown = run(cluster, "-c", on_terminal, *as_plugin, program=sys.executable).stdout
+    bar, _, table = shown.rpartition("3/3")
+    assert "Asking the nodes" in bar
+    assert next(row for row in table.splitlines() if "node-" in row).startswith("node-9  no answer")
 
     foreign = [cluster.lab.path(node, "/etc/cni/net.d/05-x.conf") for node in cluster.lab.nodes]
     try:
