@@ -188,18 +188,18 @@ def at_once(name: str, count: int) -> tuple[float, list[str]]:
     return _together(contender, "ADD", _sandboxes(count))
 
 
-def each_at_once(count: int) -> tuple[list[float], list[str]]:
-    """Seconds from each ADD's own start to its end, and the failures."""
+def each_at_once(count: int) -> tuple[list[tuple[float, float]], list[str]]:
+    """When each ADD began and ended, in seconds, and the failures."""
     plugin, sandboxes = ours(), _sandboxes(count)
 
-    def add(sandbox: dict[str, str]) -> tuple[float, str | None]:
+    def add(sandbox: dict[str, str]) -> tuple[tuple[float, float], str | None]:
         began = time.perf_counter()
         failure = _failure(_start(plugin, "ADD", sandbox))
-        return time.perf_counter() - began, failure
+        return (began, time.perf_counter()), failure
 
     with ThreadPoolExecutor(count) as threads:
         ended = list(threads.map(add, sandboxes))
-    return [seconds for seconds, _ in ended], [failure for _, failure in ended if failure]
+    return [span for span, _ in ended], [failure for _, failure in ended if failure]
 
 
 def _together(

@@ -6,18 +6,21 @@ import random
 import re
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
 from ipamd import config
 from scripts.benchmarks import charts, fleet
 from scripts.benchmarks.figures import Figure
-from scripts.benchmarks.fleet import daemon
+from scripts.benchmarks.fleet import daemon, day
 from scripts.benchmarks.fleet.account import THROTTLED, Account, Range, Refusal
 from scripts.benchmarks.fleet.clock import VirtualLoop
-from scripts.benchmarks.fleet.scenarios import SCENARIOS, Arrival, Node, Scenario
+from scripts.benchmarks.fleet.scenarios import SCENARIOS, UNTUNED, Arrival, Node, Scenario
 from scripts.benchmarks.fleet.simulation import BY_ADDRESS, BY_ENI, OURS, POLICIES, simulate
+from tests.thorough import thorough
 
 
 def one_node(pods, arrivals, seconds=300):
@@ -35,9 +38,39 @@ def test_every_pod_starts_with_fewer_calls_and_idle_addresses_than_the_models_ne
     assert outcomes[BY_ADDRESS].throttled.total() > 0
 
 
+@thorough
+@pytest.mark.parametrize("name", ["rolling update", "churn", "full subnet", "outage"])
+def test_a_tenth_of_the_fleet_makes_few_more_calls_than_the_model_that_keeps_an_eni(name):
+    scenario = SCENARIOS[name](random.Random(1), 0.1)
+    ours, model = (simulate(scenario, policy, 1).calls.total() for policy in (OURS, BY_ENI))
+    assert ours <= 1.25 * model
+
+
+@pytest.mark.parametrize("name", UNTUNED)
+def test_every_pod_starts_in_the_scenarios_that_the_pool_was_not_tuned_to(name):
+    scenario = UNTUNED[name](random.Random(1), 0.001)
+    for policy in (OURS, BY_ENI):
+        outcome = simulate(scenario, policy, 1)
+        assert (outcome.unstarted, len(outcome.waits) > 50) == (0, True)
+
+
+def test_a_node_ends_each_hour_of_churn_and_outage_with_the_same_tasks_and_few_more_entries():
+    first, *later = day.play(seed=1, nodes=1, hours=4)
+    assert all(hour.tasks == first.tasks and hour.calls > 0 for hour in later)
+    assert later[-1].entries < 1.5 * first.entries
+
+
+def test_the_footprint_counts_what_a_nested_collection_gains():
+    node = SimpleNamespace(parts=[{"history": []}])
+    entries, size = day.footprint(node)
+    node.parts[0]["history"] += range(1000, 1100)
+    assert day.footprint(node)[0] == entries + 100
+    assert day.footprint(node)[1] > size + 100 * 8
+
+
 def test_the_chart_shows_every_value_of_every_policy(tmp_path):
     kinds = "p99 wait", "EC2 calls", "idle addresses"
-    names = [f"{s}: {kind}, {p}" for s in SCENARIOS for kind in kinds for p in POLICIES]
+    names = [f"{s}: {kind}, {p}" for s in SCENARIOS | UNTUNED for kind in kinds for p in POLICIES]
     figures = [Figure(name, value, at_most=1) for value, name in enumerate(names, 700)]
     charts.draw_fleet(figures, tmp_path / "fleet.svg")
     shown = re.findall(r">(7\d\d)(?:\.0)?</text>", (tmp_path / "fleet.svg").read_text())
@@ -65,8 +98,8 @@ def test_a_seed_gives_one_outcome_in_any_process():
 
 def test_the_account_grants_fifty_changes_at_once_and_then_five_a_second():
     loop = VirtualLoop(0)
-    account = Account(loop, 1, (0, 0))
-    machine = account.launch("i-1", Range(1, "zone"), [0])
+    account = Account(loop, 1, lambda _: False)
+    machine = account.launch("i-1", Range(1, "zone"), 0)
 
     async def granted_by_second():
         granted = []
@@ -98,10 +131,13 @@ def test_a_quiet_node_makes_no_call_but_for_the_sweep():
     assert outcome.calls.total() <= 2
 
 
-@pytest.mark.parametrize(("policy", "held"), [(BY_ENI, 87), (BY_ADDRESS, 42)])
-def test_the_model_settles_where_its_setting_says(policy, held):
+@pytest.mark.parametrize(
+    ("policy", "prefixes", "held"),
+    [(BY_ENI, False, 87), (BY_ADDRESS, False, 42), (BY_ENI, True, 64), (BY_ADDRESS, True, 48)],
+)
+def test_the_model_settles_where_its_setting_says(policy, prefixes, held):
     arrivals = [Arrival(at, 0, 400 if at >= 40 else 9999) for at in range(70)]
-    outcome = simulate(one_node(0, arrivals, seconds=1200), policy, 1)
+    outcome = simulate(replace(one_node(0, arrivals, 1200), prefixes=prefixes), policy, 1)
     assert (outcome.unstarted, outcome.held) == (0, held)
 
 

@@ -4,15 +4,16 @@ import math
 import multiprocessing
 import os
 import random
+import statistics
 import time
 from collections import Counter
 from concurrent.futures import ProcessPoolExecutor
 
 from ipamd.lab.cloud.timing import CHANGES
 from scripts.benchmarks.figures import Figure, Options, median, percentile, progress
-from scripts.benchmarks.fleet import crosscheck
-from scripts.benchmarks.fleet.account import LIMITS
-from scripts.benchmarks.fleet.scenarios import SCENARIOS, Scenario
+from scripts.benchmarks.fleet import crosscheck, day
+from scripts.benchmarks.fleet.account import INSTANCE_TYPE, INSTANCE_TYPES
+from scripts.benchmarks.fleet.scenarios import SCENARIOS, UNTUNED, Scenario
 from scripts.benchmarks.fleet.simulation import (
     BY_ADDRESS,
     BY_ENI,
@@ -23,12 +24,16 @@ from scripts.benchmarks.fleet.simulation import (
 )
 
 _SHORT_SCALE = 0.04
+_UNTUNED_SHARE = 0.2  # these scenarios have 1,000 nodes, and a fifth of the account's rate
+_DAY_NODES = 20
+_MOST_CALLS = 1.25  # of the model with WARM_ENI_TARGET=1
 _MOST_PROCESSES = 4  # each takes about 600 MiB
 
 
 def run(options: Options) -> list[Figure]:
     return [
         *compare(options.seed, _SHORT_SCALE if options.short else 1),
+        *day.run(options.seed, _DAY_NODES // 4 if options.short else _DAY_NODES),
         *crosscheck.run(options),
     ]
 
@@ -41,29 +46,35 @@ def compare(seed: int, scale: float) -> list[Figure]:
         runs = {
             (name, policy): workers.submit(_play, name, policy, seed, scale)
             for policy in POLICIES
-            for name in SCENARIOS
+            for name in SCENARIOS | UNTUNED
         }
         figures = []
-        for name in SCENARIOS:
+        for name in SCENARIOS | UNTUNED:
             outcomes = {policy: runs[name, policy].result() for policy in POLICIES}
             figures += judge(name, _scenario(name, seed, scale), outcomes)
     return [*figures, Figure("time to simulate", time.monotonic() - began, "s")]
 
 
 def judge(name: str, scenario: Scenario, outcomes: dict[str, Outcome]) -> list[Figure]:
-    """Each figure for each policy. The limits on our figures come from the upstream models."""
+    """Each figure for each policy. The limits on our figures come from the upstream models.
+
+    A scenario that the pool was not tuned to has only one limit: every pod must start.
+    """
     figures = []
     for what, unit, measure, bound in (
         ("median wait", "s", lambda o: median(o.waits), min),
         ("p99 wait", "s", lambda o: percentile(o.waits, 99), min),
+        ("mean wait", "s", lambda o: statistics.fmean(o.waits), None),
         ("failed ADDs", "", lambda o: o.failed_adds, None),
-        ("EC2 calls", "", lambda o: o.calls.total(), lambda _, by_address: by_address / 2),
+        ("EC2 calls", "", lambda o: o.calls.total(), _most_calls),
         ("throttled calls", "", lambda o: o.throttled.total(), None),
         ("idle addresses", "per node", lambda o: o.idle, lambda by_eni, _: by_eni / 3),
         ("pods never started", "", lambda o: o.unstarted, lambda *_: 0),
     ):
         values = {policy: measure(outcome) for policy, outcome in outcomes.items()}
-        at_most = round(bound(values[BY_ENI], values[BY_ADDRESS]), 6) if bound else None
+        at_most = None
+        if bound and (name in SCENARIOS or what == "pods never started"):
+            at_most = round(bound(values[BY_ENI], values[BY_ADDRESS]), 6)
         figures += [
             Figure(f"{name}: {what}, {policy}", value, unit, at_most if policy == OURS else None)
             for policy, value in values.items()
@@ -90,12 +101,18 @@ def bucket_floor(scenario: Scenario) -> float:
     The two actions have a bucket each.
     """
     pods = Counter(arrival.node for arrival in scenario.arrivals).values()
-    fills = sum(math.ceil(count / LIMITS.slots) for count in pods)
+    fills = sum(math.ceil(count / INSTANCE_TYPES[INSTANCE_TYPE].slots) for count in pods)
     size, refill = (number * scenario.scale for number in CHANGES)
     return (max(fills / 2, fills - len(pods)) - size) / refill
 
 
+def _most_calls(by_eni: float, by_address: float) -> float:
+    return min(_MOST_CALLS * by_eni, by_address / 2)
+
+
 def _scenario(name: str, seed: int, scale: float) -> Scenario:
+    if name in UNTUNED:
+        return UNTUNED[name](random.Random(seed), scale * _UNTUNED_SHARE)
     return SCENARIOS[name](random.Random(seed), scale)
 
 

@@ -7,6 +7,7 @@ import asyncio
 import functools
 from collections import deque
 from ipaddress import IPv4Address, IPv4Network
+from itertools import chain
 from typing import Any
 
 from ipamd import config
@@ -24,7 +25,7 @@ from ipamd.aws.client import Client
 from ipamd.aws.ec2 import Ec2
 from ipamd.aws.metadata import Metadata
 from ipamd.errors import Ec2Error, NoAddress
-from ipamd.model import Allocation, Block, Confirmed, Instance, Placement, Sandbox
+from ipamd.model import Allocation, Block, Confirmed, Instance, Limits, Placement, Sandbox
 from ipamd.pool.address_table import AddressTable
 from ipamd.pool.pool import Pool
 from ipamd.pool.simulation import settle
@@ -32,8 +33,6 @@ from ipamd.pool.targets import Targets
 from ipamd.store.database import Database, NodeRecord
 from scripts.benchmarks.fleet.account import (
     DROPPED,
-    INSTANCE_TYPE,
-    LIMITS,
     PACE,
     THROTTLED,
     Account,
@@ -44,6 +43,7 @@ from scripts.benchmarks.fleet.account import (
 from scripts.benchmarks.fleet.clock import VirtualLoop
 
 _SETTINGS = config.load({})
+_WITH_PREFIXES = config.load({"ENABLE_PREFIX_DELEGATION": "true"})
 _VPC = (IPv4Network("10.0.0.0/8"),)
 # Polling metadata on every node would be most of the run's time, and it costs no EC2 call unless
 # a difference lasts. So it is done on one node in this many.
@@ -57,23 +57,23 @@ class Daemon:
 
     @staticmethod
     @functools.cache
-    def settles_to(pods: int) -> int:
-        return settle(LIMITS, Targets.of(_SETTINGS), pods).rest.held
+    def settles_to(pods: int, limits: Limits, block_size: int) -> int:
+        return settle(limits, Targets.of(_settings(block_size)), pods).rest.held
 
     async def start(self, running: dict[str, str]) -> None:
         """Returns when the kubelet would find the network configuration."""
         loop, machine = self._loop, self._machine
-        instance = _instance(machine)
+        instance, settings = _instance(machine), _settings(machine.block_size)
         ec2 = Ec2(_Client(self._account, machine), instance, "", {})
         limits = await startup.ask_limits(ec2)
         table = AddressTable(
             Allocation(Sandbox(pod, "eth0"), IPv4Address(address), "")
             for pod, address in running.items()
         )
-        pool = Pool({}, limits, Targets.of(_SETTINGS), table, Confirmed(), loop.now)
+        pool = Pool({}, limits, Targets.of(settings), table, Confirmed(), loop.now)
         self._state = state = NodeState(pool, _NoDisk(), NodeRecord(instance, limits, Confirmed()))
-        self._warm_pool = warm_pool = WarmPool(state, _SETTINGS.add_timeout)
-        subnets = SubnetDiscovery(_SETTINGS, ec2, state, warm_pool, None)
+        self._warm_pool = warm_pool = WarmPool(state, settings.add_timeout)
+        subnets = SubnetDiscovery(settings, ec2, state, warm_pool, None)
         reconciler = Reconciler(state, warm_pool, Ec2Steps(ec2, ec2.describe_enis), subnets)
         await asyncio.gather(reconciler.first_describe(), subnets.start())
         self._report_links()
@@ -81,7 +81,7 @@ class Daemon:
         loop.spawn(reconciler.run())
         loop.spawn(subnets.run())
         loop.spawn(cooldown.end_cooldowns(state, forget=lambda addresses: None))
-        loop.spawn(leaks.sweep_for_ever(ec2, _SETTINGS.leak_sweep_period))
+        loop.spawn(leaks.sweep_for_ever(ec2, settings.leak_sweep_period))
         loop.spawn(eni_attributes.add_missing_tags(ec2, state))
         if self._watches:
             loop.spawn(metadata_watch.watch(_Metadata(loop, machine), state, False))
@@ -107,11 +107,15 @@ class Daemon:
             self._loop.call_at(min(coming), self._report_links)
 
 
+def _settings(block_size: int) -> config.Settings:
+    return _SETTINGS if block_size == 1 else _WITH_PREFIXES
+
+
 def _instance(machine: Machine) -> Instance:
     primary = machine.attached()[0]
     return Instance(
         id=machine.id,
-        type=INSTANCE_TYPE,
+        type=machine.type,
         region="us-east-1",
         zone=machine.range.zone,
         vpc_id="vpc-1",
@@ -165,7 +169,8 @@ class _Metadata(Metadata):
         self._past.append((self._loop.now + PACE.assign + PACE.metadata, self._present()))
 
     def _present(self) -> dict[str, tuple[str, ...]]:
-        return {eni.id: tuple(eni.secondary) for eni in self._machine.attached()}
+        machine = self._machine
+        return {eni.id: tuple(chain(*machine.blocks(eni.secondary))) for eni in machine.attached()}
 
 
 @functools.lru_cache(1024)

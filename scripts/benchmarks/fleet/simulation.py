@@ -9,9 +9,11 @@ import logging
 import math
 import random
 from collections import Counter
+from collections.abc import Callable
 from typing import NamedTuple
 
-from scripts.benchmarks.fleet.account import LIMITS, Account, Machine, Range
+from ipamd.model import block_size
+from scripts.benchmarks.fleet.account import INSTANCE_TYPES, Account, Machine, Range
 from scripts.benchmarks.fleet.clock import VirtualLoop
 from scripts.benchmarks.fleet.daemon import Daemon
 from scripts.benchmarks.fleet.scenarios import HANDOVER_SECONDS, Arrival, Node, Scenario
@@ -39,14 +41,18 @@ class Outcome(NamedTuple):
     held: int  # on the busy nodes, at the end
 
 
-def simulate(scenario: Scenario, policy: str, seed: int) -> Outcome:
+# It is given the account, and each machine's plugin.
+Observer = Callable[[Account, dict[Machine, Daemon | Upstream]], None]
+
+
+def simulate(scenario: Scenario, policy: str, seed: int, hourly: Observer | None = None) -> Outcome:
     random.seed(seed)  # the daemon's jitter comes from there
     loop = VirtualLoop(-_WARM_UP_SECONDS)
     logging.disable(logging.WARNING)
     thresholds = gc.get_threshold()
     gc.set_threshold(100_000, 50, 100)  # thousands of nodes make each collection a long one
     try:
-        return loop.run(_Fleet(loop, scenario, POLICIES[policy]).play())
+        return loop.run(_Fleet(loop, scenario, POLICIES[policy]).play(hourly))
     finally:
         gc.set_threshold(*thresholds)
         logging.disable(logging.NOTSET)
@@ -57,7 +63,7 @@ class _Kubelet:
         self.machine = machine
         self.failed_adds = 0
         self.idle_seconds = 0.0
-        self._loop, self._plugin = loop, plugin
+        self._loop, self.plugin = loop, plugin
         self._addresses: dict[str, str] = {}
         self._freed_at: dict[str, float] = {}
         self._ready = asyncio.Event()
@@ -75,7 +81,7 @@ class _Kubelet:
         self._addresses = {f"old-{n}": next(held) for n in range(node.pods)}
         self.machine.pods = set(self._addresses.values())
         await asyncio.sleep(at - self._loop.now)
-        await self._plugin.start(self._addresses)
+        await self.plugin.start(self._addresses)
         self._ready.set()
 
     async def start(self, pod: str) -> None:
@@ -83,7 +89,7 @@ class _Kubelet:
             self._backlog = turn = self._backlog + 1
             await self._ready.wait()
             await asyncio.sleep(turn * _BACKLOG_SECONDS)
-        while (address := await self._plugin.add(pod)) is None:
+        while (address := await self.plugin.add(pod)) is None:
             self.failed_adds += 1
             await asyncio.sleep(random.uniform(*_RETRY_SECONDS))
         self._check(address)
@@ -95,7 +101,7 @@ class _Kubelet:
         self.machine.changing()
         self.machine.pods.remove(address := self._addresses.pop(pod))
         self._freed_at[address] = self._loop.now
-        self._plugin.delete(pod)
+        self.plugin.delete(pod)
 
     def _check(self, address: str) -> None:
         machine, now = self.machine, self._loop.now
@@ -103,7 +109,7 @@ class _Kubelet:
             raise AssertionError(f"{machine.id} gave {address} to two pods")
         if not any(eni.link_at <= now and address in eni.secondary for eni in machine.attached()):
             raise AssertionError(f"{machine.id} gave out {address}, which no ENI that is up holds")
-        if isinstance(self._plugin, Daemon) and (
+        if isinstance(self.plugin, Daemon) and (
             now < self._freed_at.get(address, -math.inf) + _COOLDOWN_SECONDS
         ):
             raise AssertionError(f"{machine.id} gave out {address} while it was cooling")
@@ -112,25 +118,31 @@ class _Kubelet:
 class _Fleet:
     def __init__(self, loop: VirtualLoop, scenario: Scenario, policy: Policy) -> None:
         self._loop, self._scenario = loop, scenario
-        self._account = account = Account(loop, scenario.scale, scenario.outage)
+        self._account = account = Account(loop, scenario.scale, scenario.is_down)
         self._started: dict[int, float] = {}
         self._kubelets = []
         numbers = sorted({node.subnet for node in scenario.nodes})
         ranges = {n: Range(n, f"zone-{n % 3}", scenario.room.get(n)) for n in numbers}
         account.ranges = {each.subnet.id: each for each in ranges.values()}
         for number, node in enumerate(scenario.nodes):
-            held = 0 if node.boots is not None else policy.settles_to(node.pods)
-            by_eni = [min(LIMITS.slots, held - n) for n in range(0, held, LIMITS.slots)]
-            machine = account.launch(f"i-{number}", ranges[node.subnet], by_eni or [0])
+            limits, size = INSTANCE_TYPES[node.type], block_size(scenario.prefixes)
+            held = 0 if node.boots is not None else policy.settles_to(node.pods, limits, size)
+            machine = account.launch(f"i-{number}", ranges[node.subnet], held, node.type, size)
             self._kubelets.append(_Kubelet(loop, machine, policy(loop, account, machine, number)))
 
-    async def play(self) -> Outcome:
+    async def play(self, hourly: Observer | None) -> Outcome:
         loop, scenario, account = self._loop, self._scenario, self._account
         for kubelet, node in zip(self._kubelets, scenario.nodes, strict=True):
             # Those that are up already boot at different times, so that their timers differ.
             boots = loop.now * random.uniform(0.5, 1) if node.boots is None else node.boots
             loop.spawn(kubelet.boot(node, boots))
         loop.call_at(scenario.new_subnet_at, self._tag_a_subnet)
+        for at, number, old in scenario.departures:
+            loop.call_at(at, self._kubelets[number].stop, f"old-{old}")
+        if hourly:
+            plugins = {kubelet.machine: kubelet.plugin for kubelet in self._kubelets}
+            for at in range(3600, int(scenario.seconds) + 1, 3600):
+                loop.call_at(at, hourly, account, plugins)
         for number, arrival in enumerate(scenario.arrivals):
             await asyncio.sleep(arrival.at - loop.now)
             loop.spawn(self._run_pod(number, arrival))

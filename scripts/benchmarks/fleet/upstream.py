@@ -4,6 +4,9 @@ It checks its pool every 5 s, takes one step at a time, and fails an ADD that fi
 Every difference from the program is to the program's advantage: it makes no call to tag an
 ENI, set its groups or find a device number; a failure at start does not restart it; it never has
 to reconcile with metadata; and it gives back cooling addresses before warm ones.
+
+With prefixes, WARM_PREFIX_TARGET=1 takes the place of WARM_ENI_TARGET=1, as in the program's
+manifest. It then adds one prefix at a time, and gives back all wholly free prefixes but one.
 """
 
 import asyncio
@@ -13,9 +16,10 @@ import random
 from typing import Any
 
 from ipamd.agent.wakeup import Wakeup
+from ipamd.model import Limits
 from scripts.benchmarks.fleet.account import (
+    COUNT,
     DROPPED,
-    LIMITS,
     PACE,
     SUBNET_FULL,
     THROTTLED,
@@ -23,6 +27,7 @@ from scripts.benchmarks.fleet.account import (
     Document,
     Machine,
     Refusal,
+    addresses_in,
 )
 from scripts.benchmarks.fleet.clock import VirtualLoop
 
@@ -45,6 +50,10 @@ class Upstream:
 
     def __init__(self, loop: VirtualLoop, account: Account, machine: Machine, number: int) -> None:
         self._loop, self._account, self._machine = loop, account, machine
+        self._limits, self._size = machine.limits, machine.block_size
+        self._warm = self._spare_target(self._limits, self._size)
+        # Whether it assigns and unassigns parts of an ENI. If not, every ENI is filled whole.
+        self._in_parts = bool(self.warm_ips) or self._size > 1
         self._held = {eni.id: list(eni.secondary) for eni in machine.attached()}
         self._primary = next(iter(self._held))
         self._born = dict.fromkeys(self._held, -math.inf)
@@ -54,9 +63,14 @@ class Upstream:
         self._wakeup = Wakeup()
 
     @classmethod
-    def settles_to(cls, pods: int) -> int:
-        slots = LIMITS.slots
-        return pods + cls.warm_ips if cls.warm_ips else (math.ceil(pods / slots) + 1) * slots
+    def settles_to(cls, pods: int, limits: Limits, block_size: int) -> int:
+        step = block_size if cls.warm_ips or block_size > 1 else limits.slots
+        held = math.ceil((pods + cls._spare_target(limits, block_size)) / step) * step
+        return min(held, limits.enis * limits.slots * block_size)
+
+    @classmethod
+    def _spare_target(cls, limits: Limits, block_size: int) -> int:
+        return cls.warm_ips or (limits.slots if block_size == 1 else block_size)
 
     async def start(self, running: dict[str, str]) -> None:
         self._pods = dict(running)
@@ -93,7 +107,23 @@ class Upstream:
         return sum(map(len, self._held.values())) - len(self._pods)
 
     def _shortfall(self) -> int:
-        return (self.warm_ips or LIMITS.slots) - self._available()
+        return self._warm - self._available()
+
+    def _has_excess(self) -> bool:
+        return self._in_parts and self._excess() > 0
+
+    def _excess(self) -> int:
+        """In blocks."""
+        if self._size == 1:
+            return -self._shortfall()
+        free = sum(len(self._unused(addresses)) for addresses in self._held.values())
+        return min(free, -self._shortfall() // self._size) if self.warm_ips else free - 1
+
+    def _unused(self, addresses: list[str]) -> list[list[str]]:
+        """The blocks that no pod uses, each as its addresses."""
+        size, warm_at = self._size, self._warm_at
+        blocks = (addresses[first : first + size] for first in range(0, len(addresses), size))
+        return [block for block in blocks if math.inf not in map(warm_at.get, block)]
 
     async def _poll(self) -> None:
         await asyncio.sleep(_POLL_SECONDS / 2)
@@ -101,39 +131,40 @@ class Upstream:
             with contextlib.suppress(Refusal):
                 if self._shortfall() > 0:
                     await self._grow()
-                elif self.warm_ips and self._shortfall() < 0:
+                elif self._has_excess():
                     await self._unassign()
                 if spare := [eni for eni in self._unneeded() if self._may_remove(eni)]:
                     await self._remove(spare[0])
             last = self._loop.now
             # Skip the polls that would find nothing to do, but keep their timing.
-            short = self._shortfall()
-            if not (short > 0 or (self.warm_ips and short) or self._unneeded()):
+            if not (self._shortfall() > 0 or self._has_excess() or self._unneeded()):
                 await self._wakeup.wait()
             await asyncio.sleep(_POLL_SECONDS - (self._loop.now - last) % _POLL_SECONDS)
 
     async def _grow(self) -> None:
         if self._loop.now - self._short_at <= _SHORTAGE_SECONDS:
             return
-        count = min(self._shortfall(), LIMITS.slots) if self.warm_ips else LIMITS.slots
+        slots, size = self._limits.slots, self._size
+        count = min(math.ceil(self._shortfall() / size), slots) if self._in_parts else slots
         for eni, addresses in self._held.items():
-            if room := LIMITS.slots - len(addresses):
+            if room := slots - len(addresses) // size:
                 try:
                     addresses += await self._assign(eni, min(room, count))
                     return
                 except Refusal as refusal:
                     if refusal.code != SUBNET_FULL:
                         raise
-        if len(self._held) < LIMITS.enis:
+        if len(self._held) < self._limits.enis:
             await self._add_eni(count)
 
     async def _assign(self, eni: str, count: int) -> list[str]:
-        action, what = "AssignPrivateIpAddresses", "SecondaryPrivateIpAddressCount"
+        action, what = "AssignPrivateIpAddresses", COUNT[self._size]
         try:
             reply = await self._call(action, NetworkInterfaceId=eni, **{what: count})
         except Refusal:
             reply = await self._call(action, NetworkInterfaceId=eni, **{what: 1})
-        return [each["PrivateIpAddress"] for each in reply["AssignedPrivateIpAddresses"]]
+        singles = [each["PrivateIpAddress"] for each in reply["AssignedPrivateIpAddresses"]]
+        return singles + addresses_in([p["Ipv4Prefix"] for p in reply["AssignedIpv4Prefixes"]])
 
     async def _add_eni(self, count: int) -> None:
         machine = self._machine
@@ -144,14 +175,14 @@ class Upstream:
                 "CreateNetworkInterface",
                 SubnetId=max(usable, key=lambda s: s["AvailableIpAddressCount"])["SubnetId"],
                 Description=f"aws-K8S-{machine.id}",
-                SecondaryPrivateIpAddressCount=count,
+                **{COUNT[self._size]: count},
             )
         except Refusal as refusal:
             if refusal.code == SUBNET_FULL:
                 self._short_at = self._loop.now
             raise
         eni = reply["NetworkInterface"]["NetworkInterfaceId"]
-        device = min(set(range(LIMITS.enis)) - {each.device for each in machine.attached()})
+        device = min(set(range(self._limits.enis)) - {each.device for each in machine.attached()})
         try:
             await self._call("AttachNetworkInterface", NetworkInterfaceId=eni, DeviceIndex=device)
         except Refusal:
@@ -166,17 +197,20 @@ class Upstream:
     async def _unassign(self) -> None:
         if self._loop.now - self._decreased_at <= _DECREASE_SECONDS:
             return
-        over, warm_at = -self._shortfall(), self._warm_at
+        over, warm_at = self._excess(), self._warm_at
         for eni, addresses in reversed(self._held.items()):
-            unused = [address for address in addresses if warm_at.get(address) != math.inf]
-            if gone := sorted(unused, key=lambda address: -warm_at.get(address, -math.inf))[:over]:
-                over -= len(gone)
+            unused = self._unused(addresses)
+            if blocks := sorted(unused, key=lambda block: -warm_at.get(block[0], -math.inf))[:over]:
+                over -= len(blocks)
+                gone = [address for block in blocks for address in block]
+                singles, prefixes = self._machine.blocks(gone)
                 addresses[:] = [address for address in addresses if address not in gone]
                 try:
                     await self._call(
                         "UnassignPrivateIpAddresses",
                         NetworkInterfaceId=eni,
-                        PrivateIpAddresses=gone,
+                        PrivateIpAddresses=singles,
+                        Ipv4Prefixes=prefixes,
                     )
                 except Refusal:
                     addresses += gone
@@ -188,7 +222,7 @@ class Upstream:
             eni
             for eni, addresses in self._held.items()
             if eni != self._primary
-            and surplus >= (len(addresses) if self.warm_ips else LIMITS.slots)
+            and surplus >= (len(addresses) if self._in_parts else self._limits.slots)
             and used.isdisjoint(addresses)
         ]
 
