@@ -34,7 +34,7 @@ class _Load(NamedTuple):
     live_batches: int
 
 
-_FULL, _SHORT = _Load(70, 12, 300, 36, 5, 10, 4), _Load(5, 2, 8, 3, 1, 3, 2)
+_FULL, _SHORT = _Load(78, 12, 300, 36, 5, 8, 4), _Load(5, 2, 8, 3, 1, 3, 2)
 
 
 class _Reading(NamedTuple):
