@@ -29,6 +29,7 @@ def main() -> None:
     # A container's first process ignores SIGTERM unless it has a handler. The event loop sets its
     # own later.
     signal.signal(signal.SIGTERM, lambda *_: os._exit(0))
+    _set_environment()
     from ipamd import config
     from ipamd.server import logs
 
@@ -39,7 +40,6 @@ def main() -> None:
         log.info("Starting L-IPAMD: routed-eni %s", __version__)
         for warning in config.misspelt(os.environ):
             log.warning("%s", warning)
-        _set_environment()
         from ipamd.server import daemon
 
         memory.after_imports()
@@ -67,4 +67,6 @@ def _take_upstreams_name() -> None:
 def _set_environment() -> None:
     os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")
     os.environ.setdefault("GRPC_VERBOSITY", "ERROR")
+    # Otherwise pydantic reads every installed package's metadata, to look for plugins.
+    os.environ.setdefault("PYDANTIC_DISABLE_PLUGINS", "__all__")
     os.environ["PATH"] = os.environ.get("PATH", os.defpath) + ":/usr/sbin:/sbin"
