@@ -6,7 +6,7 @@ from collections import deque
 from ipamd.pool.targets import Demand
 
 _RECENT_SECONDS = 30.0
-# For this long after a pod has left, another is likely to take its place.
+# For this long after a pod has left, another is likely to replace it, unless all have left.
 _REPLACING_SECONDS = 300.0
 # This many pods within this time are a burst.
 _BURST_PODS, _BURST_SECONDS = 3, 1.0
@@ -29,13 +29,13 @@ class Activity:
     def depart(self, now: float) -> None:
         self._last_departure = now
 
-    def demand(self, wanted: int, throttled: bool, now: float) -> Demand:
+    def demand(self, wanted: int, throttled: bool, has_pods: bool, now: float) -> Demand:
         arrivals = self._arrivals
         while arrivals and arrivals[0] + _RECENT_SECONDS <= now:
             arrivals.popleft()
         recent = len(arrivals)
         burst = recent >= _BURST_PODS and now < arrivals[-_BURST_PODS] + _BURST_SECONDS
-        active = now < max(self.ends())
+        active = recent > 0 or (has_pods and now < self._last_departure + _REPLACING_SECONDS)
         return Demand(wanted, recent, throttled, active, burst or wanted >= _BURST_PODS)
 
     def ends(self) -> tuple[float, float]:

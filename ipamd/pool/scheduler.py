@@ -55,7 +55,8 @@ class Scheduler:
 
     def demand(self, name: str, wanted: int, now: float) -> Demand:
         throttled = now < self._node.backoff.throttled_until
-        return self.activity[name].demand(wanted, throttled, now)
+        has_pods = any(entry.used for entry in self._node.table.entries_of(name))
+        return self.activity[name].demand(wanted, throttled, has_pods, now)
 
     def begun(self, step: Step, now: float) -> None:
         node = self._node

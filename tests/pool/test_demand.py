@@ -69,6 +69,13 @@ def test_a_small_surplus_goes_five_minutes_after_the_last_pod_left_and_a_large_o
     assert spare(small) == 7
 
 
+def test_a_node_whose_last_pod_has_left_keeps_no_surplus():
+    world = quiet_node(5)
+    world.scale(0)
+    world.wait(60)
+    assert spare(world) == 7
+
+
 def test_cooling_addresses_spare_a_call_until_few_warm_ones_are_left():
     world = quiet_node(10)
     world.scale(4)
