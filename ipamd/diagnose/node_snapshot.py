@@ -61,7 +61,7 @@ class Damaged(NamedTuple):
 
 
 class Cloud:
-    """The node's ENIs according to EC2 and to metadata. A failure is returned, not raised."""
+    """The node's ENIs according to EC2 and to metadata. The properties return their failure."""
 
     def __init__(
         self, settings: Settings, instance: Instance, client: Client | None, all_cards: bool
@@ -77,6 +77,14 @@ class Cloud:
         if self._settings.metadata_only:
             return Unknown("ENABLE_IMDS_ONLY_MODE rules out calls to EC2", "unset it")
         return _or_problem(lambda: self.ec2.describe_enis(with_detached=True))
+
+    def require_ec2_enis(self) -> list[Eni]:
+        """For a check that needs EC2. It is skipped, because the `ec2` check reports the error."""
+        if isinstance(self.ec2_enis, Unknown):
+            raise self.ec2_enis
+        if isinstance(self.ec2_enis, Problem):
+            raise Unknown("EC2 gives no answer", self.ec2_enis.remedy)
+        return self.ec2_enis
 
     @cached_property
     def metadata_enis(self) -> list[Eni] | Problem:

@@ -156,6 +156,7 @@ def test_checks_that_cannot_be_made_are_skipped_with_the_reason(launch):
     skipped = {c["name"]: c["notes"][0] for c in found["checks"] if c["state"] == "skipped"}
     assert skipped.keys() == {"ec2", "iam", "groups", "subnet", "max-pods"}
     assert "ENABLE_IMDS_ONLY_MODE" in skipped["iam"]
+    assert "ENABLE_IMDS_ONLY_MODE" in skipped["groups"]
     assert "no kubelet" in skipped["max-pods"]
 
 

@@ -127,14 +127,15 @@ def check_metadata(node: NodeSnapshot) -> Results:
 
 
 def check_permissions(node: NodeSnapshot) -> Results:
-    found = permissions.probe(node.cloud.client, node.settings, node.instance, _require_ec2(node))
+    enis = node.cloud.require_ec2_enis()
+    found = permissions.probe(node.cloud.client, node.settings, node.instance, enis)
     for error in found.denied.values():
         tags = (
             f"; that policy needs the tag {model.CLUSTER_TAG} on the instance and its primary ENI"
         )
         yield Finding("the node", error.cause, error.remedy + tags, grace=0)
     if not found.denied:
-        yield from _optional_permissions(node)
+        yield from _optional_permissions(node, _managed(node, enis))
     # Also use the daemon's last error: its credentials may differ, and its calls are no dry runs.
     last = node.report and node.report["last_ec2_error"]
     if last and last["code"] == DENIED and last["seconds_ago"] < _RECENT_SECONDS:
@@ -148,9 +149,9 @@ def check_permissions(node: NodeSnapshot) -> Results:
         yield f"not checked: {actions} ({reason})"
 
 
-def _optional_permissions(node: NodeSnapshot) -> Results:
+def _optional_permissions(node: NodeSnapshot, managed: list[Eni]) -> Results:
     """Pods start without these. The policies that earlier releases printed lack them."""
-    settings, managed = node.settings, _managed(node, _require_ec2(node))
+    settings = node.settings
     if not (settings.changes_ec2 and managed):
         return
     asking = node.cloud.client, settings, node.instance
@@ -179,7 +180,7 @@ def _optional_permissions(node: NodeSnapshot) -> Results:
 
 
 def check_subnet(node: NodeSnapshot) -> Results:
-    _require_ec2(node)
+    node.cloud.require_ec2_enis()
     settings = node.settings
     if not settings.ipv4:
         yield "pods take no IPv4 address from it"
@@ -260,14 +261,6 @@ def _subnets_of_node_pool(node: NodeSnapshot) -> list[SubnetInfo]:
     if usable := [each for each in listed if each.subnet.id in chosen]:
         return usable
     raise Unknown("no running ipamd has a usable ENIConfig", "see the daemon and pools checks")
-
-
-def _require_ec2(node: NodeSnapshot) -> list[Eni]:
-    described = node.cloud.ec2_enis
-    if isinstance(described, Problem):
-        cause = described.cause if isinstance(described, Unknown) else "EC2 gives no answer"
-        raise Unknown(cause, described.remedy)
-    return described
 
 
 def _free_prefixes(node: NodeSnapshot, subnet: Subnet) -> int:

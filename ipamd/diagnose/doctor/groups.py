@@ -3,15 +3,13 @@
 from ipamd.aws.security_groups import End, SecurityGroups
 from ipamd.diagnose.doctor.finding import Finding, Results, Unjudged
 from ipamd.diagnose.node_snapshot import NodeSnapshot, Unknown
-from ipamd.errors import DENIED, Ec2Error, Problem
+from ipamd.errors import DENIED, Ec2Error
 from ipamd.model import NODE_POOL
 
 
 def check(node: NodeSnapshot) -> Results:
     """Other nodes are taken to be like this one. A namespace's pool may be isolated on purpose."""
-    described = node.cloud.ec2_enis
-    if isinstance(described, Problem):
-        raise Unknown("EC2 gives no answer", described.remedy)
+    described = node.cloud.require_ec2_enis()
     pods = [pod for pod in node.declared.pods if pod.allocation.pool == NODE_POOL]
     addresses = {e.id: p.allocation.address for p in pods if (e := p.eni_of(p.allocation.address))}
     ends = [End(addresses[e.id], e.id, e.groups) for e in described if e.id in addresses]
