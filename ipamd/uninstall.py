@@ -23,7 +23,7 @@ from ipamd.diagnose import daemon
 from ipamd.diagnose.doctor import plugin
 from ipamd.diagnose.node_snapshot import NodeSnapshot
 from ipamd.errors import Problem, printable, some
-from ipamd.install import layout
+from ipamd.install import conflist, layout
 from ipamd.model import V4_EGRESS
 from ipamd.store import checkpoint, database
 
@@ -52,7 +52,7 @@ def remove_from_node(node: NodeSnapshot, force: bool, dry_run: bool) -> dict[str
         if active and not force:
             _require_no_pods(node)
         steps: list[_Step] = []
-        other_networks = plugin.configurations(folder)
+        other_networks = conflist.configurations(folder)
         if not replaced and (has_run or our_plugin.exists()):
             # Remove these first, so that the container runtime stops calling the plugin.
             steps += _files(folder / install.CONFLIST, our_plugin)
@@ -145,10 +145,8 @@ def _second_family(node: NodeSnapshot) -> Iterator[_Step]:
         return
     # amazon-vpc-cni-k8s has such rules only for IPv4. If it serves IPv6, its configuration names
     # the range of IPv4 egress addresses.
-    conflist = Path(settings.conf_folder, install.CONFLIST)
-    if family == 4 and not (
-        conflist.is_file() and str(V4_EGRESS).encode() in conflist.read_bytes()
-    ):
+    path = Path(settings.conf_folder, install.CONFLIST)
+    if family == 4 and not (path.is_file() and str(V4_EGRESS).encode() in path.read_bytes()):
         return
     # Each ENI's table is named by its rule. `_beside_upstream` has the other rules for marks.
     priorities = (declared.MARKED, declared.FROM_ENI)

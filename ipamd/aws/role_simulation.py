@@ -82,11 +82,7 @@ def questions(
     """`owner` starts the ARNs of the instance's account, as in arn:aws:ec2:REGION:ACCOUNT."""
     instance_id, vpc = instance["InstanceId"], instance["VpcId"]
     # Our own policy says which actions these settings need, and on which kinds of resource.
-    statements = iam.policy(
-        "any",
-        vpc,
-        features=iam.Features.of(settings),
-    )["Statement"]
+    statements = iam.policy("any", vpc, features=iam.Features.of(settings))["Statement"]
     actions = {s["Sid"]: s["Action"] for s in statements if s["Sid"] not in _OPTIONAL}
     own_tags = {**settings.eni_tags, INSTANCE_TAG: instance_id}
     if settings.cluster_name:
@@ -103,9 +99,8 @@ def questions(
         names: Sequence[str], what: str, resource: str, keys: Mapping[str, str]
     ) -> Iterator[Question]:
         if names:
-            yield Question(
-                names, what, f"{owner}:{resource}" if resource else "*", {**caller, **keys}
-            )
+            arn = f"{owner}:{resource}" if resource else "*"
+            yield Question(names, what, arn, {**caller, **keys})
 
     new, changes = "network-interface/*", actions.get("ChangeTaggedEnis", [])
     yield from ask(actions.get("Describe", []), "the account", "", {})
@@ -119,16 +114,13 @@ def questions(
     attach = actions.get("AttachToTaggedInstances", [])
     yield from ask(attach, "the instance", f"instance/{instance_id}", on_instance)
     for eni in enis:
-        resource, keys = (
-            f"network-interface/{eni['NetworkInterfaceId']}",
-            in_vpc | _tag_keys(tags_of(eni)),
-        )
+        resource = f"network-interface/{eni['NetworkInterfaceId']}"
+        keys = in_vpc | _tag_keys(tags_of(eni))
         if is_secondary(eni):
             yield from ask(changes, "an ENI that it has already", resource, keys)
         elif not settings.custom_networking:
-            yield from ask(
-                [a for a in changes if a in _ON_PRIMARY_ENI], "the primary ENI", resource, keys
-            )
+            assigning = [action for action in changes if action in _ON_PRIMARY_ENI]
+            yield from ask(assigning, "the primary ENI", resource, keys)
 
 
 def is_secondary(eni: Described) -> bool:

@@ -50,19 +50,17 @@ class SecurityGroups:
         ]
 
     def ruling(self, own: End, peer: End, side: str, protocol: str, port: int | None) -> Ruling:
-        answers = {
-            None
-            if None in (pair := (traffic, _has_peer(rule, own, peer))) and False not in pair
-            else all(pair)
+        # For each rule: whether the traffic matches, and whether the peer does. None if unknown.
+        answers = [
+            (_has_traffic(rule, protocol, port), _has_peer(rule, own, peer))
             for rule in self._rules(own.groups, side)
-            if (traffic := _has_traffic(rule, protocol, port)) is not False
-        }
+        ]
         whose = f"the security groups of {own.eni} ({some(sorted(own.groups))})"
         way = f"{'from' if side == 'inbound' else 'to'} {peer.address}"
         what = f"{port}/{protocol}" if port else protocol
-        if True in answers:
+        if (True, True) in answers:
             return Ruling("passes", f"{whose} allow {what} {way}")
-        if None in answers:
+        if any(False not in answer for answer in answers):
             depends = "a prefix list or the groups of the other end" if port else "the port"
             return Ruling("unknown", f"whether {whose} allow {what} {way} depends on {depends}")
         return Ruling("dropped", f"{whose} have no {side} rule for {what} {way}")

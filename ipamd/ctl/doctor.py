@@ -5,7 +5,7 @@ from itertools import groupby
 from operator import itemgetter
 from typing import Any
 
-from ipamd.ctl.output import coloured, wrapped
+from ipamd.ctl.output import coloured, counted, with_state, wrapped
 from ipamd.errors import some
 
 _COLOURS = {
@@ -23,10 +23,7 @@ def lines(result: dict[str, Any]) -> Iterator[str]:
     for check in result["checks"]:
         state, failures = check["state"], sum(f["check"] == check["name"] for f in findings)
         notes = _count(failures) if failures else "; ".join(check["notes"])
-        label = f"{state:<9}{check['name']:<10}"
-        first, *rest = wrapped(notes, label) or [label.rstrip()]
-        yield coloured(state, _COLOURS[state]) + first.removeprefix(state)
-        yield from rest
+        yield from with_state(state, _COLOURS[state], notes, f"{state:<9}{check['name']:<10}")
     if result["fixed"]:
         yield ""
         for finding in result["fixed"]:
@@ -47,4 +44,4 @@ def lines(result: dict[str, Any]) -> Iterator[str]:
 
 
 def _count(findings: int) -> str:
-    return f"{findings or 'no'} finding{'s' * (findings != 1)}"
+    return counted(findings, "finding") if findings else "no findings"

@@ -9,7 +9,7 @@ from typing import Annotated, Any
 import typer
 
 from ipamd.ctl import options, where
-from ipamd.ctl.output import Format, Output, coloured, note, show, wrapped
+from ipamd.ctl.output import Format, Output, coloured, note, show, with_state, wrapped
 from ipamd.ctl.where import SYSTEM, Where
 from ipamd.errors import printable
 
@@ -115,10 +115,8 @@ def rollback_check(
 
 def _preflight_lines(result: dict[str, Any]) -> Iterator[str]:
     for check in result["checks"]:
-        state = check["state"]
-        label = f"{state:<9}{check['name']:<10}"
-        first, *rest = wrapped("; ".join(check["notes"]), label) or [label.rstrip()]
-        yield from (coloured(state, _COLOURS[state]) + first.removeprefix(state), *rest)
+        state, notes = check["state"], "; ".join(check["notes"])
+        yield from with_state(state, _COLOURS[state], notes, f"{state:<9}{check['name']:<10}")
     for finding in result["findings"]:
         level = finding["level"]
         yield from ("", coloured(f"{level.capitalize()}: {finding['check']}", _COLOURS[level]))

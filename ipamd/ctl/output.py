@@ -69,6 +69,12 @@ def wrapped(
     )
 
 
+def with_state(state: str, colour: str, text: str, label: str) -> list[str]:
+    """Like `wrapped`. `label` begins the first line, and the `state` at its start is coloured."""
+    first, *rest = wrapped(text, label) or [label.rstrip()]
+    return [coloured(state, colour) + first.removeprefix(state), *rest]
+
+
 def counted(number: int, noun: str) -> str:
     return f"{number} {noun}{'s' * (number != 1)}"
 

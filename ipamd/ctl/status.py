@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from itertools import groupby
 from typing import Any
 
-from ipamd.ctl.output import WIDTH, Format, age, coloured, table, wrapped
+from ipamd.ctl.output import WIDTH, Format, age, coloured, counted, table, wrapped
 from ipamd.diagnose import daemon
 from ipamd.errors import Problem, some
 
@@ -95,7 +95,7 @@ def lines(report: daemon.Report) -> Iterator[str]:
     )
     room = daemon.room_of(report)
     yield from wrapped(
-        f"room for {room} more pod{'s' * (room != 1)}, of {pool['used'] + room}; "
+        f"room for {counted(room, 'more pod')}, of {pool['used'] + room}; "
         f"{pool['enis']} of {pool['max_enis']} ENIs attached",
         "Node     ",
     )

@@ -6,7 +6,7 @@ from typing import Annotated, Any
 import typer
 
 from ipamd.ctl import where
-from ipamd.ctl.output import Format, Output, coloured, show, wrapped
+from ipamd.ctl.output import Format, Output, coloured, show, with_state, wrapped
 from ipamd.ctl.where import SYSTEM, Where
 from ipamd.diagnose import daemon
 from ipamd.errors import some
@@ -127,9 +127,10 @@ def _conclusion(found: dict[str, Any]) -> Iterator[str]:
     verdict, live = found["verdict"], found["live"]
     if live:
         yield f"The probe to port {found['port']} {_PROBE_RESULTS[live['result']]}."
-    word = coloured(verdict.capitalize(), _COLOURS[verdict])
+    word, colour = verdict.capitalize(), _COLOURS[verdict]
     if verdict == "passes":
-        yield f"{word} both ways{', as far as it was examined' * bool(found['not_examined'])}."
+        limit = ", as far as it was examined" if found["not_examined"] else ""
+        yield f"{coloured(word, colour)} both ways{limit}."
         if live and live["result"] == "refused":
             yield "Nothing listens on that port."
         if found["destination_is"] == "outside the VPC" and all(
@@ -138,8 +139,7 @@ def _conclusion(found: dict[str, Any]) -> Iterator[str]:
         ):
             yield "Without SNAT, it needs a NAT gateway, a peering or a transit gateway from here."
     else:
-        first, *rest = wrapped(found["reason"], f"{verdict.capitalize()}: ")
-        yield from (word + first[len(verdict) :], *rest)
+        yield from with_state(word, colour, found["reason"], f"{word}: ")
     if verdict != "dropped" and found["not_examined"]:
         error = f" ({found['groups_error']})" if found["groups_error"] else ""
         left_out = (each + error * (each == "security groups") for each in found["not_examined"])

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from ipamd.ctl import options
-from ipamd.ctl.output import Format, Output, coloured, note, show, table, wrapped
+from ipamd.ctl.output import Format, Output, note, show, table, with_state, wrapped
 from ipamd.errors import Problem, some
 
 if TYPE_CHECKING:
@@ -188,14 +188,13 @@ def _check(trial: Trial, assumptions: list[Assumption], output: Format, signals:
 
 
 def _lines(result: Result) -> list[str]:
-    first, *rest = wrapped(f"{result.name}: {result.assumption}", _INDENT)
-    lines = [
-        coloured(result.verdict, _COLOURS[result.verdict]) + first[len(result.verdict) :],
-        *rest,
-    ]
-    if result.verdict != "holds":
-        harmless = result.verdict == "differs" and not result.needed
-        lines += wrapped(result.seen + "; the daemon works either way" * harmless, _INDENT + "-> ")
+    verdict, text = result.verdict, f"{result.name}: {result.assumption}"
+    lines = with_state(verdict, _COLOURS[verdict], text, verdict.ljust(len(_INDENT)))
+    if verdict != "holds":
+        remark = (
+            "; the daemon works either way" if verdict == "differs" and not result.needed else ""
+        )
+        lines += wrapped(result.seen + remark, _INDENT + "-> ")
     return lines
 
 

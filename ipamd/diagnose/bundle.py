@@ -23,10 +23,11 @@ from ipamd import __version__, config, install
 from ipamd.datapath import sysctl
 from ipamd.datapath.family import BOTH, FORWARDING
 from ipamd.diagnose import daemon
-from ipamd.diagnose.doctor import checks, plugin
+from ipamd.diagnose.doctor import checks
 from ipamd.diagnose.node_snapshot import Damaged, NodeSnapshot
 from ipamd.diagnose.redaction import Redactor
 from ipamd.errors import Problem, printable
+from ipamd.install import conflist
 
 _LOG_BYTES = 4 << 20
 _LOGS = ("ipamd*.log", "aws-routed-eni/*.log", "pods/kube-system_aws-node-*/aws-node/*.log")
@@ -94,10 +95,7 @@ def _sources(node: NodeSnapshot) -> Iterator[tuple[str, Callable[[], object]]]:
     yield "kernel.txt", lambda: "\n".join(_kernel(node)) + "\n"
     yield "iptables.txt", partial(_iptables, node)
     yield install.CONFLIST, partial(_tail, folder / install.CONFLIST)
-    yield (
-        "networks.json",
-        lambda: [[path.name, plugin.plugin_types(path)] for path in plugin.configurations(folder)],
-    )
+    yield "networks.json", partial(_networks, folder)
     if node.report and not node.settings.no_metrics:
         yield "metrics.txt", _metrics
     logs = [path for pattern in _LOGS for path in sorted(Path("/var/log").glob(pattern))]
@@ -107,6 +105,10 @@ def _sources(node: NodeSnapshot) -> Iterator[tuple[str, Callable[[], object]]]:
     for path in dict.fromkeys(logs):
         if path.is_file():
             yield f"logs{os.path.normpath(path)}".replace(".json", ".log"), partial(_tail, path)
+
+
+def _networks(folder: Path) -> list[list[object]]:
+    return [[path.name, conflist.plugin_types(path)] for path in conflist.configurations(folder)]
 
 
 def _iptables(node: NodeSnapshot) -> str:

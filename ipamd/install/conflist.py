@@ -48,7 +48,7 @@ def write(settings: Settings) -> list[Path]:
                 (folder / BACKUP).unlink(missing_ok=True)
             elif _content(folder / BACKUP) != text:
                 files.replace(folder / BACKUP, text, 0o600)
-    return [path] * changed
+    return [path] if changed else []
 
 
 def make_folder(settings: Settings) -> None:

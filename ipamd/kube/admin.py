@@ -104,8 +104,9 @@ class Admin:
                 extensions={"sni_hostname": name},
             )
         except httpx2.RequestError as error:
+            reason = str(error) or "no answer in time"
             raise ApiError(
-                f"cannot reach the API server at {access.server} ({error or 'no answer in time'})",
+                f"cannot reach the API server at {access.server} ({reason})",
                 "check that `kubectl get nodes` works with the same kubeconfig and context",
             ) from None
 

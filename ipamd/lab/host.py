@@ -33,7 +33,7 @@ class Host:
 
     def __init__(self, name: str, keep: Iterable[Path]) -> None:
         self.name = name
-        self._init = _in_new_thread(lambda: _boot(name, keep))
+        self._init = in_new_thread(lambda: _boot(name, keep))
         self.pid = self._init.pid
 
     def path(self, path: Path) -> Path:
@@ -50,7 +50,7 @@ class Host:
                 raise Problem(f"{self.name} has been removed", "use another node") from None
             return work()
 
-        return _in_new_thread(inside)
+        return in_new_thread(inside)
 
     def spawn(self, argv: Sequence[str | Path], log: Path, **more: Any) -> subprocess.Popen[bytes]:
         """Start a long-running program, and append its output to this host's file `log`."""
@@ -88,7 +88,7 @@ def run_ip(commands: Sequence[str]) -> None:
         )
 
 
-def _in_new_thread(work: Callable[[], T]) -> T:
+def in_new_thread(work: Callable[[], T]) -> T:
     # A thread stays in the namespaces that it joined, so each thread is used only once.
     with ThreadPoolExecutor(1) as thread:
         return thread.submit(work).result()

@@ -5,14 +5,13 @@ It plays the webhook that sets the variables, the kubelet that rotates the token
 
 import contextlib
 import threading
-from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 
 from ipamd.lab import kernel
 from ipamd.lab.cloud.identity import AGENT_AUDIENCE, AGENT_PATH, STS_AUDIENCE, Identity
 from ipamd.lab.cloud.servers import Server
-from ipamd.lab.host import Host
+from ipamd.lab.host import Host, in_new_thread
 from ipamd.lab.spec import RoleSource
 
 _IRSA_TOKEN = Path("/run/secrets/eks.amazonaws.com/serviceaccount/token")
@@ -31,8 +30,7 @@ class ServiceAccount:
             self.env = {"AWS_ROLE_ARN": identity.role, "AWS_WEB_IDENTITY_TOKEN_FILE": str(path)}
         else:
             path, audience = _AGENT_TOKEN, AGENT_AUDIENCE
-            with ThreadPoolExecutor(1) as thread:
-                self._agent = thread.submit(_start_agent, identity, host, instance_id).result()
+            self._agent = in_new_thread(partial(_start_agent, identity, host, instance_id))
             self.env = {
                 "AWS_CONTAINER_CREDENTIALS_FULL_URI": self._agent.url + AGENT_PATH,
                 "AWS_CONTAINER_AUTHORIZATION_TOKEN_FILE": str(path),

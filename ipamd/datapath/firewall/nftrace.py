@@ -20,10 +20,8 @@ from ipamd.errors import KernelError
 
 # From linux/netfilter/nf_tables.h and nfnetlink.h.
 _GROUP = 9
-_TABLE, _CHAIN, _HANDLE, _TYPE, _VERDICT, _ID, _TRANSPORT, _OUT_LINK, _POLICY = (
-    *(1, 2, 3, 4, 5, 6),
-    *(9, 12, 16),
-)
+_TABLE, _CHAIN, _HANDLE, _TYPE, _VERDICT, _ID = 1, 2, 3, 4, 5, 6
+_TRANSPORT, _OUT_LINK, _POLICY = 9, 12, 16
 _BY_RULE = 3
 _OWNED = 2  # the kernel deletes such a table when its socket closes, even after SIGKILL
 _CT_SOURCE_PORT, _META_TRACE = 11, 12

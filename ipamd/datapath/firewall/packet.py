@@ -37,11 +37,9 @@ class RuleName(NamedTuple):
         where = f"nftables table {self.table}, chain {self.chain}"
         if not self.handle:
             return f"the chain's policy ({where})"
-        return (
-            f"rule '{self.text}' ({where}, handle {self.handle})"
-            if self.text
-            else (f"the rule with handle {self.handle} ({where})")
-        )
+        if self.text:
+            return f"rule '{self.text}' ({where}, handle {self.handle})"
+        return f"the rule with handle {self.handle} ({where})"
 
 
 @dataclass(frozen=True)

@@ -102,7 +102,8 @@ def run(node: NodeSnapshot) -> dict[str, Outcome]:
 def run_and_fix(node: NodeSnapshot) -> dict[str, Outcome]:
     """Runs the checks, applies the fixes, and runs the checks again."""
     before = run(node)
-    if not any(f.fix for outcome in before.values() for f in outcome.findings):
+    fixable = [name for name, outcome in before.items() if any(f.fix for f in outcome.findings)]
+    if not fixable:
         return before
     failures: dict[Finding, str] = {}
     # A daemon exits if it cannot get its lock, so hold the lock only while fixing.
@@ -112,12 +113,10 @@ def run_and_fix(node: NodeSnapshot) -> dict[str, Outcome]:
                 "ipamd holds its lock and does not answer, so it is starting or stuck",
                 "try again in a moment, or stop it first",
             )
-        for name in before:
+        for name in fixable:
+            known = before[name].findings
             for _ in range(_FIX_ROUNDS):
                 node = node.refreshed(same_cloud=True)
-                known = before[name].findings
-                if not any(f.fix for f in known):
-                    break
                 # If a daemon runs, fix only findings that have outlasted their grace period.
                 current = _run_check(name, node).findings
                 due = [f for f in current if f.fix and (locked or f in known)]

@@ -204,7 +204,7 @@ def check_subnet(node: NodeSnapshot) -> Results:
     slots = kubelet.limits(node).slots
     needs_eni = all(len(eni.blocks) >= slots for eni in enis)
     # The count may leave out the prefixes in a CIDR reservation. A new ENI cannot use those alone.
-    if grows and free <= needs_eni and (needs_eni or not prefixes):
+    if grows and free < (2 if needs_eni else 1) and (needs_eni or not prefixes):
         left = "1 free address, and a new ENI needs 2" if free else "no free address"
         yield Finding(
             subnet.id,
@@ -271,6 +271,5 @@ def _free_prefixes(node: NodeSnapshot, subnet: Subnet) -> int:
         taken.update(block.network_address for block in descriptions.blocks_of(described))
         if own := described.get("PrivateIpAddress"):
             taken.add(IPv4Address(own))
-    return subnet.cidr.num_addresses // model.PREFIX_SIZE - len(
-        {int(a) // model.PREFIX_SIZE for a in taken}
-    )
+    in_use = {int(address) // model.PREFIX_SIZE for address in taken}
+    return subnet.cidr.num_addresses // model.PREFIX_SIZE - len(in_use)

@@ -10,8 +10,6 @@ from ipamd.diagnose.node_snapshot import NodeSnapshot, Unknown
 from ipamd.errors import some
 from ipamd.install import checksums, conflist, folders, layout, reference
 from ipamd.install.chain import Json
-from ipamd.install.conflist import configurations as configurations
-from ipamd.install.conflist import plugin_types as plugin_types
 
 _MULTUS = {"multus", "multus-shim"}
 
@@ -36,7 +34,7 @@ def check(node: NodeSnapshot) -> Results:
     if fault := _fault_of(programs / install.PLUGIN):
         yield broken(f"{fault}, so no pod can start")
     ours = conflist.location(folder)
-    types = plugin_types(ours)
+    types = conflist.plugin_types(ours)
     if install.PLUGIN not in types:
         state = f"does not call {install.PLUGIN}" if ours.exists() else "is missing"
         cause = f"the network configuration {ours} {state}"
@@ -60,7 +58,7 @@ def check(node: NodeSnapshot) -> Results:
 def _other_configurations(ours: Path, programs: Path) -> Results:
     """The runtime uses the first file in alphabetical order."""
     entries = conflist.read(ours).get("plugins", [])
-    for other in (path for path in configurations(ours.parent) if path.name < ours.name):
+    for other in (path for path in conflist.configurations(ours.parent) if path.name < ours.name):
         theirs = conflist.read(other).get("plugins", [])
         called = {entry["type"] for entry in theirs}
         delegated = _first_delegate(theirs[0]) if called & _MULTUS else []

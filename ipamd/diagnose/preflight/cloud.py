@@ -78,10 +78,9 @@ class Cloud:
                         if eni["Attachment"]["InstanceId"] == instance["InstanceId"]
                         and (role_simulation.is_secondary(eni) or _is_primary(eni, instance))
                     ]
-                    instance = instance | {"OwnerId": reservation["OwnerId"]}
-                    machines += (
-                        [Machine(names[instance["InstanceId"]], instance, own)] if own else []
-                    )
+                    if own:
+                        instance = instance | {"OwnerId": reservation["OwnerId"]}
+                        machines.append(Machine(names[instance["InstanceId"]], instance, own))
         if not machines:
             raise Problem(
                 f"EC2 in {account.region} has none of the instances in the Nodes' providerID",

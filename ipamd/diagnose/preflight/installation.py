@@ -11,6 +11,7 @@ from ipamd.diagnose.preflight import environment
 from ipamd.diagnose.preflight.environment import Environment
 from ipamd.kube import daemonsets
 from ipamd.kube.admin import Admin, Json
+from ipamd.model import ALL_NICS, NIC_CONFIG, POD_ENI
 
 POLICY_AGENT = "aws-eks-nodeagent"
 _ENFORCES = re.compile(r"-enable-network-policy(=(true|t|1))?( |$)", re.IGNORECASE)
@@ -85,9 +86,9 @@ class Installation:
             found.per_node[pod["spec"]["nodeName"]] += 1
             name = "{namespace}/{name}".format_map(pod["metadata"])
             annotations = pod["metadata"].get("annotations", {})
-            if "vpc.amazonaws.com/pod-eni" in annotations:
+            if POD_ENI in annotations:
                 found.with_branch_eni.append(name)
-            if annotations.get("k8s.amazonaws.com/nicConfig") == "multi-nic-attachment":
+            if annotations.get(NIC_CONFIG) == ALL_NICS:
                 found.with_several_cards.append(name)
         return found
 

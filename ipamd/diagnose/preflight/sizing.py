@@ -44,10 +44,8 @@ def check(found: Installation, cloud: Cloud) -> Results:
             total += count * (settled.rest.held - settled.pods)
         return total
 
-    now, by_demand = (
-        idle(inherited),
-        idle(replace(inherited, sizing=Sizing.DEMAND, warm=0, minimum=0)),
-    )
+    now = idle(inherited)
+    by_demand = idle(replace(inherited, sizing=Sizing.DEMAND, warm=0, minimum=0))
     cost = (
         f"{cause}. With today's pods, {nodes.total()} nodes keep {now} idle addresses with it, "
         f"and would keep {by_demand} without it"

@@ -47,18 +47,13 @@ class _Token(NamedTuple):
     expires: float
 
 
-class _Session(NamedTuple):
-    role: str
-    expires: float
-
-
 class Identity:
     def __init__(self, inventory: Inventory, faults: ActiveFaults) -> None:
         self.role = f"arn:aws:iam::{inventory.account.id}:role/aws-node"
         self._inventory = inventory
         self._faults = faults
         self._tokens: dict[str, _Token] = {}
-        self._sessions: dict[str, _Session] = {}  # by access key
+        self._key_expires: dict[str, float] = {}  # by access key
 
     def new_token(self, instance_id: str, audience: str, seconds: float) -> str | None:
         """None while the fault `token-stale` is on."""
@@ -72,10 +67,11 @@ class Identity:
     def role_of(self, request: Request) -> str | None:
         """The service account's role, if it signed this EC2 call. Raises ApiError."""
         key = _ACCESS_KEY.search(request.headers.get("authorization", ""))
-        session = self._sessions.get(key[1]) if key else None
-        if session and session.expires < time.time():
+        if not key or key[1] not in self._key_expires:
+            return None
+        if self._key_expires[key[1]] < time.time():
             raise ApiError("RequestExpired", "Request has expired.")
-        return session.role if session else None
+        return self.role
 
     def answer_as_sts(self, request: Request) -> Reply:
         form = dict(parse_qsl(request.body.decode(errors="replace")))
@@ -126,7 +122,7 @@ class Identity:
 
     def _new_session(self, token: _Token, name_of_token: str) -> dict[str, str]:
         key, expires = f"ASIA{secrets.token_hex(8).upper()}", int(time.time() + token.seconds) + 1
-        self._sessions[key] = _Session(self.role, expires)
+        self._key_expires[key] = expires
         return {
             "AccessKeyId": key,
             "SecretAccessKey": "lab",

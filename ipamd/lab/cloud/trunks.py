@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from ipamd.lab.cloud.inventory import Inventory
-from ipamd.lab.cloud.model import ApiError, Association, Call, Document, Eni
+from ipamd.lab.cloud.model import ApiError, Association, Call, Document
 
 
 def associate(inventory: Inventory, call: Call) -> Document:
@@ -15,9 +15,8 @@ def associate(inventory: Inventory, call: Call) -> Document:
         raise ApiError.invalid(f"{trunk.id} is not an attached trunk interface.")
     if branch.status != "available":
         raise ApiError("InvalidNetworkInterface.InUse", f"Interface: [{branch.id}] in use.")
-    taken = {
-        each.association.vlan for each in _branches_of(inventory, trunk.id) if each.association
-    }
+    associations = (eni.association for eni in inventory.enis.values() if eni.association)
+    taken = {each.vlan for each in associations if each.trunk_id == trunk.id}
     if not 1 <= vlan <= 4094 or vlan in taken:
         raise ApiError.invalid(f"The VLAN ID {vlan} is out of range, or in use on {trunk.id}.")
     kind = inventory.instance(trunk.instance_id).type
@@ -45,8 +44,3 @@ def disassociate(inventory: Inventory, call: Call) -> Document:
             inventory.put(replace(eni, association=None, interface_type="interface"))
             return {"Return": True}
     raise ApiError("InvalidAssociationID.NotFound", f"The association '{wanted}' does not exist")
-
-
-def _branches_of(inventory: Inventory, trunk_id: str) -> list[Eni]:
-    enis = inventory.enis.values()
-    return [eni for eni in enis if eni.association and eni.association.trunk_id == trunk_id]

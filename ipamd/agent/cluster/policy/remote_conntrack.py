@@ -33,13 +33,9 @@ class RemoteConntrack:
         spared, self._spared = self._spared, set()
         for address, old in before.items():
             # Whoever writes an annotation must not be able to end others' connections.
-            reported = old and not old.veths and not old.pod.from_annotation
-            if (
-                old
-                and reported
-                and old.pod.uid not in spared
-                and self._uid_at(address) != old.pod.uid
-            ):
+            if old is None or old.veths or old.pod.from_annotation:
+                continue
+            if old.pod.uid not in spared and self._uid_at(address) != old.pod.uid:
                 self._left.setdefault(address, old.pod.uid)
                 self._wakeup.notify()
 
