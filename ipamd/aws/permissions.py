@@ -116,7 +116,7 @@ def _dry(client: Client, settings: Settings, instance: Instance) -> Ec2:
 
 
 def _assigning(client: Client, settings: Settings, eni: Eni) -> _Probes:
-    """These actions have no DryRun. So they name what no ENI can get or have."""
+    """These actions have no DryRun. So each probe names an address that EC2 must refuse."""
     named: dict[str, dict[str, list[str]]] = {}
     if settings.ipv4 and eni.subnet.cidr:
         router = {"PrivateIpAddresses": [str(eni.subnet.gateway)]}

@@ -11,7 +11,7 @@ from ipamd.model import NETWORK_NAME
 Json = dict[str, Any]
 
 # A key of our plugin's entry. It lists the entries after it that came from our settings, so that
-# the next daemon can tell them from those that others added.
+# the next daemon can tell them from the entries that other software added.
 _FROM_SETTINGS = "fromSettings"
 # The egress plugins are those of amazon-vpc-cni-k8s. They need its daemon, and ours does their job.
 _ALWAYS_OURS = (PLUGIN, "portmap", "egress-cni", "egress-v4-cni")

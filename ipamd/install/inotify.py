@@ -10,7 +10,7 @@ from pathlib import Path
 # See inotify(7): IN_MODIFY, IN_ATTRIB, IN_CLOSE_WRITE, IN_MOVED_FROM, IN_MOVED_TO, IN_CREATE,
 # IN_DELETE, IN_DELETE_SELF and IN_MOVE_SELF. To run or read a file causes none of these.
 _CHANGES = 0x2 | 0x4 | 0x8 | 0x40 | 0x80 | 0x100 | 0x200 | 0x400 | 0x800
-# A writer that never rests must not keep the event loop busy.
+# The pause between reads, so that constant writes cannot keep the event loop busy.
 _REST_SECONDS = 0.05
 _libc = ctypes.CDLL(None)
 

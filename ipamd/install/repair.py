@@ -20,7 +20,7 @@ from ipamd.install.programs import Programs
 
 log = logging.getLogger(__name__)
 
-# Another program may be writing a file in place. Wait until it has rested, but not for ever.
+# Another program may be writing a file in place. Wait for a pause in the writes, a few times.
 _QUIET_SECONDS, _QUIET_TRIES = 0.2, 5
 # inotify does not report a mount, so the files' sizes and times are also compared this often.
 _RECHECK_SECONDS = 60.0

@@ -38,7 +38,7 @@ def install(bin_folder: Path, on_host: Path, bundled: Path) -> Path:
 
 
 def remove_old(current: Path, in_use: Container[str | None]) -> None:
-    """Keeps those named, and the previous one for plugins that started before the upgrade."""
+    """Keeps the runtimes `in_use`, and the previous one for plugins that are still running."""
     others = [path for path in current.parent.iterdir() if path != current]
     for path in others:
         if path.name.startswith("."):  # a draft, left by a daemon that was killed

@@ -70,7 +70,7 @@ class Compiler:
         self._groups: dict[str, Group] = {}
         self._users: Counter[str] = Counter()  # reference counts of chains and groups
         self._veths: Counter[str] = Counter()
-        self._owners: dict[str, Counter[tuple[Set, bytes]]] = {}  # how many give a group each key
+        self._owners: dict[str, Counter[tuple[Set, bytes]]] = {}  # by group: the owners of each key
         self._sizes: Counter[Set] = Counter()
         self._resolvers: set[Packed] = set()
         self._is_new = True
@@ -87,7 +87,7 @@ class Compiler:
         return any(self._assigned.values())
 
     def needs_of_waiting(self) -> set[Need]:
-        """What the older rules of the waiting pods are made from."""
+        """The needs of the old rules that the waiting pods still have."""
         kept = (each.get(address) for each in self._assigned.values() for address in self.waiting)
         return {need for each in kept if each for need in each.needs}
 

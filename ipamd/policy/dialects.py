@@ -18,7 +18,7 @@ _EVERYWHERE = (Block(ip_network("0.0.0.0/0")), Block(ip_network("::/0")))
 
 
 class Dialect(NamedTuple):
-    """With the addresses that have a meaning of their own in this cluster."""
+    """Which dialect applies, and the cluster's addresses that policies treat specially."""
 
     eks: bool = False
     service_ranges: tuple[Network, ...] = ()

@@ -128,11 +128,11 @@ class ClusterIndex:
         return None
 
     def running_pods(self) -> list[Workload]:
-        """Those that have a sandbox on this node."""
+        """The pods that have a sandbox on this node."""
         return [pod for _, pod in self._sandboxes.values()]
 
     def scheduled_pods(self) -> list[Workload]:
-        """Those that the API server has for this node."""
+        """The pods that the API server has for this node."""
         return list(self._local_pods.values())
 
     def pod_behind(self, veth: str) -> Pod | None:
@@ -141,7 +141,7 @@ class ClusterIndex:
         )
 
     def addresses_of_pod_at(self, address: Packed) -> list[Packed]:
-        """Of all interfaces of a local pod."""
+        """The addresses of all interfaces of the local pod that has this address."""
         if (own := self._sandbox_at.get(address)) is None:
             return []
         return [

@@ -50,7 +50,7 @@ class LearntAddresses:
         return found
 
     def add(self, lifetimes: dict[Entry, float], now: float) -> list[Entry]:
-        """Returns the entries that had to make room. The pod that has most loses its oldest."""
+        """Returns what it evicted: at a limit, the pod with most entries loses its oldest."""
         evicted = []
         for entry, seconds in lifetimes.items():
             own = self._by_pod.setdefault(entry.pod, {})

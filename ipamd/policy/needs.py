@@ -40,7 +40,7 @@ class Scope(NamedTuple):
 ALL_PODS = Need("pods", Peer((), ()))
 ALL_SERVICES = Need("services", Peer((), ()))
 RESOLVERS = Need("services", Peer(RESOLVERS_NAMESPACE, ()))
-# Stands for all Services, but only where the API server does not tell the Service range.
+# If the API server does not give the Service range, all Services are watched to estimate it.
 SERVICE_RANGE = Need("services", Peer("", ()))
 
 _cache = WeakKeyDictionary[Policy, dict[Direction, frozenset[Need]]]()

@@ -123,7 +123,7 @@ class Policies:
 
 
 def only_denying(policy: Policy) -> Policy:
-    """It allows nothing that the policy, or its absence, would deny."""
+    """The policy without its Accept rules, and with its Pass rules turned into Deny."""
     ingress, egress = (
         tuple(rule._replace(action="deny") for rule in rules or () if rule.action != "accept")
         for rules in (policy.ingress, policy.egress)

@@ -149,7 +149,7 @@ class Rollback:
                 admin.patch(f"{_NODES}/{name}", {"metadata": {"labels": {CANARY_LABEL: None}}})
 
     def _wait_for_upstream(self) -> set[str]:
-        """Returns the nodes that it serves. Gives up once no further node has followed for long."""
+        """Returns the nodes that upstream serves. Gives up if none is added within the timeout."""
         most, deadline = -1, 0.0
         while True:
             pods = self._daemons()

@@ -24,7 +24,7 @@ _Found = dict[str, tuple[str, str, dict[str, Any]]]
 
 
 def find(account: Account, vpc_id: str, prefix: str) -> _Found:
-    """By ID, those whose tag starts with `prefix`. A filter is not trusted: it is under test."""
+    """The resources whose tag starts with `prefix`, by ID. It does not rely on EC2's filter."""
     return {
         described[field]: (field, action, described)
         for kind, field, action in _KINDS

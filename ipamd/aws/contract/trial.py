@@ -162,7 +162,7 @@ class Trial:
         return {"TagSpecifications": [{"ResourceType": kind, "Tags": tags}]}
 
     def creation(self) -> Document:
-        """The parameters for a new ENI. Its own address spoils no prefix."""
+        """The parameters for a new ENI. Its primary address is outside the /28s for prefixes."""
         own = {}
         if cidr := self.target.cidr:
             ends = [*list(cidr)[4:16], *list(cidr)[-16:-1]]

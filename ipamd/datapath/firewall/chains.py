@@ -41,7 +41,7 @@ class BaseChain(NamedTuple):
 
 
 def distinct(results: list[Result]) -> list[Result]:
-    """Of results that end the same way, keeps the one that assumes least."""
+    """Of results that end the same way, keeps the one with the fewest assumed rules."""
     if len(results) == 1:
         return results
     kept: dict[object, Result] = {}

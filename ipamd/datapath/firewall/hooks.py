@@ -45,7 +45,7 @@ class Firewall:
         rulesets: Iterable[Ruleset],
         ignores: Callable[[str], bool],
     ) -> None:
-        """`ignores` says by an nftables table's name whether the caller examines it otherwise."""
+        """`ignores` takes the name of an nftables table, and says whether to leave it out."""
         self._host, self._name = host, "ip" if family == 4 else "ip6"
         self._rulesets = list(rulesets)
         self._iptables = [Iptables(each, host, Ipsets(netfilter)) for each in self._rulesets]
@@ -87,7 +87,7 @@ class Firewall:
         return RuleName(ruleset.mode, table.name, rule.chain, lines.get(rule.handle, ""))
 
     def _of_iptables(self, table: str, chain: str) -> Ruleset | None:
-        """iptables-nft keeps its rules in nftables. It lists no table that it cannot read."""
+        """The iptables-nft listing that has this nftables chain, if iptables can read it."""
         family, _, name = table.partition(" ")
         modes = (each for each in self._rulesets if not each.mode.endswith(iptables.LEGACY))
         found = next((each for each in modes if Chain(name, chain) in each.rules), None)
@@ -98,7 +98,7 @@ class Firewall:
         chains = [chain for each in self._iptables for chain in each.base_chains(hook.name)]
         chains += [base for chain, base in self._nftables if _is_at(chain, hook, link)]
         yield from ((chain.priority, chain.results) for chain in chains if not chain.is_nat)
-        # The kernel calls all chains of NAT at one priority. Their own only orders them.
+        # The kernel calls all NAT chains at one priority. Their priorities only order them there.
         nat = [chain for chain in chains if chain.is_nat]
         if hook in (Hook.PREROUTING, Hook.OUTPUT):
             yield _CONNTRACK, lambda each: [Result(replace(each, is_tracked=True), Action.ACCEPT)]

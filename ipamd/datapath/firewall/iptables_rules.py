@@ -195,6 +195,7 @@ def _parse(line: str) -> _Parsed:
     module = ""
     for name, value, negated in options:
         if name in ("-j", "-g"):
+            # What `options` has not yielded yet are the options of the target.
             return _Parsed(tests, modules, name, value, {name: value for name, value, _ in options})
         module = value if name == "-m" else module
         modules[module if name == "-m" else name] = ""

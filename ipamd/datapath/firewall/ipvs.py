@@ -14,7 +14,7 @@ Services = dict[tuple[int, Ip, int], list[Endpoint] | None]
 
 
 def read() -> Services:
-    """Those of this thread's network namespace."""
+    """The virtual services of this thread's network namespace."""
     with contextlib.suppress(FileNotFoundError):  # the module is not loaded
         return parse(Path("/proc/thread-self/net/ip_vs").read_text())
     return {}

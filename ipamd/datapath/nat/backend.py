@@ -98,7 +98,7 @@ class Backend:
         return changes
 
     def _digest(self, families: Iterable[int]) -> bytes:
-        """Of iptables-nft's chains that we use. kube-proxy's own chains are not read."""
+        """A digest of the iptables-nft chains that we use. kube-proxy's own chains are not read."""
         digest = hashlib.blake2b()
         for family in families:
             for chain in declared.CHAINS:

@@ -104,7 +104,7 @@ def legacy_tables(family: int) -> list[str]:
 def run(
     command: list[str], stdin: str = "", lock: bool = False
 ) -> subprocess.CompletedProcess[str]:
-    """Only a change to the host's legacy tables needs their lock. A listing is one whole copy."""
+    """`lock` takes the xtables lock, which only a change needs. A listing is atomic without it."""
     environment = None if lock else os.environ | {"XTABLES_LOCKFILE": os.devnull}
     try:
         return subprocess.run(

@@ -108,7 +108,7 @@ class LoggedPackets(_Receiver):
 
 
 class QueuedPackets(_Receiver):
-    """The kernel holds each packet until `release`. When the queue is full, packets pass it by."""
+    """The kernel holds each packet until `release`. If the queue is full, packets skip it."""
 
     def __init__(self) -> None:
         bind, whole = (1, bytes([_BIND, 0, 0, 0])), (2, (0xFFFF).to_bytes(4) + _COPY_PACKET)

@@ -24,7 +24,7 @@ class Node:
 
 
 def list_nodes(admin: Admin, namespace: str, selector: str = "") -> list[Node]:
-    """A user who may not list nodes gets those that have an aws-node pod."""
+    """If the user may not list nodes, it returns only the nodes that have an aws-node pod."""
     pods = _daemon_pods(admin, namespace)
     if not pods:
         raise Problem(

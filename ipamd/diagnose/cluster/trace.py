@@ -119,7 +119,7 @@ def _next_question(addresses: Addresses, trace: Json, path: Json) -> Question | 
         port = [f"{path['port']}/{path['protocol']}"] if path["port"] else []
         return Question(node, ("trace", path["source"], path["destination"], *port))
     untranslated = path["destination"] == trace["destination"] and not destination.is_global
-    # Without a port, one translated path shows that kube-proxy serves some port.
+    # Without a port, kube-proxy lacks the Service only if no path at all is translated.
     has_none = trace["port"] or all(
         p["destination"] == trace["destination"] for p in trace["paths"]
     )

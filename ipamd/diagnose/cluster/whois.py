@@ -25,7 +25,7 @@ def on_nodes(
         "address": str(address),
         "at": span and {"from": as_text(span.first), "to": as_text(span.last)},
         "holders": sorted(holders, key=lambda holder: holder["since"], reverse=True),
-        "history_since": max(beginnings, default=None),  # from then on, every node has one
+        "history_since": max(beginnings, default=None),  # every node's history covers from here
         "nodes": len(nodes),
         "no_answer": silent,
     }

@@ -84,7 +84,7 @@ def _outdated_groups(node: NodeSnapshot, described: list[Eni]) -> Results:
 
 
 def _lasting_error(node: NodeSnapshot) -> Results:
-    """Those of permissions and of subnets have their own checks."""
+    """An EC2 error that the daemon keeps getting. Denials and shortages have their own checks."""
     last = node.report and node.report.get("lasting_ec2_error")
     if last and last["code"] not in (DENIED, *SHORTAGES):
         # Without EC2's own message, which may differ each time: findings must compare equal.
@@ -150,7 +150,7 @@ def check_permissions(node: NodeSnapshot) -> Results:
 
 
 def _optional_permissions(node: NodeSnapshot, managed: list[Eni]) -> Results:
-    """Pods start without these. The policies that earlier releases printed lack them."""
+    """Permissions that no pod needs to start. The IAM policies of earlier releases lack them."""
     settings = node.settings
     if not (settings.changes_ec2 and managed):
         return

@@ -8,7 +8,7 @@ from ipamd.model import NODE_POOL
 
 
 def check(node: NodeSnapshot) -> Results:
-    """Other nodes are taken to be like this one. A namespace's pool may be isolated on purpose."""
+    """Assumes that other nodes have the same groups. Named pools may be isolated, so skip them."""
     described = node.cloud.require_ec2_enis()
     pods = [pod for pod in node.declared.pods if pod.allocation.pool == NODE_POOL]
     addresses = {e.id: p.allocation.address for p in pods if (e := p.eni_of(p.allocation.address))}

@@ -133,7 +133,7 @@ def _networkd(node: NodeSnapshot) -> Iterator[tuple[Manager, str]]:
 
 
 def _networkd_removes_rules() -> bool:
-    """A drop-in hides those of its name in earlier folders, and the last setting counts."""
+    """A drop-in hides files of the same name in earlier folders. The last setting counts."""
     folders = [Path(folder) for folder in _NETWORKD_FOLDERS]
     main = [path for folder in folders if (path := folder / "networkd.conf").exists()][-1:]
     drop_ins = {p.name: p for folder in folders for p in folder.glob("networkd.conf.d/*.conf")}
@@ -160,7 +160,7 @@ def _dhclient(node: NodeSnapshot) -> Iterator[tuple[Manager, str]]:
 
 
 def _our_links(node: NodeSnapshot) -> dict[int, str]:
-    """The links that only the daemon may configure. One veth stands for all."""
+    """The links that only the daemon may configure. Of the pods' veths, only one is listed."""
     links = {pod.ifindex: "pods' veths" for pod in node.sandboxes[:1]}
     for eni in node.declared.enis:
         if not eni.is_primary and (link := node.kernel.link_with_mac(eni.mac)):

@@ -28,7 +28,7 @@ def check_daemon(node: NodeSnapshot) -> Results:
     why, remedy = (f": {error['cause']}", error["remedy"]) if error else ("", _LOG)
     if host := report.get("host_problem"):
         yield Finding("the node", f"an ADD would fail: {host['cause']}", host["remedy"])
-    # The checks of the plugin and of the pools name these.
+    # The `plugin` and `pools` checks report a problem with the files or with a pool.
     elif not (report["ready"] or report.get("files_problem") or report["pools"][0]["trouble"]):
         yield Finding("the node", f"ipamd has no address to give yet{why}", remedy, None, EC2_GRACE)
     for waiter in report["waiting"]:

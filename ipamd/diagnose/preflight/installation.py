@@ -61,12 +61,12 @@ class Installation:
 
     @property
     def enforces_policy(self) -> bool:
-        """Whether that agent does."""
+        """Whether the policy agent of amazon-vpc-cni-k8s enforces NetworkPolicy."""
         return bool(_ENFORCES.search(self.agent_flags))
 
     @cached_property
     def nodes(self) -> list[Json]:
-        """Those that the DaemonSet can run on: not Windows, Fargate, hybrid or Auto Mode nodes."""
+        """The nodes that the DaemonSet can run on: not Windows, Fargate, hybrid or Auto Mode."""
         wanted = self.template["spec"].get("nodeSelector", {}).items()
         return [
             node

@@ -119,7 +119,7 @@ def _settings(container: Json) -> Json:
 
 
 def _agent_settings(flags: str) -> dict[str, str]:
-    """Those that do what the policy agent did. It logs allowed flows only at debug, its default."""
+    """Settings that match the policy agent's. It logs allowed flows at debug, its default."""
     env = {"IPAMD_POLICY_DIALECT": "eks"}
     if re.search(r"-enable-policy-event-logs(=(true|t|1))?( |$)", flags, re.IGNORECASE):
         level = re.search(r"-log-level[= ](\w+)", flags)
@@ -174,7 +174,7 @@ def _controller_settings(found: Installation) -> Json:
 
 
 def _eni_configs(found: Installation, daemonset: Json) -> Json | None:
-    """Those that came with the DaemonSet. Its owner would delete any that our chart lacked."""
+    """The ENIConfigs of the DaemonSet's release. Helm or Argo CD would delete any left out."""
     if not (found.settings.custom_networking and (owners := _owners(daemonset))):
         return None
     subnets = {

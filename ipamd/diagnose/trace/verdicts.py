@@ -24,7 +24,7 @@ def doubt(reason: str) -> Obstacle:
 
 
 def add(path: Json, obstacles: Iterable[Obstacle]) -> None:
-    """A drop outweighs a doubt. Of two alike, the one that was found first is reported."""
+    """Sets the path's verdict from its first "dropped" obstacle, or else its first "unknown"."""
     known = [Obstacle(path["verdict"], path["reason"])] if path.get("reason") else []
     found = [*known, *(each for each in obstacles if each.verdict != PASSES)]
     worst = min(found, key=lambda each: each.verdict != DROPPED, default=None)
@@ -69,7 +69,7 @@ def _of_paths(trace: Json) -> tuple[str, str | None]:
 def _with_probe(
     live: Json, verdict: str, reason: str | None, trace: Json
 ) -> tuple[str, str | None]:
-    """What the probe showed counts. The paths supply the reason where the kernel gave none."""
+    """The live probe decides the verdict. The paths give the reason if the kernel gave none."""
     result, paths = live["result"], trace["paths"]
     if result == "connected":
         if verdict != PASSES and len(_endpoints(paths)) > 1:

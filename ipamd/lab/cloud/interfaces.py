@@ -163,7 +163,7 @@ def _initial_ipv4(inventory: Inventory, subnet: Subnet, params: Document) -> lis
         try:
             blocks = space.choose_prefixes(params[option], besides=primary)
         except ApiError:
-            raise no_room() from None  # unlike an assign
+            raise no_room() from None  # a create gets another error than an assign
     else:
         blocks = assignments.named_ipv4(inventory, subnet, option, params[option]) if option else []
     if not all(map(space.is_free, primary + blocks)) or any(

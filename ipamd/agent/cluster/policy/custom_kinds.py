@@ -59,7 +59,7 @@ class CustomKind:
     async def _served_version(self) -> str | None:
         definition = self.definition
         if definition.failure and definition.failure.status == 403:
-            # Without the right to watch definitions, ask each time that watch fails again.
+            # We may not watch definitions. So each time that watch fails, ask for the kind.
             with contextlib.suppress(ApiError):
                 served = await policies.is_served(self._client, self._kind)
                 return self._kind.version if served else ""

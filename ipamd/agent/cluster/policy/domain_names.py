@@ -26,7 +26,7 @@ log = logging.getLogger(__name__)
 
 _UDP_HEADER = 8
 _PRUNE_SECONDS = 10.0
-# One pod's answers may take this much CPU, after a burst that is worth this long a time.
+# Reading one pod's answers may take this share of a core. A burst may use 10 s of that at once.
 _SHARE_OF_A_CORE, _BURST_SECONDS = 0.2, 10.0
 
 
@@ -38,9 +38,9 @@ class DomainNames:
         self._streams = Streams()
         # The domain names of each pod, as the kernel has them.
         self._domains: dict[Packed, Mapping[str, Domain]] = {}
-        # The veths tell a pod from the next one that has its address.
+        # If the veths at an address change, another pod has that address now.
         self._veths: dict[Packed, tuple[str, ...]] = {}
-        self._paid_at: dict[Packed, float] = {}  # when each pod's CPU time is paid off
+        self._paid_at: dict[Packed, float] = {}  # when each pod's CPU budget is full again
         self._pruned_at = now()
         self._queue = QueuedPackets()
         try:
@@ -60,7 +60,7 @@ class DomainNames:
                     self.learnt.add({Entry(which, pod, address): seconds}, now())
 
     def amend(self, change: Change, is_whole: bool) -> None:
-        """Adds to the change what it means for the learnt addresses."""
+        """Adds learnt addresses to the change: all for a new table, else the ones to remove."""
         learnt = self.learnt
         if is_whole:
             gone = {entry.domain for entry in learnt.all()}.difference(change.new_sets)
@@ -83,7 +83,7 @@ class DomainNames:
         self._veths = {pod: self._veths_at(pod) for pod in (*self._domains, *self.learnt.pods())}
 
     def patterns(self, pod: Packed, address: Packed) -> list[str]:
-        """Those for which DNS has given the pod this address."""
+        """The domain patterns for which DNS has given the pod this address."""
         return [
             pattern
             for pattern, domain in self._domains.get(pod, {}).items()

@@ -135,7 +135,7 @@ class Enforcer:
         }
 
     def optional_tasks(self) -> dict[str, Job]:
-        """The rules stay right while one of these fails."""
+        """Tasks whose failure does not make the rules wrong."""
         flows = {"flow log": self.flows.run} if self.flows else {}
         return {"policy takeover": self._take_over, **flows}
 
@@ -234,7 +234,7 @@ class Enforcer:
             await self._changed.wait()
 
     async def _take_over(self) -> None:
-        """Until the filters of EKS's agent go, a packet must pass them and our rules."""
+        """Removes the filters of EKS's agent once our rules are in force. Until then both apply."""
         await self._in_force.wait()
         names = (name for each in self._allocations.values() for name in self._veths(each))
         if cleared := eks_agent.remove_filters(names):
@@ -310,7 +310,7 @@ class Enforcer:
             self._domain_names.follow(compiler)
         if self.flows:
             self.flows.note(change, is_whole)
-        if compiler.waiting != waiting:  # the watches behind older rules must stay, or may go
+        if compiler.waiting != waiting:  # waiting pods keep the watches of their old rules
             self._on_source_update()
 
     def _start_domain_names(self, change: Change, is_whole: bool) -> None:
@@ -333,7 +333,7 @@ class Enforcer:
 
     @property
     def _logged(self) -> Logged:
-        """An audit without a log would show nothing."""
+        """Which flows are logged. An audit always logs denials, or it would show nothing."""
         chosen = self._settings.policy_log
         return "denied" if chosen == "off" and self._settings.policy_audit else chosen
 
@@ -373,7 +373,8 @@ class Enforcer:
         if problem := self.why_add_fails() or self._unloaded(f"the rules of {pod} are", wanted):
             self._peers.hurry()
             raise problem
-        if not self._in_force.is_set():  # first without this pod, which may reuse an address
+        # Write the running pods' rules first, because this pod may reuse an address.
+        if not self._in_force.is_set():
             self._enforce()
 
     def _is_loaded(self, wanted: Collection[Need]) -> bool:

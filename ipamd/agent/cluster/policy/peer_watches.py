@@ -31,7 +31,7 @@ _Peer = Workload | AddressOwner
 # A watch stays for a while after its last use, since a Job's next pod may need it again. The more
 # it holds, the more a new list would cost, and the longer it stays.
 _KEPT_SECONDS, _KEPT_SECONDS_FOR_EACH, _LONGEST_KEPT_SECONDS = 5.0, 0.01, 600.0
-# After a list that was too long, the next try waits this long for each object of the ceiling.
+# After a list that was too long, the next try waits this long times IPAMD_POLICY_MAX_PEERS.
 _RETRY_SECONDS_FOR_EACH = 0.002
 
 
@@ -52,7 +52,7 @@ class _Running:
 
 
 class PeerWatches:
-    """Puts what they report into the index, and then calls `on_update`."""
+    """Puts what the watches report into the index, and then calls `on_update`."""
 
     def __init__(
         self,
@@ -112,7 +112,7 @@ class PeerWatches:
                 self._wanted = None
 
     def missing(self, wanted: Collection[Need]) -> Watch[Any] | None:
-        """A watch that these needs wait for. Call `want` with them first."""
+        """A watch that these needs require and that has not listed yet. Call `want` first."""
         if not (real := self._real(wanted)):
             return None
         held = {
@@ -230,7 +230,7 @@ class PeerWatches:
     def _note(
         self, scope: Scope, old: _Peer | None, new: _Peer | None, is_unwatched: bool = False
     ) -> None:
-        """Watches can overlap. The index has an object as the oldest watch that holds it does."""
+        """If several watches hold an object, the index gets the oldest watch's version."""
         key: Key = next((each.namespace, each.name) for each in (old, new) if each)
         is_older = True
         for other, running in self._running.items():

@@ -20,7 +20,7 @@ from ipamd.policy.api import Workload
 _ANSWER_SECONDS = 2.0
 _FOUND_SECONDS, _NOT_FOUND_SECONDS = 60.0, 5.0  # how long an answer is used
 _MOST_REMEMBERED = 1024
-_BURST_SECONDS = 30.0  # a daemon may ask the questions of this long a time at once
+_BURST_SECONDS = 30.0  # a burst may use this many seconds of the rate limit at once
 _PER_SECOND_IN_THE_CLUSTER = 5
 
 
@@ -52,8 +52,8 @@ class PodLookup:
     async def find(self, addresses: Collection[Address], is_read: bool) -> dict[Address, Workload]:
         """Leaves out what it cannot find out within its limit of questions, or in time.
 
-        Every node logs at all times, so they share one limit. A person reads (`is_read`) on one
-        node at a time.
+        All nodes write flow logs all the time, so those lookups share one limit for the cluster.
+        `is_read` is for `ipamctl flows`, which runs on one node and has a limit of its own.
         """
         found: dict[Address, Workload | None] = {}
         budget, spacing = self._for_a_reader if is_read else self._for_the_log, 1.0

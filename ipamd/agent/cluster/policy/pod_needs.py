@@ -52,7 +52,7 @@ class PodNeeds:
         return known.needs
 
     def _report(self, policy: Policy) -> None:
-        """Only the nodes that have one of its pods do, and each of them once for a revision."""
+        """Each node that runs a pod of the policy reports it once for each revision."""
         if policy in self._reported:
             return
         self._reported.add(policy)

@@ -19,7 +19,7 @@ _NOTHING_KNOWN = "no pod's NetworkPolicy is known"
 
 
 class Sources:
-    """Puts what they report into the index, and then calls `on_update`."""
+    """Puts what the watches report into the index, and then calls `on_update`."""
 
     def __init__(
         self, client: Client, node: str, index: ClusterIndex, on_update: Callable[[], None]
