@@ -16,6 +16,7 @@ from ipamd.agent.addresses.checkpointer import Checkpointer
 from ipamd.agent.addresses.ec2_steps import Ec2Steps
 from ipamd.agent.addresses.node_state import NodeState
 from ipamd.agent.addresses.reconciler import Reconciler
+from ipamd.agent.addresses.source import Sources
 from ipamd.agent.addresses.subnet_discovery import SubnetDiscovery
 from ipamd.agent.addresses.warm_pool import WarmPool
 from ipamd.agent.repair.nat import NatRepair
@@ -203,8 +204,9 @@ def assemble(info: StartupInfo) -> Agent:
     policy = enforcer or NoPolicy()
     wiring = Wiring(settings, state, info.host, info.recovered.pods)
     spool_folder = str(info.folder / Path(spool.FOLDER).name)
-    sandboxes = Sandboxes(state, policy, wiring, spool_folder)
     branches = Branches(state, wiring.trunk_is_up, settings.add_timeout)
+    sources = Sources(warm_pool, branches)
+    sandboxes = Sandboxes(state, sources, policy, wiring, spool_folder)
     if cluster:
         cluster.branch_pods.on_annotation(sandboxes.name_adopted)
     lost_veths = LostVeths(state, wiring, sandboxes)
@@ -222,7 +224,7 @@ def assemble(info: StartupInfo) -> Agent:
         sandboxes=sandboxes,
         lost_veths=lost_veths,
         trial=Trial(info.folder, info.database.try_writing),
-        adder=Adder(settings, state, place, warm_pool, branches, policy, wiring, sandboxes),
+        adder=Adder(settings, state, place, sources, policy, wiring, sandboxes),
         tables=tables,
         nat=nat,
         routing=RoutingRepair(settings, state, wiring, lost_veths, nat),

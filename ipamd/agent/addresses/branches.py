@@ -47,6 +47,10 @@ class Branches:
         with self._state.allocate(allocation):
             yield [allocation]
 
+    def release(self, allocation: Allocation) -> None:
+        """The controller deletes the branch ENI."""
+        self._state.release(allocation)
+
     async def describe(self, ec2: Ec2) -> None:
         """Keeps `described` current, for `ipamctl`. No pod waits for it."""
         changed = self._state.events.wakeup(AllocationChanged)

@@ -213,6 +213,9 @@ class NodeState:
     def note_arrival(self, pool: str) -> None:
         self._pool.arrive(pool, now())
 
+    def note_departure(self, pool: str) -> None:
+        self._pool.depart(pool, now())
+
     def note_refusal(self, pool: str) -> None:
         self._pool.refuse(pool)
 
@@ -243,7 +246,6 @@ class NodeState:
 
     def release(self, allocation: Allocation) -> None:
         keep_until = now() + allocation.sticky_seconds if allocation.sticky_seconds else None
-        self._pool.depart(allocation.pool, now())
         self._free(allocation, self.targets.cooldown, keep_until)
 
     def end_cooldown(self, addresses: list[Address]) -> None:

@@ -24,3 +24,14 @@ class AddressSource(Protocol):
         If the block raises, that is undone. Raises NoAddress at the deadline, or as soon as it is
         clear that waiting will not help.
         """
+
+    def release(self, allocation: Allocation) -> None:
+        """Takes back the addresses of a sandbox that has been disconnected."""
+
+
+class Sources(NamedTuple):
+    pools: AddressSource
+    branches: AddressSource
+
+    def of(self, pod: Placement | Allocation) -> AddressSource:
+        return self.branches if pod.branch else self.pools

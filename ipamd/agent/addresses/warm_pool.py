@@ -47,6 +47,10 @@ class WarmPool:
                 stack.enter_context(self._state.allocate(allocation))
             yield allocations
 
+    def release(self, allocation: Allocation) -> None:
+        self._state.note_departure(allocation.pool)
+        self._state.release(allocation)
+
     @property
     def wanted(self) -> Mapping[str, int]:
         """By pool, the pods that wait for an address and those whose ADD is yet to come."""

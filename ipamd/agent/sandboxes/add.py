@@ -12,7 +12,7 @@ from functools import partial
 from typing import NamedTuple
 
 from ipamd.agent.addresses.node_state import NodeState
-from ipamd.agent.addresses.source import AddressSource, Claim
+from ipamd.agent.addresses.source import Claim, Sources
 from ipamd.agent.sandboxes.lifecycle import Sandboxes
 from ipamd.agent.sandboxes.placement import Placer
 from ipamd.agent.sandboxes.policy import PodPolicy
@@ -38,8 +38,7 @@ class Adder:
     settings: Settings
     state: NodeState
     place: Placer
-    pools: AddressSource
-    branches: AddressSource
+    sources: Sources
     policy: PodPolicy
     wiring: Wiring
     sandboxes: Sandboxes
@@ -55,8 +54,7 @@ class Adder:
                     wired = [first, *filter(None, again)]
                 else:
                     wired = await self._add_new(request, namespace, deadline)
-                for each in wired:
-                    await until_usable(each.allocation, namespace)
+                await until_usable(wired, namespace)
         return wired
 
     async def _add_new(
@@ -74,14 +72,15 @@ class Adder:
                     pool_of_card(card), all_cards=True
                 )
         self.sandboxes.free_superseded(sandbox, pod, uid, placement)
+        await self.wiring.deleter.until_deleted(
+            self.wiring.name_for(each, pod, where.branch) for each, where in placements.items()
+        )
         claims = []
         for each, where in placements.items():
-            await self.wiring.deleter.until_deleted(self.wiring.name_for(each, pod, where.branch))
             allocation_with = partial(self._allocation, request, each, where, namespace.cookie)
             claims.append(Claim(each, pod, where, deadline, allocation_with))
-        source = self.branches if placement.branch else self.pools
         # If a step fails, each step before it undoes its own work.
-        async with source.acquire(*claims) as allocations:
+        async with self.sources.of(placement).acquire(*claims) as allocations:
             return self._wire(allocations, namespace)
 
     def _wire(self, allocations: list[Allocation], namespace: PodNamespace) -> list[WiredSandbox]:

@@ -11,6 +11,7 @@ from cni import spool
 from ipamd import metrics
 from ipamd.agent.addresses.events import EnisChanged
 from ipamd.agent.addresses.node_state import NodeState
+from ipamd.agent.addresses.source import Sources
 from ipamd.agent.sandboxes.policy import PodPolicy
 from ipamd.agent.sandboxes.recovery import has_no_container_id
 from ipamd.agent.sandboxes.wiring import Wiring
@@ -30,11 +31,13 @@ class Sandboxes:
     def __init__(
         self,
         state: NodeState,
+        sources: Sources,
         policy: PodPolicy,
         wiring: Wiring,
         spool_folder: str,
     ) -> None:
         self._state = state
+        self._sources = sources
         self._policy = policy
         self._wiring = wiring
         self._spool = spool_folder
@@ -120,7 +123,7 @@ class Sandboxes:
 
     def _release(self, allocation: Allocation) -> None:
         self._wiring.remove(allocation)
-        self._state.release(allocation)
+        self._sources.of(allocation).release(allocation)
         self._policy.remove_rules(allocation)
 
     def free(self, allocation: Allocation, reason: str, why: str) -> None:

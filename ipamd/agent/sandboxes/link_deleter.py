@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Iterable
 from contextlib import asynccontextmanager, closing
 
 from ipamd.agent.wakeup import AFTER_REPLY, Wakeup
@@ -28,10 +28,10 @@ class LinkDeleter:
             self._deleted[allocation.veth] = asyncio.get_running_loop().create_future()
         self._wakeup.notify()
 
-    async def until_deleted(self, veth: str) -> None:
-        """Returns at once unless a link of that name is waiting for deletion."""
-        if deleted := self._deleted.get(veth):
-            await asyncio.wait([deleted], timeout=_LONGEST_WAIT_SECONDS)
+    async def until_deleted(self, veths: Iterable[str]) -> None:
+        """Returns at once unless a link with one of these names is waiting for deletion."""
+        if deleted := [self._deleted[veth] for veth in veths if veth in self._deleted]:
+            await asyncio.wait(deleted, timeout=_LONGEST_WAIT_SECONDS)
 
     @asynccontextmanager
     async def after_failure(self) -> AsyncIterator[None]:
@@ -39,8 +39,7 @@ class LinkDeleter:
         try:
             yield
         except Exception:
-            if self._deleted:
-                await asyncio.wait(self._deleted.values(), timeout=_LONGEST_WAIT_SECONDS)
+            await self.until_deleted(self._deleted)
             raise
 
     async def run(self) -> None:

@@ -247,13 +247,13 @@ class Wiring:
             del self._by_ifindex[ifindex], self._by_name[allocation.veth]
 
 
-async def until_usable(allocation: Allocation, namespace: PodNamespace) -> None:
+async def until_usable(wired: list[WiredSandbox], namespace: PodNamespace) -> None:
     """An IPv6 address gets no packets until a kernel work queue has made it local.
 
     That has usually happened already. A slow kernel is no reason to fail the pod.
     """
-    for address in (each for each in allocation.addresses if each.version == 6):
-        deadline = now() + _USABLE_SECONDS
+    deadline = now() + _USABLE_SECONDS
+    for address in (a for each in wired for a in each.allocation.addresses if a.version == 6):
         with suppress(KernelError, OSError):
             while not queries.is_local(namespace.netlink, address) and now() < deadline:
                 await asyncio.sleep(0.001)
