@@ -80,7 +80,8 @@ class Admin:
             passing = response.status_code == 429 or (response.is_server_error and method != "POST")
             if not passing or attempt == _ATTEMPTS:
                 break
-            time.sleep(attempt)
+            asked = response.headers.get("Retry-After", "")
+            time.sleep(min(float(asked), _SECONDS) if asked.isdecimal() else attempt)
         if response.is_success or (may_lack and response.status_code == 404):
             return response
         raise _refusal(method, path, response)

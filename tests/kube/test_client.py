@@ -10,6 +10,8 @@ import time
 import pytest
 
 from ipamd import config
+from ipamd.kube import kubeconfig
+from ipamd.kube.admin import Admin
 from ipamd.kube.client import Resource
 from ipamd.kube.connection import connect
 from ipamd.kube.errors import ApiError
@@ -241,6 +243,13 @@ def test_retry_after_delays_that_request_and_no_other(cluster, watching, answer)
 
     asyncio.run(scenario())
     first, second = filter(picked, cluster.proxy.requests)
+    assert second.at - first.at >= 2
+
+
+def test_the_client_of_ipamctl_obeys_retry_after_too(cluster):
+    fail_once(cluster, bool, 429, b"", {"Retry-After": "2"})
+    assert Admin(kubeconfig.load(cluster.config)).get(VERSION.path)["major"] == "1"
+    first, second = cluster.proxy.requests
     assert second.at - first.at >= 2
 
 
