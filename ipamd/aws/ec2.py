@@ -224,7 +224,7 @@ class Ec2:
             )
             for described in self.client.describe("Subnets", {"vpc-id": self._instance.vpc_id})
         ]
-        self._subnets |= {facts.subnet.id: facts.subnet for facts in found}
+        self._subnets |= {info.subnet.id: info.subnet for info in found}
         return found
 
     @reading("DescribeVpcPeeringConnections")

@@ -22,11 +22,11 @@ from pydantic import TypeAdapter
 from ipamd import __version__, config, install
 from ipamd.datapath import sysctl
 from ipamd.datapath.family import BOTH, FORWARDING
-from ipamd.diagnose import daemon
+from ipamd.diagnose import archive_file, daemon
 from ipamd.diagnose.doctor import checks
 from ipamd.diagnose.node_snapshot import Damaged, NodeSnapshot
 from ipamd.diagnose.redaction import Redactor
-from ipamd.errors import Problem, printable
+from ipamd.errors import Problem
 from ipamd.install import conflist
 
 _LOG_BYTES = 4 << 20
@@ -39,28 +39,14 @@ def write(node: NodeSnapshot, path: Path | None) -> dict[str, Any]:
     name = time.strftime("routed-eni-%Y%m%dT%H%M%SZ", time.gmtime())
     if path is None or path.is_dir():
         path = (path or Path()) / f"{name}.tar.gz"
-    try:
-        descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600)
-    except OSError as error:
-        raise _unwritable(path, error) from None
-    try:
-        with open(descriptor, "wb") as file, tarfile.open(fileobj=file, mode="w:gz") as archive:
-            contents, missing = _collect(node)
-            for member, text in contents.items():
-                data = text.encode(errors="backslashreplace")
-                entry = tarfile.TarInfo(f"{name}/{member}")
-                entry.size, entry.mode, entry.mtime = len(data), 0o600, int(time.time())
-                archive.addfile(entry, io.BytesIO(data))
-    except BaseException as error:
-        path.unlink()
-        if isinstance(error, OSError):
-            raise _unwritable(path, error) from None
-        raise
+    with archive_file.created(path) as file, tarfile.open(fileobj=file, mode="w:gz") as archive:
+        contents, missing = _collect(node)
+        for member, text in contents.items():
+            data = text.encode(errors="backslashreplace")
+            entry = tarfile.TarInfo(f"{name}/{member}")
+            entry.size, entry.mode, entry.mtime = len(data), 0o600, int(time.time())
+            archive.addfile(entry, io.BytesIO(data))
     return {"path": str(path.absolute()), "files": list(contents), "missing": missing}
-
-
-def _unwritable(path: Path, error: OSError) -> Problem:
-    return Problem(f"cannot write {printable(path)} ({error.strerror})", "give another path")
 
 
 def _collect(node: NodeSnapshot) -> tuple[dict[str, str], dict[str, str]]:

@@ -7,7 +7,7 @@ from ipamd.aws import branch_limits
 from ipamd.aws.instance_types import InstanceType
 from ipamd.errors import Problem
 from ipamd.model import POD_ENI, PREFIX_SIZE
-from ipamd.pool.simulation import Layout, Settled, settle, subnet_length
+from ipamd.pool.simulation import Layout, Outcome, simulate, subnet_length
 from ipamd.pool.targets import Targets
 
 HOST_NETWORK_PODS = 2  # aws-node and kube-proxy count as pods, and need no address
@@ -92,11 +92,11 @@ def plan(kind: InstanceType, choice: Choice, nodes: int, pods: int) -> dict[str,
     ipv4, ipv6 = 4 in layout.families, 6 in layout.families
     if ipv6 or targets.prefixes:
         _require_prefixes(kind, for_ipv6=ipv6)
-    settled = settle(kind.limits, targets, pods, layout)
-    rest = settled.rest
-    idle = rest.held - settled.pods if ipv4 else 0
+    outcome = simulate(kind.limits, targets, pods, layout)
+    rest = outcome.rest
+    idle = rest.held - outcome.pods if ipv4 else 0
 
-    def in_subnets(part: Settled) -> dict[str, int]:
+    def in_subnets(part: Outcome) -> dict[str, int]:
         return {
             "addresses": nodes * part.rest.addresses,
             "peak_addresses": nodes * part.peak.addresses,
@@ -112,15 +112,15 @@ def plan(kind: InstanceType, choice: Choice, nodes: int, pods: int) -> dict[str,
             "held": rest.held,
             "idle": idle,
             "ipv6_prefixes": rest.prefixes6,
-            "pods_without_address": pods - settled.pods,
+            "pods_without_address": pods - outcome.pods,
         },
-        "cluster": {"enis": nodes * rest.enis, "idle": nodes * idle, **in_subnets(settled)},
+        "cluster": {"enis": nodes * rest.enis, "idle": nodes * idle, **in_subnets(outcome)},
         "pools": [
             {
                 "node": {"pods": pool.pods, "enis": pool.rest.enis, "held": pool.rest.held},
                 "cluster": in_subnets(pool),
             }
-            for pool in settled.pools
+            for pool in outcome.pools
         ],
     }
 

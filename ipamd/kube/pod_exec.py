@@ -2,7 +2,7 @@
 
 import asyncio
 import json
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple, Self
 
 import httpx2
@@ -49,17 +49,8 @@ class PodExec:
     async def __aexit__(self, *_: object) -> None:
         await self._http.aclose()
 
-    async def run(
-        self,
-        pod: str,
-        container: str,
-        command: Sequence[str],
-        on_stdout: Callable[[bytes], object] | None = None,
-    ) -> Ended:
-        """`pod` is the pod's path in the API. Raises ApiError if the program does not finish.
-
-        With `on_stdout`, the output is passed on as it arrives, and is not kept.
-        """
+    async def run(self, pod: str, container: str, command: Sequence[str]) -> Ended:
+        """`pod` is the pod's path in the API. Raises ApiError if the program does not finish."""
         access, token = self._access, (await self._credential()).token
         query = {"container": container, "command": command, "stdout": "true", "stderr": "true"}
         try:
@@ -75,7 +66,7 @@ class PodExec:
                 keepalive_ping_timeout_seconds=None,
             ) as session:
                 # An exception that leaves this block would be wrapped in an ExceptionGroup.
-                result = await _receive(session, on_stdout)
+                result = await _receive(session)
         except websockets.WebSocketUpgradeError as error:
             raise _refusal(error.response.status_code) from None
         except (httpx2.RequestError, websockets.HTTPXWSException, OSError) as error:
@@ -89,9 +80,7 @@ class PodExec:
             return await self._access.source.current()
 
 
-async def _receive(
-    session: websockets.AsyncWebSocketSession, on_stdout: Callable[[bytes], object] | None
-) -> Ended | ApiError:
+async def _receive(session: websockets.AsyncWebSocketSession) -> Ended | ApiError:
     streams = {_STDOUT: bytearray(), _STDERR: bytearray()}
     while sum(map(len, streams.values())) <= _LARGEST_OUTPUT:
         try:
@@ -101,9 +90,7 @@ async def _receive(
         stream, data = message[:1], message[1:]
         if stream == _STATUS and data:
             return _ended(data, bytes(streams[_STDOUT]), bytes(streams[_STDERR]))
-        if stream == _STDOUT and on_stdout:
-            on_stdout(data)
-        elif stream in streams:
+        if stream in streams:
             streams[stream] += data
     return ApiError(f"the program printed more than {_LARGEST_OUTPUT >> 20} MiB", "report it")
 

@@ -45,14 +45,14 @@ class Footprint:
 
 
 @dataclass(frozen=True)
-class Settled:
+class Outcome:
     pods: int  # those that got an address
     rest: Footprint
     peak: Footprint  # while the pods were arriving
-    pools: tuple["Settled", ...] = ()  # each one's share, the node's own first
+    pools: tuple["Outcome", ...] = ()  # each one's share, the node's own first
 
 
-def settle(limits: Limits, targets: Targets, pods: int, layout: Layout = _PLAIN) -> Settled:
+def simulate(limits: Limits, targets: Targets, pods: int, layout: Layout = _PLAIN) -> Outcome:
     shares = {NODE_POOL: pods - sum(layout.extra)}
     shares |= {f"pool-{n}": share for n, share in enumerate(layout.extra, 1)}
     node = _Node(limits, targets, layout, shares.keys())
@@ -70,8 +70,8 @@ def settle(limits: Limits, targets: Targets, pods: int, layout: Layout = _PLAIN)
     while node.pool.wake_at != NEVER:
         node.now = node.pool.wake_at
         node.work()
-    pools = tuple(Settled(n, node.footprint(name), node.peaks[name]) for name, n in served.items())
-    return Settled(sum(served.values()), node.footprint(None), node.peaks[None], pools)
+    pools = tuple(Outcome(n, node.footprint(name), node.peaks[name]) for name, n in served.items())
+    return Outcome(sum(served.values()), node.footprint(None), node.peaks[None], pools)
 
 
 def subnet_length(each: Footprint, nodes: int, prefixes: bool) -> int:

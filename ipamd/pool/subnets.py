@@ -23,49 +23,49 @@ def resolve(
     choice: PoolChoice, subnets: Sequence[SubnetInfo], instance: Instance, settings: Settings
 ) -> PoolSpec | Problem:
     """`subnets` are those of the VPC that EC2 lists."""
-    if all(facts.subnet.id != instance.subnet.id for facts in subnets):
+    if all(info.subnet.id != instance.subnet.id for info in subnets):
         # It may belong to another account. Metadata has told us all but its tags and its room.
         subnets = [*subnets, SubnetInfo(instance.subnet, instance.zone, 0, {}, ipv6=True)]
-    near = [facts for facts in subnets if facts.zone == instance.zone]
+    near = [info for info in subnets if info.zone == instance.zone]
     excluded: frozenset[str] = frozenset()
     if choice.subnet_ids:
         if problem := _misplaced(choice, subnets, instance):
             return problem
-        chosen = [facts for facts in near if facts.subnet.id in choice.subnet_ids]
+        chosen = [info for info in near if info.subnet.id in choice.subnet_ids]
         remedy = f"give {choice.origin} a subnet that has room"
     elif choice.subnet_tags:
-        chosen = [facts for facts in near if _has_tags(facts, choice)]
+        chosen = [info for info in near if _has_tags(info, choice)]
         remedy = f"tag another subnet in {instance.zone} with {_tags(choice.subnet_tags)}"
     elif settings.subnet_discovery:
-        roles = {facts.subnet.id: facts.tags.get(DISCOVERY_TAG) for facts in near}
+        roles = {info.subnet.id: info.tags.get(DISCOVERY_TAG) for info in near}
         excluded = frozenset(id for id, role in roles.items() if role and role.strip() == "0")
         excluded |= {f.subnet.id for f in near if _for_other_clusters(f, settings.cluster_name)}
         wanted = {instance.subnet.id, *(id for id, role in roles.items() if role is not None)}
-        chosen = [facts for facts in near if facts.subnet.id in wanted - excluded]
+        chosen = [info for info in near if info.subnet.id in wanted - excluded]
         remedy = f"tag another subnet in {instance.zone} with {DISCOVERY_TAG}=1"
-        if any(_for_other_clusters(facts, settings.cluster_name) for facts in near):
+        if any(_for_other_clusters(info, settings.cluster_name) for info in near):
             remedy += f", or add {CLUSTER_KEY}{settings.cluster_name} to one of another cluster"
     else:
-        chosen = [facts for facts in near if facts.subnet.id == instance.subnet.id]
+        chosen = [info for info in near if info.subnet.id == instance.subnet.id]
         remedy = f"set ENABLE_SUBNET_DISCOVERY=true and tag a subnet with {DISCOVERY_TAG}=1"
 
     origin = choice.origin or "this node"
     if not chosen:
         return Problem(f"no subnet in {instance.zone} is left for the pods of {origin}", remedy)
-    if settings.ipv4 and not (chosen := [facts for facts in chosen if facts.subnet.cidr]):
+    if settings.ipv4 and not (chosen := [info for info in chosen if info.subnet.cidr]):
         return Problem(
             f"no subnet of {origin} has an IPv4 block", "choose another, or set ENABLE_IPv4=false"
         )
-    if settings.ipv6 and not (chosen := [facts for facts in chosen if facts.ipv6]):
+    if settings.ipv6 and not (chosen := [info for info in chosen if info.ipv6]):
         return Problem(
             f"no subnet of {origin} has an IPv6 block", "give it one, or set ENABLE_IPv6=false"
         )
     if settings.ipv6:
-        excluded |= {facts.subnet.id for facts in near if not facts.ipv6}
-    chosen.sort(key=lambda facts: (-facts.free, facts.subnet != instance.subnet, facts.subnet.id))
-    chosen.sort(key=lambda facts: facts.subnet.cidr is not None)  # an IPv6-only one is never full
+        excluded |= {info.subnet.id for info in near if not info.ipv6}
+    chosen.sort(key=lambda info: (-info.free, info.subnet != instance.subnet, info.subnet.id))
+    chosen.sort(key=lambda info: info.subnet.cidr is not None)  # an IPv6-only one is never full
     return PoolSpec(
-        subnets=tuple(facts.subnet for facts in chosen),
+        subnets=tuple(info.subnet for info in chosen),
         groups=_groups(choice, instance),
         families=settings.families,
         origin=choice.origin,
@@ -106,7 +106,7 @@ def needs_subnet_list(choice: PoolChoice) -> bool:
 def _misplaced(
     choice: PoolChoice, subnets: Sequence[SubnetInfo], instance: Instance
 ) -> Problem | None:
-    zones = {facts.subnet.id: facts.zone for facts in subnets}
+    zones = {info.subnet.id: info.zone for info in subnets}
     remedy = f"give it a subnet of {instance.vpc_id} in {instance.zone}"
     for subnet_id in choice.subnet_ids:
         named = f"{choice.origin} names {subnet_id}"
@@ -119,14 +119,14 @@ def _misplaced(
     return None
 
 
-def _for_other_clusters(facts: SubnetInfo, cluster: str) -> bool:
-    named = {key.removeprefix(CLUSTER_KEY) for key in facts.tags if key.startswith(CLUSTER_KEY)}
-    return bool(cluster and named) and DISCOVERY_TAG in facts.tags and cluster not in named
+def _for_other_clusters(info: SubnetInfo, cluster: str) -> bool:
+    named = {key.removeprefix(CLUSTER_KEY) for key in info.tags if key.startswith(CLUSTER_KEY)}
+    return bool(cluster and named) and DISCOVERY_TAG in info.tags and cluster not in named
 
 
-def _has_tags(facts: SubnetInfo, choice: PoolChoice) -> bool:
+def _has_tags(info: SubnetInfo, choice: PoolChoice) -> bool:
     return all(
-        key in facts.tags and value in (None, facts.tags[key]) for key, value in choice.subnet_tags
+        key in info.tags and value in (None, info.tags[key]) for key, value in choice.subnet_tags
     )
 
 

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from ipamd import config
 from ipamd.model import Limits
-from ipamd.pool.simulation import Footprint, Layout, settle, subnet_length
+from ipamd.pool.simulation import Footprint, Layout, simulate, subnet_length
 from ipamd.pool.targets import Sizing, Targets
 from tests.pool.world import T3_SMALL
 
@@ -35,12 +35,12 @@ PREFIXES = "ENABLE_PREFIX_DELEGATION=true"
 )
 def test_a_t3_small_settles_as_under_the_plugin_it_replaces(settings, pods, enis, held):
     targets = Targets.of(config.load(dict(word.split("=") for word in settings.split())))
-    assert [settle(T3_SMALL, targets, n).rest for n in pods] == list(map(Footprint, enis, held))
+    assert [simulate(T3_SMALL, targets, n).rest for n in pods] == list(map(Footprint, enis, held))
 
 
 def test_by_demand_a_node_holds_more_while_it_fills():
-    settled = settle(Limits(4, 15, True), Targets(), 20)
-    assert 22 <= settled.rest.held <= 25 < settled.peak.held
+    outcome = simulate(Limits(4, 15, True), Targets(), 20)
+    assert 22 <= outcome.rest.held <= 25 < outcome.peak.held
 
 
 @given(
@@ -56,8 +56,8 @@ def test_every_pod_that_fits_is_served(limits, sizing, warm, minimum, prefixes, 
     prefixes = {Sizing.PREFIXES: True, Sizing.ENIS: False}.get(sizing, prefixes)
     targets = Targets(sizing, warm, minimum, prefixes, max_enis)
     room = targets.eni_limit(limits) * limits.slots * (16 if prefixes else 1)
-    settled = settle(limits, targets, pods)
-    assert min(pods, room) == settled.pods <= settled.rest.held <= room
+    outcome = simulate(limits, targets, pods)
+    assert min(pods, room) == outcome.pods <= outcome.rest.held <= room
 
 
 @pytest.mark.parametrize(
@@ -88,14 +88,14 @@ def test_the_subnet_allows_for_what_ec2_keeps_and_for_unusable_prefixes(
     ],
 )
 def test_each_pool_has_its_own_enis_and_one_ipv6_prefix(layout, pools, node):
-    settled = settle(T3_SMALL, Targets(Sizing.ADDRESSES, warm=1), 4, layout)
-    assert [pool.rest for pool in settled.pools] == [Footprint(*each) for each in pools]
-    assert (settled.pods, settled.rest) == (4, Footprint(*node))
+    outcome = simulate(T3_SMALL, Targets(Sizing.ADDRESSES, warm=1), 4, layout)
+    assert [pool.rest for pool in outcome.pools] == [Footprint(*each) for each in pools]
+    assert (outcome.pods, outcome.rest) == (4, Footprint(*node))
 
 
 def test_a_pool_with_one_pod_takes_a_whole_eni_from_the_others():
-    settled = settle(T3_SMALL, Targets(Sizing.ENIS, warm=2), 9, Layout(extra=(1,)))
-    assert [(pool.pods, pool.rest.enis) for pool in settled.pools] == [(6, 2), (1, 1)]
+    outcome = simulate(T3_SMALL, Targets(Sizing.ENIS, warm=2), 9, Layout(extra=(1,)))
+    assert [(pool.pods, pool.rest.enis) for pool in outcome.pools] == [(6, 2), (1, 1)]
 
 
 @given(
@@ -117,4 +117,4 @@ def test_what_max_pods_promises_fits_however_it_is_split(
     for _ in range(extra_pools):
         extra.append(data.draw(st.integers(0, pods - sum(extra))))
     layout = Layout(families, primary, tuple(extra))
-    assert settle(limits, Targets(sizing, warm), pods, layout).pods == pods
+    assert simulate(limits, Targets(sizing, warm), pods, layout).pods == pods

@@ -206,5 +206,5 @@ class SubnetDiscovery:
 
     def _free_in(self, subnet_id: str) -> int | None:
         return next(
-            (facts.free for facts in self._subnets or () if facts.subnet.id == subnet_id), None
+            (info.free for info in self._subnets or () if info.subnet.id == subnet_id), None
         )

@@ -71,15 +71,12 @@ class Cluster:
             raise _about(node, _failure(answer))
         return answer
 
-    def run(
-        self, node: Node, command: Sequence[str], on_stdout: Callable[[bytes], object] | None = None
-    ) -> bytes:
-        """Any program of the image. With `on_stdout`, it may run for as long as it likes."""
+    def run(self, node: Node, command: Sequence[str]) -> bytes:
+        """Runs any program of the image, and returns its output."""
 
         async def run() -> Ended:
             async with PodExec(self._access) as pods:
-                seconds = None if on_stdout else _ONE_NODE_SECONDS
-                return await _execute(pods, node, command, seconds, on_stdout)
+                return await _execute(pods, node, command, _ONE_NODE_SECONDS)
 
         try:
             ended = asyncio.run(run())
@@ -131,18 +128,12 @@ async def _answer(
         return Problem("its answer cannot be read", "use the ipamctl of the node's version")
 
 
-async def _execute(
-    pods: PodExec,
-    node: Node,
-    command: Sequence[str],
-    seconds: float | None,
-    on_stdout: Callable[[bytes], object] | None = None,
-) -> Ended:
+async def _execute(pods: PodExec, node: Node, command: Sequence[str], seconds: float) -> Ended:
     if node.obstacle:
         raise node.obstacle
     try:
         async with asyncio.timeout(seconds):
-            return await pods.run(node.pod, daemonsets.CONTAINER, command, on_stdout)
+            return await pods.run(node.pod, daemonsets.CONTAINER, command)
     except TimeoutError:
         raise Problem(
             f"it gave no answer within {seconds:g} s",

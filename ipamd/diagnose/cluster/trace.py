@@ -7,7 +7,7 @@ from ipamd.diagnose.cluster.addresses import Addresses, FoundPod
 from ipamd.diagnose.cluster.nodes import Node
 from ipamd.diagnose.cluster.remote import Cluster, Pace, Question
 from ipamd.diagnose.trace import verdicts
-from ipamd.diagnose.trace.verdicts import DROPPED, FAR_END, GROUPS, Json, Obstacle, doubt, drop
+from ipamd.diagnose.trace.verdicts import DROPPED, FAR_END, GROUPS, Json, Obstacle, drop, unknown
 from ipamd.errors import Problem
 from ipamd.kube.errors import ApiError
 from ipamd.model import Address
@@ -87,21 +87,21 @@ def _continued(cluster: Cluster, addresses: Addresses, trace: Json, hops: int) -
         try:
             question = _next_question(addresses, trace, path)
         except ApiError as error:
-            verdicts.add(path, [doubt(f"the destination cannot be looked up: {error.cause}")])
+            verdicts.add(path, [unknown(f"the destination cannot be looked up: {error.cause}")])
             continue
         if question and hops and (question in onward or len(onward) < _MOST_ENDPOINTS):
             onward.setdefault(question, []).append(path)
         elif question:
-            verdicts.add(
-                path, [doubt(f"only {_MOST_ENDPOINTS} endpoints on other nodes are traced")]
-            )
+            endpoints = f"{_MOST_ENDPOINTS} endpoints on other nodes"
+            limit = endpoints if hops else f"{_MOST_NODES_IN_A_ROW} nodes in a row"
+            verdicts.add(path, [unknown(f"only {limit} are traced")])
     answers = cluster.ask_all(list(onward), _PACE) if onward else []
     _examine_groups(trace)
     for (question, paths), answer in zip(onward.items(), answers, strict=True):
         name = question.node.name
         if isinstance(answer, Problem):
             for path in paths:
-                verdicts.add(path, [doubt(f"{name} was not examined: {answer.cause}")])
+                verdicts.add(path, [unknown(f"{name} was not examined: {answer.cause}")])
             continue
         far = _continued(cluster, addresses, answer | {"node": name}, hops - 1)
         for path in paths:

@@ -74,8 +74,8 @@ def _to_neighbour(pod: WiredPod, neighbour: WiredPod) -> Iterator[_Probe]:
 
 
 def _judge_all(paths: Paths, pod: WiredPod, probes: Iterator[_Probe]) -> Finding | Unjudged | None:
-    """The first finding, or else the first doubt."""
-    doubt = None
+    """The first finding, or else the first result that is unknown."""
+    undecided = None
     for probe in probes:
         try:
             result = _judge(paths, pod, probe)
@@ -83,8 +83,8 @@ def _judge_all(paths: Paths, pod: WiredPod, probes: Iterator[_Probe]) -> Finding
             result = Unjudged(unknown.cause)
         if isinstance(result, Finding):
             return result
-        doubt = doubt or result
-    return doubt
+        undecided = undecided or result
+    return undecided
 
 
 def _judge(paths: Paths, pod: WiredPod, probe: _Probe) -> Finding | Unjudged | None:

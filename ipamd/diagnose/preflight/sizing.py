@@ -11,7 +11,7 @@ from ipamd.diagnose.preflight.finding import Results, warning
 from ipamd.diagnose.preflight.installation import Installation
 from ipamd.errors import Problem
 from ipamd.model import Limits
-from ipamd.pool.simulation import Layout, settle
+from ipamd.pool.simulation import Layout, simulate
 from ipamd.pool.targets import Sizing, Targets
 
 _TARGETS = ("WARM_ENI_TARGET", "WARM_PREFIX_TARGET", "WARM_IP_TARGET", "MINIMUM_IP_TARGET")
@@ -40,8 +40,8 @@ def check(found: Installation, cloud: Cloud) -> Results:
         total = 0
         for (limits, pods), count in nodes.items():
             fitted = replace(targets, prefixes=targets.prefixes and limits.prefixes, egress=None)
-            settled = settle(limits, fitted, pods, layout)
-            total += count * (settled.rest.held - settled.pods)
+            outcome = simulate(limits, fitted, pods, layout)
+            total += count * (outcome.rest.held - outcome.pods)
         return total
 
     now = idle(inherited)

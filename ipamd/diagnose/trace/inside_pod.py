@@ -17,7 +17,7 @@ from ipamd.datapath.netlink.sockets import Netlink
 from ipamd.datapath.routing.declared import WiredPod
 from ipamd.diagnose.doctor import pods
 from ipamd.diagnose.node_snapshot import NodeSnapshot
-from ipamd.diagnose.trace.verdicts import Obstacle, doubt, drop
+from ipamd.diagnose.trace.verdicts import Obstacle, drop, unknown
 
 _OURS = "routed-eni"  # an ipvlan pod has tables of ours, which only choose between its links
 
@@ -29,11 +29,11 @@ def obstacles(
     name, faults = pod.allocation, pods.faults_inside(node, pod)
     namespace = None if faults is None else node.namespace_of(pod)
     if namespace is None:
-        yield doubt(f"the namespace of {name} cannot be found, so its inside was not examined")
+        yield unknown(f"the namespace of {name} cannot be found, so its inside was not examined")
         return
     for fault in faults or ():
         where = fault if is_client else f"{name}: {fault}"
-        yield doubt(f"{where}, so large packets may be lost") if "MTU" in fault else drop(where)
+        yield unknown(f"{where}, so large packets may be lost") if "MTU" in fault else drop(where)
     sent = flow if is_client else flow.reversed()
     with namespace, namespace.entered(), closing(Netlink(NETLINK_NETFILTER)) as netfilter:
         inside = queries.snapshot(namespace.netlink)
@@ -60,7 +60,7 @@ def obstacles(
             if all(each.action is Action.DROP for each in results):
                 yield drop(f"inside {name}, {rule} drops it")
             else:
-                yield doubt(f"the firewall inside {name} may drop or redirect it")
+                yield unknown(f"the firewall inside {name} may drop or redirect it")
 
 
 def _is_ours(table: str) -> bool:

@@ -14,7 +14,7 @@ from ipamd.diagnose.node_snapshot import NodeSnapshot
 from ipamd.diagnose.packet_legs import Leg
 from ipamd.diagnose.packet_path import CLIENT_PORTS, PacketPath, Paths
 from ipamd.diagnose.trace import ends, groups, inside_pod, probe, verdicts
-from ipamd.diagnose.trace.verdicts import PASSES, Json, Obstacle, doubt, drop
+from ipamd.diagnose.trace.verdicts import PASSES, Json, Obstacle, drop, unknown
 from ipamd.errors import Problem
 from ipamd.model import Address
 
@@ -134,18 +134,18 @@ class _Tracer:
         if path.dropped:
             yield drop(path.dropped)
         if path.unknown:
-            yield doubt(path.unknown)
+            yield unknown(path.unknown)
         if self._node.settings.network_policy:
             yield from self._by_policy(path, entry)
         yield from self._by_port(path)
         legs = (path.out, path.back) if path.back else (path.out,)
         used = {link for leg in legs for link in (leg.arrives_on, leg.leaves_by) if link}
         for link in sorted(used & set(self._node.kernel.links.values())):
-            yield from map(doubt, self._on_link(link))
+            yield from map(unknown, self._on_link(link))
         if (fill := conntrack.fill()) and fill.is_nearly_full:
-            yield doubt(f"conntrack has {fill.entries} of {fill.limit} entries, and may drop it")
+            yield unknown(f"conntrack has {fill.entries} of {fill.limit} entries, and may drop it")
         if table := self.paths.legs.firewall(self._source.version).filters_arp():
-            yield doubt(f"the nftables table {table} filters ARP, which trace does not follow")
+            yield unknown(f"the nftables table {table} filters ARP, which trace does not follow")
 
     def _inside_pod(
         self, address: Address, protocol: int, flow: Flow, is_client: bool
@@ -160,13 +160,13 @@ class _Tracer:
             # Any port shows whether a policy selects the pods.
             rulings = self._explain(*ends, entry["protocol"], path.flow.port or 1, dialled)
         except Problem as problem:
-            yield doubt(f"NetworkPolicy was not examined: {problem.cause}")
+            yield unknown(f"NetworkPolicy was not examined: {problem.cause}")
             return
         if self._service:
             entry["policy"] = rulings
             yield from (drop(daemon.sentence(each)) for each in rulings if not each["allowed"])
         elif any(each["isolated"] or not each["allowed"] for each in rulings):
-            yield doubt("NetworkPolicy applies to this connection, so give a port")
+            yield unknown("NetworkPolicy applies to this connection, so give a port")
 
     def _by_port(self, path: PacketPath) -> Iterator[Obstacle]:
         """A Service's address leads nowhere, except on the Service's ports."""
@@ -175,7 +175,7 @@ class _Tracer:
             return
         if not self._service:
             if path.flow.destination != destination and path.assumed:
-                yield doubt("a rule gives it another destination on some ports, so give a port")
+                yield unknown("a rule gives it another destination on some ports, so give a port")
         elif path.flow.destination == destination and not path.dropped:
             # A rule that treats the next address alike is about a port or a network, not a Service.
             beside = type(destination)(int(destination) ^ 1)
@@ -185,7 +185,7 @@ class _Tracer:
             if any(_CLUSTER_IP in rule.text for _, rules in own for rule in rules):
                 yield drop(why)
             elif own:
-                yield doubt(f"{why}, so it works only if a host has that address")
+                yield unknown(f"{why}, so it works only if a host has that address")
 
     def _translations(self, address: Address) -> set[tuple[Address, tuple[RuleName, ...]]]:
         """Where packets to this address go instead on some ports, and by which rules."""

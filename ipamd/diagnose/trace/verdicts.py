@@ -19,7 +19,7 @@ def drop(reason: str) -> Obstacle:
     return Obstacle(DROPPED, reason)
 
 
-def doubt(reason: str) -> Obstacle:
+def unknown(reason: str) -> Obstacle:
     return Obstacle(UNKNOWN, reason)
 
 

@@ -28,7 +28,7 @@ from ipamd.errors import Ec2Error, NoAddress
 from ipamd.model import Allocation, Block, Confirmed, Instance, Limits, Placement, Sandbox
 from ipamd.pool.address_table import AddressTable
 from ipamd.pool.pool import Pool
-from ipamd.pool.simulation import settle
+from ipamd.pool.simulation import simulate
 from ipamd.pool.targets import Targets
 from ipamd.store.database import Database, NodeRecord
 from scripts.benchmarks.fleet.account import (
@@ -58,7 +58,7 @@ class Daemon:
     @staticmethod
     @functools.cache
     def settles_to(pods: int, limits: Limits, block_size: int) -> int:
-        return settle(limits, Targets.of(_settings(block_size)), pods).rest.held
+        return simulate(limits, Targets.of(_settings(block_size)), pods).rest.held
 
     async def start(self, running: dict[str, str]) -> None:
         """Returns when the kubelet would find the network configuration."""
@@ -97,7 +97,7 @@ class Daemon:
             return None
 
     def delete(self, pod: str) -> None:
-        self._state.release(self._state.allocations[Sandbox(pod, "eth0")])
+        self._warm_pool.release(self._state.allocations[Sandbox(pod, "eth0")])
 
     def _report_links(self) -> None:
         now, enis = self._loop.now, self._machine.attached()
