@@ -35,3 +35,19 @@ def test_the_add_benchmark_times_all_three_contenders_and_draws_them(tmp_path):
     assert all(medians)
     labels = list(ElementTree.parse(tmp_path / "add.svg").getroot().itertext())
     assert {"ADD, median", "aws-cni", "ptp + host-local"} <= set(labels)
+
+
+@thorough
+def test_the_footprint_benchmark_measures_memory_and_cpu_beside_kube_proxy():
+    _, figures = bench("footprint")
+    values = {figure["name"]: figure["value"] for figure in figures}
+    assert all(values.values())
+    assert values["of that in grpcio's own threads"] < values["idle CPU, with kube-proxy running"]
+
+
+@thorough
+def test_a_short_soak_leaves_nothing_of_its_pods():
+    done, figures = bench("soak")
+    counts = [figure for figure in figures if figure["target"] == "<= 0"]
+    assert counts
+    assert all(figure["met"] for figure in counts), done.stderr
