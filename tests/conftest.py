@@ -1,10 +1,14 @@
 """One lab for each test process, and fresh nodes in it for each test."""
 
 import os
+import shutil
+import subprocess
+import sys
 
 import pytest
 from hypothesis import HealthCheck, settings
 
+from ipamd.install.layout import COMPANIONS
 from ipamd.lab.client import Lab, LabSpec
 from tests import seeds
 from tests.kube.fixtures import admin, api, join  # noqa: F401
@@ -37,8 +41,13 @@ def pytest_collection_modifyitems(config, items):
 
 
 @pytest.fixture(scope="session")
-def lab():
-    with Lab.up(LabSpec(nodes=0)) as running:
+def lab(tmp_path_factory):
+    """Its daemons copy a prebuilt runtime, as the image's do. That saves a third of each start."""
+    bundled = tmp_path_factory.mktemp("bundled")
+    for name in COMPANIONS:
+        shutil.copy(f"/usr/lib/cni/{name}", bundled)
+    subprocess.run([sys.executable, "-m", "ipamd.install", bundled], check=True)
+    with Lab.up(LabSpec(nodes=0, env={"IPAMD_BUNDLED_PLUGINS": str(bundled)})) as running:
         yield running
 
 

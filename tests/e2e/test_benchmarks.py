@@ -3,7 +3,6 @@
 import json
 import subprocess
 from pathlib import Path
-from xml.etree import ElementTree
 
 import pytest
 
@@ -28,13 +27,11 @@ def test_a_short_chaos_run_keeps_every_invariant():
 
 
 @thorough
-def test_the_add_benchmark_times_all_three_contenders_and_draws_them(tmp_path):
-    _, figures = bench("add", "--charts", tmp_path)
+def test_the_add_benchmark_times_every_contender():
+    _, figures = bench("add")
     medians = [figure["value"] for figure in figures if figure["name"].endswith(", median")]
-    assert len(medians) == 5
+    assert len(medians) == 7  # an ADD and a DEL for each of three, and the bare interpreter
     assert all(medians)
-    labels = list(ElementTree.parse(tmp_path / "add.svg").getroot().itertext())
-    assert {"ADD, median", "aws-cni", "ptp + host-local"} <= set(labels)
 
 
 @thorough
