@@ -13,6 +13,7 @@ from typing import NamedTuple
 from ipamd.errors import Problem
 from ipamd.lab import environment
 from ipamd.lab.client import Lab, LabSpec, Node
+from scripts.benchmarks import nodes
 from scripts.benchmarks.figures import Figure, Options, median, progress
 
 _REFERENCE = "/usr/lib/cni"
@@ -38,11 +39,8 @@ def run(options: Options) -> list[Figure]:
             _MASQUERADING: _by_ptp(lab, there, masquerade=True),
         }
         paths |= _by_pods(lab, "veth", here, there)
-        try:
-            here, there = (lab.add_node(env={"IPAMD_DATAPATH": "ipvlan"}) for _ in range(2))
-        except Problem as problem:
-            if "this kernel has no" not in str(problem):
-                raise
+        here, there = (lab.add_node(env={"IPAMD_DATAPATH": "ipvlan"}) for _ in range(2))
+        if nodes.report(lab, here.name)["missing_features"]:  # the daemon uses veth instead
             progress("left out ipvlan, which this kernel lacks")
         else:
             paths |= _by_pods(lab, "ipvlan", here, there)
