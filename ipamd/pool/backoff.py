@@ -105,6 +105,8 @@ class Backoff:
         self, subnet_id: str, prefixes: bool, most: int, error: Ec2Error, now: float, jitter: float
     ) -> None:
         last = self.shortages.get((subnet_id, prefixes))
+        if last and now - last.at > 2 * _LASTING_SECONDS:
+            last = None  # longer than any pause between retries, so this is a new shortage
         self.shortages[subnet_id, prefixes] = _after(last, error, now, jitter)._replace(most=most)
 
     def forget(self, now: float) -> None:

@@ -1,9 +1,10 @@
-"""What a pod is told when its wait for an address times out."""
+"""What a pod is told when it gets no address."""
 
 from ipamd.pool import shortage
+from ipamd.pool.backoff import Backoff
 from ipamd.pool.steps import Assign, Create, SetDeleteOnTermination, Unassign
 from ipamd.pool.targets import Sizing, Targets
-from tests.pool.world import DENIED, THROTTLED, World
+from tests.pool.world import DENIED, THROTTLED, World, error
 
 ONE_SPARE = Targets(Sizing.ADDRESSES, warm=1)
 
@@ -65,3 +66,13 @@ def test_an_earlier_refusal_is_the_reason_while_its_backoff_lasts():
     world.add()
     assert not world.calls
     assert THROTTLED.cause in told(world)
+
+
+def test_only_a_shortage_that_goes_on_makes_new_pods_fail_without_another_try():
+    backoff, full = Backoff(), error("InsufficientFreeAddressesInSubnet", transient=False)
+
+    def next_pod_fails_at_once(now):
+        backoff.ran_out("subnet-a", False, 0, full, now, jitter=0.5)
+        return backoff.shortages["subnet-a", False].applies_to(now + 2)
+
+    assert [next_pod_fails_at_once(now) for now in (0, 50, 86_400)] == [False, True, False]

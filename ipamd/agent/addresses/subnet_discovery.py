@@ -28,6 +28,7 @@ _GATHER_SECONDS = 5.0
 # Changes other than a new ENI are frequent, so they cause a listing at most this often.
 _RECOUNT_SECONDS = 900.0
 _RETEST_SECONDS = 1.0
+_RECENT_SECONDS = 120.0
 _FIRST_SECONDS = 2.0
 
 
@@ -106,13 +107,14 @@ class SubnetDiscovery:
             self._due = now()
 
     async def read(self, subnet_id: str) -> int | None:
-        """A subnet's free addresses now, or the last count if EC2 throttles. Else None."""
+        """A subnet's free addresses now, or a recent count if EC2 throttles. Else None."""
         arrived = now()
         async with self._reading:
             if self._answered_at <= arrived:  # steps that run side by side share one listing
                 await self._list()
                 self._answered_at = now()
-        failed = self._error and self._error.code != THROTTLED
+        is_recent = now() - self.read_at < _RECENT_SECONDS
+        failed = self._error and not (self._error.code == THROTTLED and is_recent)
         return None if failed else self._free_in(subnet_id)
 
     async def run(self) -> None:
@@ -150,7 +152,7 @@ class SubnetDiscovery:
             self._configure(name)
         self._retest = _RETEST_SECONDS
         if self._error and self._error.transient:
-            self._retest = pause(self._retries + 2, random.random(), longest=8)
+            self._retest = pause(self._failures + 1, random.random(), longest=8)
         trouble = self._state.unavailable.get(NODE_POOL)
         may_pass = self._error and self._error.transient
         if (trouble and trouble.at < math.inf) or (may_pass and (trouble or self._subnets is None)):
