@@ -5,12 +5,15 @@ It is a separate program because only a whole process can join a cgroup.
 
 import json
 import os
+import socket
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 from ipamd.lab import cgroups, kernel
 
+_CONTAINERD_SOCKET = "/run/containerd/containerd.sock"
 # The kubelet requires these values, but they are machine-wide. So files are mounted over them.
 _SYSCTLS = {
     "vm/overcommit_memory": 1,
@@ -27,11 +30,21 @@ def main() -> None:
     _enter_cgroups(memberships)
     _cover_sysctls()
     kernel.mount("", "/", flags=kernel.MS_REC | kernel.MS_SHARED)
-    subprocess.Popen(runtime)
+    _wait_until_listening(subprocess.Popen(runtime))
     for command in loads:
         if subprocess.call(command):
             sys.exit("containerd did not load an image")
     os.execv(kubelet[0], kubelet)
+
+
+def _wait_until_listening(containerd: subprocess.Popen[bytes]) -> None:
+    """ctr waits for a missing socket, but fails if the socket exists and does not listen yet."""
+    while containerd.poll() is None:
+        with socket.socket(socket.AF_UNIX) as client:
+            if not client.connect_ex(_CONTAINERD_SOCKET):
+                return
+        time.sleep(0.05)
+    sys.exit(f"containerd exited with status {containerd.returncode}")
 
 
 def _enter_cgroups(memberships: dict[str, int]) -> None:
