@@ -105,10 +105,7 @@ def full_subnet(rng: random.Random, scale: float) -> Scenario:
 
 def outage(rng: random.Random, scale: float) -> Scenario:
     """EC2 drops every connection for ten minutes, in which 30,000 pods are added."""
-    nodes = _fleet(rng, scale)
-    scheduler = _Scheduler(rng, range(len(nodes)))
-    arrivals = [Arrival(at, scheduler.place(at)) for at in _times(rng, 50 * scale, 0, 600)]
-    return Scenario(1800, scale, nodes, arrivals, scheduler.among, outage=(0, 600))
+    return _outage(rng, scale, lasts=600, pods_a_second=50, watched=1800)
 
 
 def mixed_types(rng: random.Random, scale: float) -> Scenario:
@@ -130,10 +127,7 @@ def prefixes(rng: random.Random, scale: float) -> Scenario:
 
 def larger_outage(rng: random.Random, scale: float) -> Scenario:
     """EC2 drops every connection for 20 minutes, in which 75,000 pods are added: 15 on a node."""
-    nodes = _fleet(rng, scale)
-    scheduler = _Scheduler(rng, range(len(nodes)))
-    arrivals = [Arrival(at, scheduler.place(at)) for at in _times(rng, 62.5 * scale, 0, 1200)]
-    return Scenario(3000, scale, nodes, arrivals, scheduler.among, outage=(0, 1200))
+    return _outage(rng, scale, lasts=1200, pods_a_second=62.5, watched=3000)
 
 
 def to_zero_and_back(rng: random.Random, scale: float) -> Scenario:
@@ -161,6 +155,17 @@ def hours_alike(rng: random.Random, count: int, hours: int) -> Scenario:
             arrivals += [Arrival(at, node, 20 * 15 ** rng.random()) for at in times]
     scenario = Scenario(hours * 3600, 1, nodes, sorted(arrivals), range(count))
     return replace(scenario, outage=(300, 600), outage_every=3600)
+
+
+def _outage(
+    rng: random.Random, scale: float, lasts: float, pods_a_second: float, watched: float
+) -> Scenario:
+    """EC2 is down from the start, and pods are added for as long as that lasts."""
+    nodes = _fleet(rng, scale)
+    scheduler = _Scheduler(rng, range(len(nodes)))
+    times = _times(rng, pods_a_second * scale, 0, lasts)
+    arrivals = [Arrival(at, scheduler.place(at)) for at in times]
+    return Scenario(watched, scale, nodes, arrivals, scheduler.among, outage=(0, lasts))
 
 
 def _wave(rng: random.Random, scale: float, nodes: list[Node], scheduler: "_Scheduler") -> Scenario:
