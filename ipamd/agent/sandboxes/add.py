@@ -16,7 +16,7 @@ from ipamd.agent.addresses.source import Claim, Sources
 from ipamd.agent.sandboxes.lifecycle import Sandboxes
 from ipamd.agent.sandboxes.placement import Placer
 from ipamd.agent.sandboxes.policy import PodPolicy
-from ipamd.agent.sandboxes.wiring import WiredSandbox, Wiring, until_usable
+from ipamd.agent.sandboxes.wiring import WiredSandbox, Wiring
 from ipamd.agent.wakeup import now
 from ipamd.config import Settings
 from ipamd.datapath.namespace import PodNamespace
@@ -54,7 +54,7 @@ class Adder:
                     wired = [first, *filter(None, again)]
                 else:
                     wired = await self._add_new(request, namespace, deadline)
-                await until_usable(wired, namespace)
+                await self.wiring.until_usable(wired, namespace)
         return wired
 
     async def _add_new(

@@ -153,6 +153,19 @@ class Wiring:
             self.veth_lost.notify()
             raise
 
+    async def until_usable(self, wired: list[WiredSandbox], namespace: PodNamespace) -> None:
+        """Waits for two steps that the kernel does later, in work queues. Both are usually done.
+
+        The host's veth drops packets until the kernel has handled its carrier, and a dropped ARP
+        request is repeated only after a second. An IPv6 address gets no packets until it is local.
+        A slow kernel is no reason to fail the pod.
+        """
+        deadline = now() + _USABLE_SECONDS
+        with suppress(KernelError, OSError):
+            for allocation, _ in wired:
+                while not self._is_usable(allocation, namespace) and now() < deadline:
+                    await asyncio.sleep(0.001)
+
     def remove(self, allocation: Allocation) -> None:
         """Stops the sandbox's traffic now. Its links are deleted a moment later."""
         self._cut(allocation)
@@ -210,6 +223,13 @@ class Wiring:
             pod = pod._replace(mac=mac, alias=naming.alias(allocation))
         return pod.with_uplinks(self._settings, self._state.instance, self._eni_links.get)
 
+    def _is_usable(self, allocation: Allocation, namespace: PodNamespace) -> bool:
+        ifindex = self._ifindexes.get(allocation.sandbox, 0)
+        ipv6 = (address for address in allocation.addresses if address.version == 6)
+        return queries.is_operational(self.host, ifindex) and all(
+            queries.is_local(namespace.netlink, address) for address in ipv6
+        )
+
     def _cut(self, allocation: Allocation) -> None:
         pod = self.pod(allocation)
         wirer(pod).cut(self.host, pod)
@@ -245,18 +265,6 @@ class Wiring:
         self._ipvlan_inputs.pop(allocation.sandbox, None)
         if ifindex := self._ifindexes.pop(allocation.sandbox, 0):
             del self._by_ifindex[ifindex], self._by_name[allocation.veth]
-
-
-async def until_usable(wired: list[WiredSandbox], namespace: PodNamespace) -> None:
-    """An IPv6 address gets no packets until a kernel work queue has made it local.
-
-    That has usually happened already. A slow kernel is no reason to fail the pod.
-    """
-    deadline = now() + _USABLE_SECONDS
-    for address in (a for each in wired for a in each.allocation.addresses if a.version == 6):
-        with suppress(KernelError, OSError):
-            while not queries.is_local(namespace.netlink, address) and now() < deadline:
-                await asyncio.sleep(0.001)
 
 
 def _ipvlan_inputs(pod: WiredPod) -> object:

@@ -20,11 +20,12 @@ from ipamd.datapath.netlink.kernel import (
     is_configured,
     number,
 )
-from ipamd.datapath.netlink.sockets import Netlink, request
+from ipamd.datapath.netlink.sockets import Netlink, attributes, request
 from ipamd.errors import KernelError
 
 # A pod with CAP_NET_ADMIN can fill its namespace. This limits what that costs the daemon.
 MOST_IN_A_POD = 5000
+_IFLA_OPERSTATE, _IF_OPER_UP = 16, 6
 
 
 def snapshot(netlink: Netlink, families: Collection[int] = BOTH) -> Snapshot:
@@ -89,8 +90,7 @@ def search_links(netlink: Netlink, wanted: Callable[[Link], object]) -> dict[int
 
 
 def link_at(netlink: Netlink, ifindex: int) -> Link | None:
-    query = request(rtnl.RTM_GETLINK, LINK_HEADER.pack(0, 0, ifindex, 0, 0))
-    return _find_link(netlink, query) if ifindex else None
+    return _find_link(netlink, _link_query(ifindex)) if ifindex else None
 
 
 def link_named(netlink: Netlink, name: str) -> Link | None:
@@ -104,6 +104,19 @@ def _find_link(netlink: Netlink, query: bytes) -> Link | None:
         if error.errno != errno.ENODEV:
             raise
         return None
+
+
+def _link_query(ifindex: int) -> bytes:
+    return request(rtnl.RTM_GETLINK, LINK_HEADER.pack(0, 0, ifindex, 0, 0))
+
+
+def is_operational(netlink: Netlink, ifindex: int) -> bool:
+    """Whether the link can send. That starts a moment after it gets carrier.
+
+    Since Linux 6.8, this query also makes the kernel finish that step at once.
+    """
+    body = netlink.get("look up a link", _link_query(ifindex))
+    return number(attributes(body, LINK_HEADER.size).get(_IFLA_OPERSTATE)) == _IF_OPER_UP
 
 
 def is_local(netlink: Netlink, address: Ip) -> bool:

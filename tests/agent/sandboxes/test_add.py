@@ -30,6 +30,18 @@ async def test_two_pods_reach_each_other_from_the_first_packet(node, env):
     assert {ip["interface"] for ip in a.added.document["ips"]} == {1}
 
 
+async def test_a_new_pod_gets_its_first_packet_while_other_pods_come_and_go(node):
+    """Deleting links and namespaces delays the kernel's work on a new link."""
+    await node.start(eni(0, 8))
+    client = await node.pod("client").add()
+    for number in range(100):
+        pod = await node.pod(f"server-{number}").add()
+        assert client.reaches(pod), number
+        await pod.call("DEL")
+        pod.vanish()
+        await asyncio.sleep(0.02)
+
+
 async def test_a_repeated_add_gives_the_same_result_and_repairs_the_pod(node):
     await node.start()
     pod, other = await node.pod().add(), await node.pod("other").add()
