@@ -55,6 +55,9 @@ class Credential:
     key: bytes = b""
     expires: float | None = None  # in seconds since the epoch
 
+    def headers(self) -> dict[str, str]:
+        return {"Authorization": f"Bearer {self.token.decode()}"} if self.token else {}
+
 
 class Source(Protocol):
     async def current(self) -> Credential:
@@ -90,6 +93,11 @@ class Access:
     server_name: str = ""
     verify: bool = True
     proxy: Proxy | None = None
+
+    @property
+    def tls_name(self) -> str:
+        """The name that the server's certificate must have. Like kubectl, ignores a final dot."""
+        return (self.server_name or self.server.host).removesuffix(".")
 
     def tls(self, authorities: bytes, credential: Credential) -> ssl.SSLContext:
         context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)

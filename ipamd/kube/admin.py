@@ -92,9 +92,7 @@ class Admin:
         access = self._access
         form = "strategic-merge-patch+json" if method == "PATCH" else "json"
         headers = {"Content-Type": f"application/{form}"}
-        if token := asyncio.run(access.source.current()).token:
-            headers["Authorization"] = f"Bearer {token.decode()}"
-        name = (access.server_name or access.server.host).removesuffix(".")
+        headers |= asyncio.run(access.source.current()).headers()
         try:
             return self._http.request(
                 method,
@@ -102,7 +100,7 @@ class Admin:
                 params=query,
                 content=None if body is None else json.dumps(body),
                 headers=headers,
-                extensions={"sni_hostname": name},
+                extensions={"sni_hostname": access.tls_name},
             )
         except httpx2.RequestError as error:
             reason = str(error) or "no answer in time"

@@ -51,17 +51,15 @@ class PodExec:
 
     async def run(self, pod: str, container: str, command: Sequence[str]) -> Ended:
         """`pod` is the pod's path in the API. Raises ApiError if the program does not finish."""
-        access, token = self._access, (await self._credential()).token
+        credential = await self._credential()
         query = {"container": container, "command": command, "stdout": "true", "stderr": "true"}
         try:
             async with self._http.websocket(
                 f"{pod}/exec",
                 params=query,
                 subprotocols=[_PROTOCOL],
-                headers={"Authorization": f"Bearer {token.decode()}"} if token else {},
-                extensions={
-                    "sni_hostname": (access.server_name or access.server.host).removesuffix(".")
-                },
+                headers=credential.headers(),
+                extensions={"sni_hostname": self._access.tls_name},
                 max_message_size_bytes=_LARGEST_MESSAGE,
                 keepalive_ping_timeout_seconds=None,
             ) as session:

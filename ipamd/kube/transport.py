@@ -50,16 +50,13 @@ class Exchange:
 
     async def send(self, method: str, path: str, query: Any, body: Any) -> None:
         """Returns when the response's headers have arrived. The caller closes `response`."""
-        access, headers = self._access, {}
-        if token := self._credential.token:
-            headers["Authorization"] = f"Bearer {token.decode()}"
+        access, headers = self._access, self._credential.headers()
         if body is not None:
             # Only built-in kinds take a strategic patch. We patch none outside the core group.
             patch = "strategic-merge-patch" if path.startswith("/api/") else "merge-patch"
             form = f"{patch}+json" if method == "PATCH" else "json"
             headers["Content-Type"], body = f"application/{form}", json.dumps(body)
-        # Like kubectl, ignore a final dot when the name is compared with the certificate.
-        tls = {"sni_hostname": (access.server_name or access.server.host).removesuffix(".")}
+        tls = {"sni_hostname": access.tls_name}
         request = self._pool.build_request(
             method, path, params=query, content=body, headers=headers, extensions=tls
         )
