@@ -107,7 +107,7 @@ def _kernel(node: NodeSnapshot) -> Iterator[str]:
         yield f"{name.replace('/', '.')} {sysctl.read(name)}"
     yield from map(str, found.rules_in_order())
     for link in sorted(found.links.values()):
-        state = "up" if link.up else "down"
+        state = "up" if link.carrier else "no-carrier" if link.up else "down"
         yield f"link {link.ifindex} {link.name} {link.mac} mtu {link.mtu} {state} {link.alias}"
         for name in ("forwarding", "rp_filter"):
             yield f"  {name} {sysctl.read(f'net/ipv4/conf/{link.name}/{name}')}"

@@ -54,8 +54,8 @@ class Legs:
         if link is None:
             output = self._route, self._at(Hook.OUTPUT), self._route
             return self._through(start, *output, self._not_for_ipvs, self._leave)
-        if not link.up:
-            return [replace(start, dropped=f"link {link.name} is down")]
+        if link.why_no_traffic:
+            return [replace(start, dropped=link.why_no_traffic)]
         arrival = self._at(Hook.INGRESS), self._at(Hook.PREROUTING)
         return self._through(start, *arrival, self._route, self._deliver_or_forward)
 
@@ -153,7 +153,10 @@ class Legs:
 
     def _leave(self, leg: Leg) -> Iterator[Leg]:
         last = Hook.EGRESS if leg.leaves_by else Hook.INPUT
-        yield from self._through(leg, self._at(Hook.POSTROUTING), self._at(last))
+        yield from self._through(leg, self._at(Hook.POSTROUTING), self._at(last), self._send)
+
+    def _send(self, leg: Leg) -> Iterator[Leg]:
+        yield replace(leg, dropped=leg.leaves_by.why_no_traffic) if leg.leaves_by else leg
 
     def _balance(self, leg: Leg) -> Iterator[Leg]:
         packet = leg.packet

@@ -89,8 +89,7 @@ class Paths:
             lacks = f"{eni.id} has no link" if eni else f"no ENI of this node holds {destination}"
             yield PacketPath(Leg(first, None), dropped=lacks)
         elif pod and pod.uplink_of(destination):  # ipvlan takes it before the host sees it
-            dropped = None if link.up else f"link {link.name} is down"
-            path = PacketPath(Leg(first, link), dropped=dropped, by_ipvlan=True)
+            path = PacketPath(Leg(first, link), dropped=link.why_no_traffic, by_ipvlan=True)
             yield self._on_parent(path, link, first, Hook.INGRESS, Hook.EGRESS)
         else:
             yield from self._from(link, first)
@@ -218,8 +217,8 @@ class Paths:
                 return []
             back = lookup.route_get(namespace.netlink, inside, destination, address, link.ifindex)
         path = PacketPath(Leg(first, link, way=way, leaves_by=parent), eni, by_ipvlan=True)
-        if not parent.up:
-            return [replace(path, dropped=f"link {parent.name} is down")]
+        if parent.why_no_traffic:
+            return [replace(path, dropped=parent.why_no_traffic)]
         # A packet to another pod of this node comes back from the VPC, or ipvlan delivers it.
         target = self.pod_with(destination)
         if not (target or any(each.address == destination for each in node.attached_enis)):

@@ -145,8 +145,12 @@ class Node:
 
     def plug_in(self, new):
         vpc, number = f"/proc/{os.getpid()}/fd/{self._vpc.file}", new.device
-        sh(f"""ip link add ens{number} address {new.mac} type veth peer name e{number} netns {vpc}
-            nsenter --net={vpc} ip link set e{number} up""")
+        sh(f"ip link add ens{number} address {new.mac} type veth peer name e{number} netns {vpc}")
+        self.set_carrier(new, True)
+
+    def set_carrier(self, of, on):
+        vpc = f"/proc/{os.getpid()}/fd/{self._vpc.file}"
+        sh(f"nsenter --net={vpc} ip link set e{of.device} {'up' if on else 'down'}")
 
     async def stop(self):
         for task in self._tasks:

@@ -3,6 +3,7 @@
 import json
 import random
 import socket
+import subprocess
 from collections import Counter
 from functools import partial
 
@@ -242,6 +243,26 @@ def test_a_configuration_ahead_of_ours_that_calls_a_missing_plugin_is_found(plac
     finally:
         (folder / "05-cilium.conflist").unlink()
     assert "calls /opt/cni/bin/cilium-cni, which is missing" in finding["cause"]
+
+
+def test_an_eni_without_carrier_is_named_and_nothing_passes_through_it(launch):
+    node = launch(WARM_ENI_TARGET=0)
+    _, far = node.on_both_enis()
+    node.settle()
+    eni = node.enis()[1]
+    name = node.link_of(eni)
+    [link] = node.ip(f"link show {name}")
+    in_router = ["nsenter", f"--target={node.lab.pid}", "--net"]
+    subprocess.run(
+        [*in_router, "ip", "link", "set", f"port{link['link_index']}", "down"], check=True
+    )
+    assert not node.reachable("far", far, 0.3)
+    for ends in (("far", "10.0.0.2"), ("10.0.0.2", "far")):
+        found = as_json(node, "trace", *ends, 80)[1]
+        assert found["verdict"] == "dropped"
+        assert f"link {name} has no carrier" in found["reason"]
+    causes = {(each["subject"], each["cause"]) for each in doctor(node)["findings"]}
+    assert (eni["NetworkInterfaceId"], f"link {name} has no carrier") in causes
 
 
 def test_trace_follows_a_host_port_inward_and_back(launch):

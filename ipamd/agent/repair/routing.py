@@ -258,12 +258,15 @@ class RoutingRepair:
         self.failures = failures
 
     def _note_links(self, node: Node, found: Snapshot, broken: set[str]) -> None:
-        linked = {eni.id for eni in node.enis if found.link_with_mac(eni.mac)}
+        links = {eni: link for eni in node.enis if (link := found.link_with_mac(eni.mac))}
+        linked = {eni.id for eni in links}
+        # The start needs the primary ENI, and its carrier may come a moment after it is set up.
+        working = {eni.id for eni, link in links.items() if link.carrier or eni.is_primary}
         # A link that has gone may be a detached ENI. Metadata would show that some seconds later.
         if any(eni.id not in linked for eni in self._state.ready_enis()):
             self._state.request_resync()
-        self._state.set_links_up(linked - broken)
-        if len(linked) < len(node.enis):  # a search can miss a link while other links come and go
+        self._state.set_links_up(working - broken)
+        if len(working) < len(node.enis):  # a search can miss a link while other links come and go
             self._compare_after(_SEARCH_SECONDS)
 
 

@@ -107,7 +107,7 @@ class Wiring:
         self.veth_lost.notify()
 
     def trunk_is_up(self) -> bool:
-        return self._trunk is not None and self._trunk.up
+        return self._trunk is not None and self._trunk.carrier
 
     def relabel(self, allocation: Allocation) -> None:
         if self.is_wired(allocation):

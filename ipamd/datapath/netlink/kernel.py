@@ -10,7 +10,7 @@ from typing import NamedTuple, ParamSpec, Self, TypeVar
 
 from pyroute2.netlink import NLM_F_APPEND, NLM_F_CREATE, NLM_F_REPLACE, rtnl
 from pyroute2.netlink.rtnl.fibmsg import FR_ACT_GOTO, FR_ACT_NOP, FR_ACT_PROHIBIT, FR_ACT_TO_TBL
-from pyroute2.netlink.rtnl.ifinfmsg import IFF_NOARP, IFF_UP
+from pyroute2.netlink.rtnl.ifinfmsg import IFF_LOWER_UP, IFF_NOARP, IFF_UP
 
 from ipamd.datapath.family import AF, ANYWHERE, OF_AF, Ip, Network, is_single
 from ipamd.datapath.marks import Mark
@@ -102,6 +102,7 @@ class Link(NamedTuple):
     master: int = 0  # the bridge, bond or VRF that it is a port of
     arp: bool = True
     peer_nsid: int | None = None  # see `nsids`
+    carrier: bool = True  # never, while it is down
 
     @classmethod
     @_parser
@@ -120,7 +121,14 @@ class Link(NamedTuple):
             number(found.get(_IFLA_MASTER)),
             not flags & IFF_NOARP,
             number(found[_IFLA_LINK_NETNSID]) if _IFLA_LINK_NETNSID in found else None,
+            bool(flags & IFF_LOWER_UP),
         )
+
+    @property
+    def why_no_traffic(self) -> str | None:
+        if not self.up:
+            return f"link {self.name} is down"
+        return None if self.carrier else f"link {self.name} has no carrier"
 
 
 class Address(NamedTuple):

@@ -22,10 +22,11 @@ def check(node: NodeSnapshot) -> Results:
     declared, found = node.declared, node.kernel
     for eni in declared.enis:
         leaving = node.stored.node and eni.id in node.stored.node.confirmed.leaving
-        if found.link_with_mac(eni.mac) is None and not leaving:
+        link = found.link_with_mac(eni.mac)
+        if not leaving and (link is None or (link.up and not link.carrier)):
             yield Finding(
                 eni.id,
-                f"no link has its MAC {eni.mac}",
+                f"link {link.name} has no carrier" if link else f"no link has its MAC {eni.mac}",
                 "run this in the host's network; look for the ENA driver's messages in `dmesg`",
                 grace=EC2_GRACE,
                 pods=pods_on(node, eni.id),

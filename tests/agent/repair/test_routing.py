@@ -1,5 +1,7 @@
 """Links, routes, rules and sysctls come back as declared, and follow the node's ENIs."""
 
+import asyncio
+
 import pytest
 
 from ipamd import metrics
@@ -44,8 +46,7 @@ async def test_damage_is_repaired_and_counted(node, damage):
     before, counted = routing(), repairs()
     sh(damage.format(address=far.address, veth=far.veth))
     await until(lambda: repairs() > counted and routing() == before)
-    assert near.reaches(far)
-    assert far.reaches(near)
+    await until(lambda: near.reaches(far) and far.reaches(near))
 
 
 async def test_a_repair_that_fails_is_tried_again_later(node):
@@ -80,6 +81,28 @@ async def test_an_eni_serves_once_its_link_is_there_which_is_no_repair(node):
     await until(lambda: ready == ["eni-1"])
     assert "default via 10.0.0.1 dev ens1" in sh("ip route show table 2")
     assert repairs() == counted
+
+
+async def test_an_eni_serves_only_while_its_link_has_carrier(node):
+    node.plug_in(ENIS[1])
+    node.set_carrier(ENIS[1], False)
+    await node.start(eni(0, 0), ENIS[1])
+    counted, add = repairs(), asyncio.create_task(node.pod().add())
+    await until(lambda: node.report()["waiting"])
+    assert states(node) == ["up", "no link"]
+    node.set_carrier(ENIS[1], True)
+    pod = await add
+    assert ENIS[1].holds(pod.address)
+    node.set_carrier(ENIS[1], False)
+    await until(lambda: states(node) == ["up", "no link"])
+    assert node.report()["pods"]
+    assert repairs() == counted
+
+
+async def test_the_daemon_starts_while_the_primary_eni_has_no_carrier_yet(node):
+    node.set_carrier(ENIS[0], False)
+    await node.start()
+    assert states(node) == ["up"]
 
 
 async def test_routing_follows_a_change_of_enis_without_any_timer(node):
