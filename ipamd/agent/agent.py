@@ -10,11 +10,12 @@ from typing import TYPE_CHECKING
 
 from cni import spool
 from ipamd.agent import startup
-from ipamd.agent.addresses import cooldown, eni_attributes, leaks, metadata_watch, peering
+from ipamd.agent.addresses import cooldown, eni_attributes, leaks, metadata_watch
 from ipamd.agent.addresses.branches import Branches
 from ipamd.agent.addresses.checkpointer import Checkpointer
 from ipamd.agent.addresses.ec2_steps import Ec2Steps
 from ipamd.agent.addresses.node_state import NodeState
+from ipamd.agent.addresses.peering import Peering
 from ipamd.agent.addresses.reconciler import Reconciler
 from ipamd.agent.addresses.source import Sources
 from ipamd.agent.addresses.subnet_discovery import SubnetDiscovery
@@ -60,6 +61,7 @@ class Agent:
     warm_pool: WarmPool
     branches: Branches
     subnets: SubnetDiscovery
+    peering: Peering
     reconciler: Reconciler
     checkpointer: Checkpointer
     wiring: Wiring
@@ -80,6 +82,8 @@ class Agent:
     async def learn_enis(self) -> None:
         """Nothing is served, and no rule is removed, before the node's ENIs are known."""
         await asyncio.gather(self.reconciler.first_describe(), self.subnets.start())
+        if self.settings.exclude_peered_vpcs and self.info.database.stored.node is None:
+            await self.peering.start()
 
     async def take_over_kernel(self) -> None:
         """Returns once the kernel is as declared."""
@@ -130,7 +134,7 @@ class Agent:
         if settings.pod_eni:
             tasks["branches"] = partial(self.branches.describe, ec2)
         if settings.exclude_peered_vpcs:
-            tasks["peering"] = partial(peering.watch, ec2, state)
+            tasks["peering"] = self.peering.run
         supervisor.start(tasks)
         # A bug here may leave the pool's state inconsistent. A new daemon rebuilds that state.
         supervisor.start({"reconciler": self.reconciler.run}, attempts=1)
@@ -218,6 +222,7 @@ def assemble(info: StartupInfo) -> Agent:
         warm_pool=warm_pool,
         branches=branches,
         subnets=subnets,
+        peering=Peering(ec2, state),
         reconciler=reconciler,
         checkpointer=Checkpointer(state, info.folder),
         wiring=wiring,

@@ -111,6 +111,29 @@ def test_a_choice_that_cannot_be_met_is_named_and_works_once_it_can(launch, subn
     assert node.reachable("old", old)
 
 
+def test_peered_vpcs_see_a_pods_own_address_from_the_start_even_without_a_database(launch):
+    node = launch(start=False, IPAMD_EXCLUDE_SNAT_PEERED_VPCS="true")
+    node.fault("slow", action="DescribeVpcPeeringConnections", seconds=2)
+    node.start()
+    address = node.add("web")["web"]
+    assert node.seen_by_peer("web") == address
+    node.kill()
+    node.sh("rm /run/aws-node/ipamd.db*")
+    node.start()
+    assert node.seen_by_peer("web") == address
+    assert len(node.calls("DescribeVpcPeeringConnections")) == 4  # two for each start
+
+
+def test_a_node_that_may_not_list_peered_vpcs_starts_and_learns_them_later(launch):
+    node = launch(start=False, IPAMD_EXCLUDE_SNAT_PEERED_VPCS="true")
+    node.fault("deny", action="DescribeVpcPeeringConnections")
+    node.start()
+    address = node.add("web")["web"]
+    assert node.seen_by_peer("web") == node.address
+    node.lab.clear_faults()
+    eventually(lambda: node.seen_by_peer("web") == address, 60)
+
+
 def test_peered_vpcs_see_the_pods_own_address_when_asked(launch):
     node = launch(IPAMD_EXCLUDE_SNAT_PEERED_VPCS="true")
     near, far = node.on_both_enis()
