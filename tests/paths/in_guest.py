@@ -84,6 +84,9 @@ def main(folder):
 
     site.expose(create)
     start_proxy(first, api, folder)
+    # In IPVS mode, kube-proxy writes Services one by one, and its iptables rules last.
+    for tool, rule in (("iptables", "KUBE-CLUSTER-IP"), ("ip6tables", "KUBE-6-CLUSTER-IP")):
+        eventually(lambda: rule in first.sh(f"{tool}-save -t nat"), SECONDS, 2)  # noqa: B023
     eventually(site.proxies_work, SECONDS, 2)
     assert "Masq" in first.sh("ipvsadm -Ln")
     api.pause()  # the kernel still accepts connections for it

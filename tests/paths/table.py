@@ -166,7 +166,7 @@ class Site:
         return json.loads(done.stdout)
 
     def proxies_work(self):
-        """kube-proxy writes all Services of a family at once, so a few rows show that it has."""
+        """Except with IPVS, kube-proxy writes a family's Services at once, so a few rows suffice."""
         rows = (
             Row("", self.ends[node], self.ends[pod], self._cluster_ip(pod, family), None)
             for node, pod in (("node-1", "remote-near"), ("node-2", "near"))
