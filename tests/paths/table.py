@@ -166,7 +166,7 @@ class Site:
         return json.loads(done.stdout)
 
     def proxies_work(self):
-        """Except with IPVS, kube-proxy writes a family's Services at once, so a few rows suffice."""
+        """Except in IPVS mode, kube-proxy writes all Services of a family at once."""
         rows = (
             Row("", self.ends[node], self.ends[pod], self._cluster_ip(pod, family), None)
             for node, pod in (("node-1", "remote-near"), ("node-2", "near"))
