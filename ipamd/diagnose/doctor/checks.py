@@ -1,7 +1,7 @@
 """Runs doctor's checks, drops findings that go away by themselves, and applies the fixes."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -57,6 +57,9 @@ _NO_SETTINGS = (
     f"{daemon.SETTINGS} the node's settings are unknown"
 )
 _PAUSE_SECONDS = 0.8
+# `paths` is skipped while these find the host different from what is declared.
+_NEEDED_BY_PATHS = ("aliases", "routing", "iptables")
+_PATHS_REPEATS = 3
 # One fix can reveal another fault.
 _FIX_ROUNDS = 3
 
@@ -78,10 +81,22 @@ class Outcome:
 
 
 def run(node: NodeSnapshot) -> dict[str, Outcome]:
-    """Repeats a check until its findings have gone or have lasted for their grace period."""
     if takeover := plugin.takeover(node):
         return {"plugin": Outcome([takeover])}
-    names = CHECKS if STATE_FOLDER.is_dir() else ["daemon"]
+    if not STATE_FOLDER.is_dir():
+        return _run_until_confirmed(["daemon"], node)
+    outcomes = _run_until_confirmed(CHECKS, node)
+    # If `paths` was skipped for a difference that did not last, the host was only changing.
+    if all(outcomes[name].state in ("ok", "unknown") for name in _NEEDED_BY_PATHS):
+        for _ in range(_PATHS_REPEATS):
+            if outcomes["paths"].skipped:
+                time.sleep(_PAUSE_SECONDS)
+                outcomes |= _run_until_confirmed(["paths"], node.refreshed())
+    return outcomes
+
+
+def _run_until_confirmed(names: Iterable[str], node: NodeSnapshot) -> dict[str, Outcome]:
+    """Repeats a check until its findings have gone or have lasted for their grace period."""
     outcomes = {name: _run_check(name, node) for name in names}
     running = node.report is not None
     began = checked = time.monotonic()
