@@ -46,7 +46,8 @@ async def test_damage_is_repaired_and_counted(node, damage):
     before, counted = routing(), repairs()
     sh(damage.format(address=far.address, veth=far.veth))
     await until(lambda: repairs() > counted and routing() == before)
-    await until(lambda: near.reaches(far) and far.reaches(near))
+    assert near.reaches(far)
+    assert far.reaches(near)
 
 
 async def test_a_repair_that_fails_is_tried_again_later(node):

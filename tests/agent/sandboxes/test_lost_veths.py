@@ -170,7 +170,7 @@ async def test_the_veth_comes_back_once_the_pod_makes_room_even_if_its_name_is_t
     new = await add(node)
     old.sh("ip link delete eth0")
     await retried(lambda: not unwired(node))
-    await until(lambda: new.reaches(old))
+    assert new.reaches(old)
     assert (await new.check()).status == 0
 
 
